@@ -1,0 +1,42 @@
+"""Quantize a language model when DJL Serving starts, then serve it: `option.entryPoint=djl_neo`.
+
+The server gives a worker two fixed minutes to import its entry point, so everything here is imported on first use.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+__version__ = "0.1.0"
+
+
+def handle(inputs: Any) -> Any:
+    """Load the model on the server's first call, and answer a request on every later one."""
+    from djl_neo.handler import HANDLER
+
+    return HANDLER.handle(inputs)
+
+
+def register_adapter(inputs: Any) -> Any:
+    from djl_neo.handler import HANDLER
+
+    return HANDLER.adapter_call("register_adapter", inputs)
+
+
+def update_adapter(inputs: Any) -> Any:
+    from djl_neo.handler import HANDLER
+
+    return HANDLER.adapter_call("update_adapter", inputs)
+
+
+def unregister_adapter(inputs: Any) -> Any:
+    from djl_neo.handler import HANDLER
+
+    return HANDLER.adapter_call("unregister_adapter", inputs)
+
+
+def partition(inputs: Any) -> Any:
+    """Build ahead of time, for the images' `partition` command."""
+    from djl_neo import neo
+
+    return neo.partition(inputs)
