@@ -1,0 +1,32 @@
+"""Which TensorRT-LLM is installed, read from package metadata: importing it takes seconds and needs a GPU."""
+
+import re
+from importlib import metadata
+
+OLDEST = (0, 21)
+NEWEST = (1, 2)  # 1.3 builds no engines
+# TensorRT's distribution carries the CUDA version in its name, and the plain name is only a metapackage.
+_TENSORRT_DISTRIBUTIONS = ("tensorrt", "tensorrt_cu12", "tensorrt_cu13")
+
+
+def _release(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def installed_release() -> str | None:
+    """TensorRT-LLM's full version, such as `0.21.0rc1`, or None where it is not installed."""
+    return _release("tensorrt_llm")
+
+
+def installed_version() -> tuple[int, int] | None:
+    """TensorRT-LLM's major and minor version, or None where it is not installed."""
+    match = re.match(r"(\d+)\.(\d+)", installed_release() or "")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def tensorrt_release() -> str | None:
+    """The full version of TensorRT itself, which refuses engines that any other version built."""
+    return next(filter(None, map(_release, _TENSORRT_DISTRIBUTIONS)), None)
