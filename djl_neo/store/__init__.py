@@ -1,0 +1,1 @@
+"""The build cache: content keys, locks and atomic publication, on a disk and in a bucket."""

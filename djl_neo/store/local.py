@@ -1,0 +1,174 @@
+"""The cache on this host. An entry is built under a lock in `staging/`, and appears by one rename."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from djl_neo.store.digests import Digests, hash_file
+from djl_neo.store.entry import KEY_PATTERN, MANIFEST, DamagedEntry, Entry, make_key, read_entry
+from djl_neo.store.files import delete, flush, list_files
+from djl_neo.store.location import Location
+
+logger = logging.getLogger(__name__)
+
+
+class LocalCache:
+    def __init__(self, location: Location) -> None:
+        self.folder = location.folder
+        self.searched = [folder for folder in (location.folder, location.read_only) if folder]
+        self.digests = Digests(self.folder / "digests.json")
+        self._mode = 0o700 if location.read_only else 0o777  # scratch space is shared with other users
+
+    def find(self, kind: str, key: str, warn: bool = True) -> Entry | None:
+        """The entry, if it is there and every file has its digest."""
+        for root in self.searched:
+            folder = root / kind / key
+            if os.path.exists(folder):
+                try:
+                    return self._verify(read_entry(folder), kind, key)
+                except (DamagedEntry, OSError) as damage:
+                    if warn:
+                        logger.warning("Not using the damaged cache entry %s: %s", folder, damage)
+        return None
+
+    def folders(self, kind: str) -> list[Path]:
+        """Every entry's folder, sound or not, and nothing else that a user may keep beside them."""
+        found = (folder for root in self.searched for folder in sorted((root / kind).glob("*")))
+        return [folder for folder in found if KEY_PATTERN.fullmatch(folder.name)]
+
+    @contextlib.contextmanager
+    def locked(self, name: str, wait: bool = True, announce: str = "") -> Iterator[bool]:
+        """Yield whether the lock was taken. The kernel releases it however its holder ends."""
+        import filelock  # a warm start takes no lock, and the import costs more than the rest of the look-up
+
+        self.folder.mkdir(self._mode, parents=True, exist_ok=True)
+        (self.folder / "locks").mkdir(exist_ok=True)
+        lock = filelock.FileLock(self.folder / "locks" / f"{name}.lock")
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=0)
+        if wait and not lock.is_locked:
+            if announce:
+                logger.info("%s", announce)
+            lock.acquire()
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def staged(self, lock_name: str) -> Iterator[Path]:
+        """A new folder for the holder of that lock, gone afterwards.
+
+        Its name is never used again, since a killed builder's child may still be writing to the last one.
+        """
+        self._clear_staging(lock_name)
+        folder = self.folder / "staging" / f"{lock_name}.{os.urandom(4).hex()}.partial"
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            delete(folder)
+
+    def seal(self, staging: Path, kind: str, inputs: dict[str, Any], known: Mapping[str, str]) -> Entry:
+        """Write the manifest of a filled folder. `known` has the digests of files that need no hashing."""
+
+        def describe(name: str) -> dict[str, Any]:
+            path = staging / name
+            return {"sha256": known.get(name) or hash_file(path), "size": path.stat().st_size}
+
+        names = [name for name in list_files(staging) if name != MANIFEST]
+        with ThreadPoolExecutor() as pool:
+            flushed = pool.map(flush, [staging / name for name in names])
+            files = dict(zip(names, pool.map(describe, names), strict=True))
+            list(flushed)
+        entry = Entry(staging, kind, make_key(inputs), inputs, files)
+        entry.write_manifest()
+        flush(staging / MANIFEST)
+        return entry
+
+    def publish(self, staged: Entry) -> Entry:
+        """Move a sealed folder to its key, in place of a damaged one. The caller holds the key's lock."""
+        folder = self.folder / staged.kind / staged.key
+        folder.parent.mkdir(exist_ok=True)
+        self._retire(folder, staged.folder.with_suffix(".old.partial"))
+        staged.folder.rename(folder)
+        entry = replace(staged, folder=folder)
+        self.remember(entry)
+        return entry
+
+    def remember(self, entry: Entry) -> None:
+        """Note the digests of an entry whose files we have just written, or touched by linking to them."""
+        for name, digest in entry.digests.items():
+            self.digests.record(entry.folder / name, digest)
+        self.save_digests()
+
+    def remove(self, kind: str, key: str) -> None:
+        with self.locked(f"{kind}-{key}"), self.staged(f"{kind}-{key}") as staging:
+            self._retire(self.folder / kind / key, staging / "old")
+        if not (self.folder / "current").exists():
+            delete(self.folder / "current")
+
+    def set_current(self, deployment: Path) -> None:
+        link = self.folder / "current"
+        target = deployment.relative_to(self.folder) if deployment.is_relative_to(self.folder) else deployment
+        if link.is_symlink() and link.readlink() == target:
+            return
+        try:
+            with self.locked("current"), self.staged("current") as staging:
+                (staging / "current").symlink_to(target)
+                (staging / "current").replace(link)
+        except OSError as error:
+            logger.warning("%s cannot be made to lead to the deployment: %s", link, error)
+
+    def save_digests(self) -> None:
+        if self.digests.learned:
+            # A full disk must not stop a warm start.
+            with contextlib.suppress(OSError), self.locked("digests"), self.staged("digests") as staging:
+                self.digests.save(staging / "digests.json")
+
+    def sweep(self) -> None:
+        """Remove what killed builds left behind: staging folders whose lock nobody holds."""
+        for name in {path.name.partition(".")[0] for path in self.folder.glob("staging/*.partial")}:
+            with contextlib.suppress(OSError), self.locked(name, wait=False) as abandoned:
+                if abandoned:
+                    self._clear_staging(name)
+
+    def _clear_staging(self, lock_name: str) -> None:
+        for leftover in self.folder.glob(f"staging/{lock_name}.*.partial"):
+            logger.info("Removing %s, left by an interrupted build", leftover)
+            delete(leftover)
+
+    @staticmethod
+    def _retire(folder: Path, hidden: Path) -> None:
+        """Rename first, so that nobody sees half an entry."""
+        if os.path.lexists(folder):
+            folder.rename(hidden)
+            delete(hidden)
+
+    def _verify(self, entry: Entry, kind: str, key: str) -> Entry:
+        if (entry.kind, entry.key, make_key(entry.inputs)) != (kind, key, key):
+            raise DamagedEntry(f"{MANIFEST} describes another entry")
+        for name in list_files(entry.folder):
+            # A runtime would load a stray weights file. Python's own caches appear when a folder is served.
+            if name not in entry.files and name != MANIFEST and "__pycache__" not in name:
+                raise DamagedEntry(f"{name} is not in {MANIFEST}")
+        root = entry.folder.resolve()
+        for name, listed in entry.files.items():
+            path = entry.folder / name
+            if not path.is_file():
+                raise DamagedEntry(f"{name} is missing")
+            if not path.resolve().is_relative_to(root):
+                raise DamagedEntry(f"{name} is a link that leads outside the entry")
+            if path.stat().st_size != listed["size"]:
+                raise DamagedEntry(f"{name} has {path.stat().st_size} bytes instead of {listed['size']}")
+        found = self.digests.of(entry.folder / name for name in entry.files)
+        self.save_digests()
+        for name, digest in entry.digests.items():
+            if found[entry.folder / name] != digest:
+                raise DamagedEntry(f"{name} does not match its digest")
+        return entry
