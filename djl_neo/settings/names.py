@@ -1,0 +1,220 @@
+"""Every option name that LMI users know, and what becomes of it: read, translated, refused or passed on."""
+
+import difflib
+import json
+import re
+from collections.abc import Callable
+
+from djl_neo.errors import InputError
+from djl_neo.settings.options import Options, Written, split_list
+
+# Fields of Options that the stock handlers read too, so that they stay in a rewritten serving.properties.
+SHARED_WITH_LMI = frozenset(
+    {
+        "trust_remote_code",
+        "enable_lora",
+        "tensor_parallel_degree",
+        "pipeline_parallel_degree",
+        "max_input_len",
+        "max_output_len",
+        "max_seq_len",
+        "max_num_tokens",
+        "max_rolling_batch_size",
+    }
+)
+
+ALIASES = {
+    "quantization": "quantize",
+    "awq_format": "q_format",
+    "group_size": "awq_block_size",
+    "smoothquant_val": "smoothquant_alpha",
+    "awq_calib_size": "calib_size",
+    "calib_batches": "calib_size",  # TensorRT-LLM counts rows with it, whatever its name says.
+    "tensor_parallel_size": "tensor_parallel_degree",
+    "pipeline_parallel_size": "pipeline_parallel_degree",
+    "max_model_len": "max_seq_len",
+    "max_num_batched_tokens": "max_num_tokens",
+    "max_batch_size": "max_rolling_batch_size",
+    "max_num_seqs": "max_rolling_batch_size",
+    "max_num_sequences": "max_rolling_batch_size",
+}
+
+
+def _smoothquant(per_channel: str, per_token: str) -> dict[str, str]:
+    return {"quantize": "smoothquant", "smoothquant_per_channel": per_channel, "smoothquant_per_token": per_token}
+
+
+# Options whose values are spelled differently too: name -> value -> what it says in our terms.
+TRANSLATED = {
+    "quant_algo": {
+        "fp8": {"quantize": "fp8", "fp8_scheme": "fp8"},
+        "fp8_per_channel_per_token": {"quantize": "fp8", "fp8_scheme": "fp8_dynamic"},
+        "w4a16_awq": {"quantize": "awq", "q_format": "int4_awq"},
+        "w4a8_awq": {"quantize": "awq", "q_format": "w4a8_awq"},
+        "w8a8_sq_per_channel": _smoothquant("true", "false"),
+        "w8a8_sq_per_channel_per_token_plugin": _smoothquant("true", "true"),
+        "w8a8_sq_per_channel_per_tensor_plugin": _smoothquant("true", "false"),
+        "w8a8_sq_per_tensor_per_token_plugin": _smoothquant("false", "true"),
+        "w8a8_sq_per_tensor_plugin": _smoothquant("false", "false"),
+        "no_quant": {"quantize": "none"},
+    },
+    "fp8_activation_scheme": {"static": {"fp8_scheme": "fp8"}, "dynamic": {"fp8_scheme": "fp8_dynamic"}},
+    "fp8_kv_cache_quant_targets": {
+        "k_proj,v_proj": {"kv_cache_quant_algo": "fp8"},
+        "v_proj,k_proj": {"kv_cache_quant_algo": "fp8"},
+    },
+}
+
+
+def _glob_of_pattern(pattern: str) -> str | None:
+    """llm-compressor's names and `re:` patterns, which match from the start. None where no glob says the same."""
+    if not pattern.startswith("re:"):
+        return pattern
+    body = pattern.removeprefix("re:").removeprefix("^")
+    if not re.fullmatch(r"(?:\w|\\\.|\.\*?)+\$?", body):
+        return None
+    wildcards = {".*": "*", "\\.": ".", ".": "?", "$": ""}
+    glob = re.sub(r"\.\*|\\\.|\.|\$", lambda match: wildcards[match[0]], body)
+    return glob if body.endswith(("$", ".*")) else glob + "*"
+
+
+# Lists of modules to leave unquantized, each with the way from one of its items to a glob.
+EXCLUSIONS: dict[str, Callable[[str], str | None]] = {
+    "fp8_ignore": _glob_of_pattern,
+    "fp8_ignore_patterns": _glob_of_pattern,
+    "awq_ignore_layers": lambda part: f"*{part}*",
+}
+
+_SYMMETRIC = "our INT4 groups are symmetric, since TensorRT-LLM takes no zero points"
+_ROPE = "RoPE settings come from the model's config.json, so change them there"
+_FAMILY = "the model's variant comes from its config.json"
+
+# Options that have one meaning here: name -> the values that say what we do anyway, and why no other can work.
+FIXED: dict[str, tuple[tuple[str, ...], str]] = {
+    "awq_zero_point": (("false",), _SYMMETRIC),
+    "has_zero_point": (("false",), _SYMMETRIC),
+    "awq_weight_bit_width": (("4",), "AWQ weights have 4 bits; 8 bits are option.quantize=fp8 or smoothquant"),
+    "awq_mm_version": (("gemm",), "the runtime chooses the kernel for a compressed-tensors checkpoint"),
+    "use_meta_recipe": (("false",), "every layer is quantized unless option.exclude_modules names it"),
+    "pre_quant_scale": (("true",), "AWQ always scales the inputs of its linears"),
+    "pre_quant_scales": (("true",), "AWQ always scales the inputs of its linears"),
+    "device": (("cuda", "auto"), "calibration uses every GPU in CUDA_VISIBLE_DEVICES, and the CPU if there is none"),
+    "logits_dtype": (("fp32", "float32"), "logits are always float32"),
+    "clamp_val": ((), "activations are never clamped; option.quantize=smoothquant tames outliers"),
+    "rotary_base": ((), _ROPE),
+    "rotary_dim": ((), _ROPE),
+    "rotary_scaling_type": ((), _ROPE),
+    "rotary_scaling_factor": ((), _ROPE),
+    "baichuan_model_version": ((), _FAMILY),
+    "chatglm_model_version": ((), _FAMILY),
+    "gpt_model_version": ((), _FAMILY),
+}
+
+# Switches of the old toolkit that cannot change a result here: name -> why not.
+OBSOLETE = {
+    "multi_query_mode": "shared KV heads are read from config.json",
+    "load_by_shard": "weights are always read a layer at a time",
+    "num_checkpoint_workers": "rank files are written in one streaming pass",
+    "trtllm_checkpoint_path": "rank files are kept under option.build_cache_dir until the engine stands",
+    "tokenizer_max_seq_length": "rows are never cut; option.calib_max_seq_length is the length of a window",
+    "use_custom_all_reduce": "TensorRT-LLM now chooses its all-reduce itself",
+    "enable_trt_overlap": "LMI's TensorRT-LLM handler no longer has this switch",
+}
+
+# Read by the engine build or by LMI's TensorRT-LLM handler, and by no other runtime.
+TRTLLM_ONLY = frozenset(
+    {
+        "batch_scheduler_policy",
+        "context_fmha",
+        "enable_block_reuse",
+        "enable_kv_cache_reuse",
+        "free_gpu_memory_fraction",
+        "gemm_plugin",
+        "gpt_attention_plugin",
+        "kv_cache_free_gpu_mem_fraction",
+        "max_beam_width",
+        "multi_block_mode",
+        "multiple_profiles",
+        "num_engine_workers",
+        "reduce_fusion",
+        "remove_input_padding",
+        "tokens_per_block",
+        "use_fp8_context_fmha",
+        "use_fused_mlp",
+        "use_paged_context_fmha",
+    }
+)
+
+# Common names of the server and of vLLM. We only need them to tell a near miss from somebody else's option.
+_OTHERS = frozenset(
+    {
+        "async_mode",
+        "backend",
+        "block_size",
+        "device_map",
+        "enable_chunked_prefill",
+        "enable_prefix_caching",
+        "enable_streaming",
+        "enforce_eager",
+        "entryPoint",
+        "gpu_memory_utilization",
+        "kv_cache_dtype",
+        "max_lora_rank",
+        "max_loras",
+        "max_rolling_batch_prefill_tokens",
+        "model",
+        "model_loading_timeout",
+        "mpi_mode",
+        "output_formatter",
+        "predict_timeout",
+        "rolling_batch",
+        "seed",
+        "tgi_compat",
+    }
+)
+
+OURS = frozenset({*Options.model_fields, *ALIASES, *TRANSLATED, *EXCLUSIONS, *FIXED, *OBSOLETE})
+
+
+def translate(name: str, text: str, where: str) -> dict[str, Written]:
+    """What one of `OURS` says, by field of Options. An empty value unsets the field, and so hides a weaker one."""
+    text = _unquote(text)
+    given = Written(name, text, where, text)
+    if name in OBSOLETE:
+        return {}
+    if name in FIXED:
+        accepted, reason = FIXED[name]
+        if text and text.lower() not in accepted:
+            raise InputError(f"{given} cannot be honoured: {reason}. Remove it.")
+        return {}
+    if name in TRANSLATED:
+        meanings = TRANSLATED[name]
+        word = text.lower().replace(" ", "")
+        if word and word not in meanings:
+            raise InputError(f"{given} cannot be honoured: it must be one of {', '.join(meanings)}.")
+        return {field: Written(name, text, where, value) for field, value in meanings.get(word, {}).items()}
+    if name in EXCLUSIONS:
+        globs = [EXCLUSIONS[name](item) for item in split_list(text)]
+        if None in globs:
+            raise InputError(f"{given} has a pattern that is not a glob in disguise; use option.exclude_modules.")
+        return {"exclude_modules": Written(name, text, where, json.dumps(globs) if globs else "")}
+    return {ALIASES.get(name, name): given}
+
+
+def near_miss(name: str) -> str | None:
+    """The known name that an unknown one was probably meant to be."""
+    known = OURS | TRTLLM_ONLY | _OTHERS
+    if name in known or len(name) > 64:
+        return None
+    by_lower_case = {option.lower(): option for option in known}
+    spelled = name.lower().replace("-", "_").removeprefix("option.")
+    matches = difflib.get_close_matches(spelled, by_lower_case, n=1, cutoff=0.82)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def _unquote(text: str) -> str:
+    """Java keeps quotes and trailing spaces in a value, but nobody who types them means that."""
+    text = text.strip()
+    if len(text) > 1 and text[0] + text[-1] in ('""', "''", "“”") and text[0] not in text[1:-1]:
+        return text[1:-1].strip()
+    return text
