@@ -1,0 +1,1 @@
+"""The stored format, compressed-tensors: building, writing and reading it."""

@@ -1,0 +1,60 @@
+"""Any model folder as linears and tensors: our checkpoint, another tool's compressed-tensors one, or a plain model."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from djl_neo.checkpoint.packing import unpack_int4
+from djl_neo.checkpoint.schema import read_scheme
+from djl_neo.errors import InputError
+from djl_neo.model.architectures import EMBEDDING, HEAD, layer_prefix
+from djl_neo.model.config import read_config
+from djl_neo.model.weights import Weights
+from djl_neo.quantize.formats import StoredLinear
+
+__all__ = ["Checkpoint", "StoredLinear"]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = read_config(folder)
+        self.scheme = read_scheme(self.config)
+        self.weights = Weights(folder)
+
+    def __contains__(self, name: str) -> bool:
+        return self.stored_name(name) in self.weights
+
+    def stored_name(self, name: str) -> str:
+        """Tied embeddings answer to both of their names, whichever of them was stored."""
+        if self.config.tied_embeddings and name in (EMBEDDING, HEAD):
+            return EMBEDDING if EMBEDDING in self.weights else HEAD
+        return name
+
+    def tensor(self, name: str) -> Tensor:
+        return self.weights.read(self.stored_name(name))
+
+    def linear(self, name: str) -> StoredLinear:
+        """The linear called `name`, such as `model.layers.0.mlp.up_proj` or `lm_head`."""
+        bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self else None
+        if self.scheme is None or f"{name}.weight_scale" not in self:
+            weight = self.tensor(f"{name}.weight")
+            if weight.element_size() == 1:
+                raise InputError(f"{name} in {self.folder} is quantized but has no scale; export the model again.")
+            return StoredLinear(weight, bias=bias)
+        packed = f"{name}.weight_packed" in self
+        weight = unpack_int4(self.tensor(f"{name}.weight_packed")) if packed else self.tensor(f"{name}.weight")
+        scale = self.tensor(f"{name}.weight_scale").float()
+        scale = scale.reshape(len(weight) if scale.numel() > 1 else 1, -1)
+        input_scale = self._scalar(f"{name}.input_scale") if self.scheme.static_activations else None
+        return StoredLinear(weight, scale, input_scale, bias)
+
+    def kv_scales(self, layer: int) -> tuple[Tensor, Tensor] | None:
+        """The scales of K and V, each float32 [1], if the cache is quantized."""
+        if self.scheme is None or self.scheme.kv_cache is None:
+            return None
+        attention = f"{layer_prefix(layer)}self_attn"
+        return self._scalar(f"{attention}.k_scale"), self._scalar(f"{attention}.v_scale")
+
+    def _scalar(self, name: str) -> Tensor:
+        return self.tensor(name).float().reshape(1)

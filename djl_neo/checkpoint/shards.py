@@ -1,0 +1,66 @@
+"""safetensors files written tensor by tensor. The library's own writer needs a whole file's tensors in memory."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_DTYPE_NAMES = {
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+}
+_HEADER_BYTES_PER_TENSOR = 192
+
+
+class TensorFileWriter:
+    """One file. Room for the header is left at the start and filled on closing; the format allows the padding."""
+
+    def __init__(self, path: Path, max_tensors: int = 4096) -> None:
+        self.path = path
+        self.size = 0
+        self.names: list[str] = []
+        self._header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        self._header_room = (max_tensors + 1) * _HEADER_BYTES_PER_TENSOR - 8
+        self._file = path.open("wb")
+        self._file.seek(8 + self._header_room)
+
+    def __enter__(self) -> TensorFileWriter:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._file:
+            if error_type is None:
+                self._write_header()
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        self.write_blocks(name, [tensor])
+
+    def write_blocks(self, name: str, blocks: Iterable[Tensor]) -> None:
+        """One tensor, given as consecutive blocks of rows."""
+        if name in self._header:
+            raise ValueError(f"{name} was already written to {self.path}")
+        start, shape = self.size, None
+        for block in blocks:
+            shape = list(block.shape) if shape is None else [shape[0] + len(block), *shape[1:]]
+            self.size += self._file.write(block.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        self._header[name] = {"dtype": _DTYPE_NAMES[block.dtype], "shape": shape, "data_offsets": [start, self.size]}
+        self.names.append(name)
+
+    def _write_header(self) -> None:
+        header = json.dumps(self._header, separators=(",", ":")).encode()
+        if len(header) > self._header_room:
+            raise ValueError(f"{self.path} has {len(self.names)} tensors, more than its header has room for")
+        self._file.seek(0)
+        self._file.write(struct.pack("<Q", self._header_room) + header.ljust(self._header_room))

@@ -1,0 +1,1 @@
+"""Reading a model lazily, and what we know about its architecture."""

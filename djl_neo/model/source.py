@@ -1,0 +1,97 @@
+"""Where a model comes from: a folder, or a Hub repository that is fetched no sooner and no further than needed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from djl_neo.errors import InputError
+from djl_neo.model.config import ModelConfig, read_config
+from djl_neo.model.files import COMPANION_PATTERNS, companion_files, refuse_lfs_pointer, weight_files
+
+__all__ = ["ModelSource", "companion_files", "weight_files"]
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    location: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def local(self) -> Path | None:
+        """The folder, unless the location is a Hub id."""
+        return Path(self.location) if Path(self.location).is_dir() else None
+
+    def config(self) -> ModelConfig:
+        """The model's configuration. Of a Hub model, only config.json is fetched."""
+        if self.local:
+            return read_config(self.local)
+        with self._hub() as hub:
+            path = hub.hf_hub_download(self.location, "config.json", revision=self.revision)
+        return read_config(Path(path).parent)
+
+    def folder(self) -> Path:
+        """The folder with the weights, which a Hub model is first downloaded to."""
+        return self.local or self._snapshot
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        folder = self.folder()
+        files = companion_files(folder)
+        for file in files:
+            refuse_lfs_pointer(file)
+        # Without these files some versions of transformers make up an empty tokenizer instead of failing.
+        if not any(re.search(r"tokenizer\.json|\.model|^vocab\.|tiktoken|tekken", file.name) for file in files):
+            raise InputError(
+                f"{folder} has no tokenizer; copy the model's tokenizer.json and tokenizer_config.json there."
+            )
+        try:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        except Exception as error:  # the Rust library raises plain Exception
+            if "trust_remote_code" in str(error) and not self.trust_remote_code:
+                raise InputError(
+                    f"The tokenizer in {folder} needs the code in that folder; set option.trust_remote_code=true "
+                    "if you trust it."
+                ) from error
+            raise InputError(
+                f"The tokenizer in {folder} cannot be loaded ({_first_line(error)}); copy the model again."
+            ) from error
+
+    @cached_property
+    def _snapshot(self) -> Path:
+        wanted = ["config.json", "djl_neo.json", "report.json", *COMPANION_PATTERNS]
+        with self._hub() as hub:
+            # Many repositories hold their weights twice; the pickled ones are fetched only if they are all there is.
+            for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
+                patterns = [*wanted, weights]
+                folder = Path(hub.snapshot_download(self.location, revision=self.revision, allow_patterns=patterns))
+                if any(folder.glob(weights)):
+                    break
+        return folder
+
+    @contextmanager
+    def _hub(self) -> Iterator[Any]:
+        if not _HUB_ID.fullmatch(self.location):
+            raise InputError(f"The model {self.location!r} is neither a folder nor a Hub id; check option.model_id.")
+        import huggingface_hub
+
+        try:
+            yield huggingface_hub
+        except Exception as error:  # its errors have no common base, and change with its HTTP library
+            raise InputError(
+                f"The model {self.location!r} is not a folder, and the Hub did not deliver it ({_first_line(error)}); "
+                "check option.model_id and option.revision, set HF_TOKEN for a gated model, or pack the weights."
+            ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,0 +1,60 @@
+"""The device and the arithmetic that are quickest on this hardware."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from djl_neo.errors import InputError
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    device: torch.device
+    dtype: torch.dtype  # of large matrix products. Never float16, whose range real activations exceed
+    fast_int8: bool
+
+    def __str__(self) -> str:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        return f"{name} in {str(self.dtype).removeprefix('torch.')}"
+
+
+def choose_arithmetic() -> Arithmetic:
+    """Native bfloat16 is about five times quicker than float32, and emulated bfloat16 about eight times slower."""
+    if torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+        ampere = torch.cuda.get_device_capability(device) >= (8, 0)
+        return Arithmetic(device, torch.bfloat16 if ampere else torch.float32, fast_int8=ampere)
+    avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    bfloat16 = avx512 and torch.cpu._is_avx512_bf16_supported()
+    vnni = avx512 and torch.cpu._is_vnni_supported()
+    return Arithmetic(torch.device("cpu"), torch.bfloat16 if bfloat16 else torch.float32, fast_int8=vnni)
+
+
+def allowed_cores() -> int:
+    """The cores that this container may use, or DJL_NEO_THREADS. DJL's launcher sets OMP_NUM_THREADS to 1."""
+    if wanted := os.environ.get("DJL_NEO_THREADS", "").strip():
+        if not wanted.isdecimal() or int(wanted) < 1:
+            raise InputError(f"DJL_NEO_THREADS is {wanted!r}; give a whole number of 1 or more, or unset it.")
+        return int(wanted)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2, then 1
+        with suppress(OSError, ValueError):  # absent, or "max"
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,74 @@
+"""What to make: the number formats (a scheme) and how to get there (a recipe). Imports no torch."""
+
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from djl_neo.errors import InputError
+from djl_neo.model.architectures import layer_prefix
+from djl_neo.model.config import ModelConfig
+
+# Part of every cache key. Raise it when a change to the quantizer makes old results worth replacing.
+ALGORITHM_VERSION = 1
+
+ByteFormat = Literal["fp8", "int8"]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """All formats are symmetric. A weight [N, K] has scales [1, 1] by tensor, [N, 1] by channel, [N, K/G] by group."""
+
+    weights: Literal["fp8", "int8", "int4"]
+    granularity: Literal["tensor", "channel", "group"]
+    group_size: int | None = None
+    activations: ByteFormat | None = None
+    per_token: bool = False  # activations are scaled as they come, token by token, instead of by one stored scale
+    kv_cache: ByteFormat | None = None
+
+    @property
+    def static_activations(self) -> bool:
+        return self.activations is not None and not self.per_token
+
+
+@dataclass(frozen=True)
+class Recipe:
+    method: str
+    scheme: Scheme
+    dtype: str  # of everything left unquantized, scales included: float16, bfloat16 or float32
+    smoothing: Literal["search"] | float | None = None  # a number is SmoothQuant's alpha
+    rounding: Literal["compensated", "nearest"] = "compensated"
+    exclude: tuple[str, ...] = ()
+
+    @property
+    def needs_data(self) -> bool:
+        scheme = self.scheme
+        uses_statistics = self.smoothing is not None or self.rounding == "compensated" or scheme.weights == "int4"
+        return uses_statistics or scheme.static_activations or scheme.kv_cache is not None
+
+    def key(self) -> dict[str, Any]:
+        return asdict(self) | {"exclude": sorted(self.exclude), "algorithm_version": ALGORITHM_VERSION}
+
+    def excluded(self, config: ModelConfig) -> list[str]:
+        """Full names of the layers' linears that stay unquantized. Linears that share an input go together."""
+        prefixes = [layer_prefix(layer) for layer in range(config.layers)]
+        groups = [[prefix + name for name in site.readers] for prefix in prefixes for site in config.sites]
+        never_quantized = ["lm_head", "model.embed_tokens"]
+        if config.layout.router:
+            never_quantized += [prefix + config.layout.router for prefix in prefixes]
+        for glob in self.exclude:
+            if not any(_matches(name, glob) for names in (*groups, never_quantized) for name in names):
+                raise InputError(
+                    f"option.exclude_modules has {glob!r}, which matches no linear of this model; "
+                    f"write a glob such as '*.{groups[0][0].rpartition('.')[2]}' or 'model.layers.0.*'."
+                )
+        hit = [group for group in groups if any(_matches(name, glob) for name in group for glob in self.exclude)]
+        if len(hit) == len(groups):
+            raise InputError(
+                "option.exclude_modules leaves nothing to quantize; narrow it, or set option.quantize=none."
+            )
+        return [name for group in hit for name in group]
+
+
+def _matches(name: str, glob: str) -> bool:
+    """A glob may name the module or one of its parents, with or without the leading part of the path."""
+    return any(fnmatchcase(name, pattern) for pattern in (glob, f"*.{glob}", f"{glob}.*", f"*.{glob}.*"))

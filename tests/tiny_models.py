@@ -1,0 +1,125 @@
+"""Random two-layer models of every family, small enough to quantize in a second."""
+
+import json
+from pathlib import Path
+
+from djl_neo.model.architectures import ARCHITECTURES
+from djl_neo.quantize.recipe import Recipe, Scheme
+
+FAMILIES = {architecture.family: name for name, architecture in ARCHITECTURES.items()}
+
+_SCHEMES = {
+    "fp8": ("fp8", Scheme("fp8", "tensor", None, "fp8")),
+    "fp8_dynamic": ("fp8_dynamic", Scheme("fp8", "channel", None, "fp8", per_token=True)),
+    "smoothquant_fp8": ("smoothquant_fp8", Scheme("fp8", "channel", None, "fp8", per_token=True)),
+    "smoothquant_fp8_static": ("smoothquant_fp8", Scheme("fp8", "tensor", None, "fp8")),
+    "smoothquant_int8": ("smoothquant_int8", Scheme("int8", "channel", None, "int8", per_token=True)),
+    "smoothquant_int8_static": ("smoothquant_int8", Scheme("int8", "channel", None, "int8")),
+    "smoothquant_int8_per_tensor": ("smoothquant_int8", Scheme("int8", "tensor", None, "int8")),
+    "awq_w4a16": ("awq_w4a16", Scheme("int4", "group", 128)),
+    "awq_w4a8": ("awq_w4a8", Scheme("int4", "group", 128, "fp8")),
+}
+RECIPES = {
+    name: Recipe(method, scheme, "bfloat16", None if method.startswith("fp8") else "search")
+    for name, (method, scheme) in _SCHEMES.items()
+}
+
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+
+
+def make_model(folder, family="llama", dtype="bfloat16", seed=0, **config):
+    """Writes a model, with norms and biases far from their initial values so that mistakes with them show."""
+    import torch
+    from safetensors.torch import save_file
+
+    from djl_neo.model.skeleton import empty_model
+
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    gemma = family.startswith("gemma")
+    settings = {
+        "architectures": [FAMILIES[family]],
+        "model_type": family,
+        "torch_dtype": dtype,
+        "hidden_size": 256,
+        "intermediate_size": 768,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 320,
+        "max_position_embeddings": 1024,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "hidden_act": "gelu_pytorch_tanh" if gemma else "silu",
+        "tie_word_embeddings": gemma,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    settings |= {
+        "mistral": {"sliding_window": None},
+        "qwen3": {"head_dim": 128},
+        "gemma": {"head_dim": 64},
+        "gemma2": {
+            "head_dim": 64,
+            "query_pre_attn_scalar": 64,
+            "sliding_window": 4096,
+            "attn_logit_softcapping": 50.0,
+            "final_logit_softcapping": 30.0,
+        },
+        "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    }.get(family, {})
+    settings |= config
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
+    (folder / "generation_config.json").write_text(json.dumps({"bos_token_id": 1, "eos_token_id": 2}))
+
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for name, parameter in empty_model(folder).state_dict().items():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            tensors[name] = (0.3 * noise).exp() - gemma
+        else:
+            tensors[name] = noise * (0.1 if name.endswith("bias") else 0.8 * parameter.shape[-1] ** -0.5)
+    if settings["tie_word_embeddings"]:
+        del tensors["lm_head.weight"]
+    tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
+    """One token a byte, after three special ones; the model's vocabulary is padded beyond it."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+    special = ["<pad>", "<s>", "</s>"]
+    vocabulary = {token: number for number, token in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.add_special_tokens(special)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
+    settings |= dict(zip(("pad_token", "bos_token", "eos_token"), special, strict=True))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def random_windows(count, length=64, seed=0):
+    import torch
+
+    return torch.randint(3, 259, (count, length), generator=torch.Generator().manual_seed(seed))
+
+
+def make_checkpoint(model, folder, recipe):
+    from djl_neo.checkpoint.build import build_checkpoints
+
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    prompts = random_windows(4, 48, seed=2).tolist()
+    build_checkpoints(Path(model), [(recipe, folder)], random_windows(16), random_windows(0), prompts)
+    return folder
