@@ -81,7 +81,7 @@ def make_model(folder, family="llama", dtype="bfloat16", seed=0, **config):
     for name, parameter in empty_model(folder).state_dict().items():
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
-            tensors[name] = (0.3 * noise).exp() - gemma
+            tensors[name] = (0.3 * noise).exp() - float(gemma)
         else:
             tensors[name] = noise * (0.1 if name.endswith("bias") else 0.8 * parameter.shape[-1] ** -0.5)
     if settings["tie_word_embeddings"]:
