@@ -37,11 +37,35 @@ NUMBERS = {
     "tokens_per_block": 32,
     "workers": 1,
 }
-SWITCHES = """strip_plan weight_sparsity weight_streaming fast_build enable_debug_output dry_run monitor_memory
-    gather_context_logits gather_generation_logits gather_all_token_logits""".split()
-FEATURES = """context_fmha bert_context_fmha_fp32_acc remove_input_padding use_paged_context_fmha use_fp8_context_fmha
-    fuse_fp4_quant multiple_profiles paged_state streamingllm norm_quant_fusion reduce_fusion user_buffer use_fused_mlp
-    pp_reduce_scatter dora_plugin""".split()
+SWITCHES = [
+    "strip_plan",
+    "weight_sparsity",
+    "weight_streaming",
+    "fast_build",
+    "enable_debug_output",
+    "dry_run",
+    "monitor_memory",
+    "gather_context_logits",
+    "gather_generation_logits",
+    "gather_all_token_logits",
+]
+FEATURES = [
+    "context_fmha",
+    "bert_context_fmha_fp32_acc",
+    "remove_input_padding",
+    "use_paged_context_fmha",
+    "use_fp8_context_fmha",
+    "fuse_fp4_quant",
+    "multiple_profiles",
+    "paged_state",
+    "streamingllm",
+    "norm_quant_fusion",
+    "reduce_fusion",
+    "user_buffer",
+    "use_fused_mlp",
+    "pp_reduce_scatter",
+    "dora_plugin",
+]
 CHOICES = {
     **dict.fromkeys(FEATURES, ("enable", "disable")),
     **{f"{name}_plugin": DTYPES for name in ("gpt_attention", "fp8_rowwise_gemm", "lora", "moe", "nccl")},
