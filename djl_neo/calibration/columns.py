@@ -1,0 +1,55 @@
+"""Which columns of a record hold its text, going by their names."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+CHAT = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
+DOCUMENT = (
+    *("content", "contents", "body", "document", "doc", "article", "passage", "paragraph", "sentence", "story"),
+    *("review", "comment", "message", "code", "raw_content", "raw_text", "full_text", "page_content", "txt", "texts"),
+)
+SYSTEM = ("system", "system_prompt", "system_message")
+PROMPT = ("instruction", "prompt", "question", "query", "problem", "inputs", "input", "input_text", "user", "prompts")
+CONTEXT = ("input", "context")
+ANSWER = (
+    *("completion", "generated_text", "response", "output", "outputs", "output_text", "answer", "solution"),
+    *("chosen", "assistant", "target", "targets"),
+)
+REQUEST = ("body", "request", "payload", "modelinput")  # a request body inside a line of a log or a batch
+TABLE = ("data", "rows", "records", "examples", "samples", "instances", "items", "train")  # {"data": [rows]}
+KNOWN = frozenset(("text", "tools", *CHAT, *DOCUMENT, *SYSTEM, *PROMPT, *CONTEXT, *ANSWER, *REQUEST))
+
+_NAME = re.compile(r"[^\W\d][\w.-]{0,31}( [\w.-]{1,12})?")
+_MOST_NAMES = 20
+
+
+@lru_cache(maxsize=1024)
+def _normalize(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def normalize(name: object) -> str:
+    """`System Prompt ` and `system_prompt` are one column."""
+    text = str(name)
+    return _normalize(text) if len(text) <= 200 else text
+
+
+def chosen_columns(column: str | None) -> tuple[str, ...]:
+    """The names in `calib_column`, which may list several."""
+    return tuple(normalize(name) for name in (column or "").split(",") if name.strip())
+
+
+def is_name(cell: str) -> bool:
+    # Chinese and Japanese fit a sentence in the length of an English name.
+    return bool(_NAME.fullmatch(cell)) and (cell.isascii() or len(cell) <= 8)
+
+
+def describe(names: Iterable[object]) -> str:
+    """Names for a message. What stands where names should may be the user's text, which is never shown."""
+    found = [name for name in (str(name).strip() for name in names) if name]
+    shown = [name for name in found if is_name(name)]
+    if not found or len(shown) * 2 <= len(found):
+        return f"{len(found)} found, with no names that can be shown"
+    shown = shown[:_MOST_NAMES]
+    return "found " + ", ".join(shown) + (f" and {len(found) - len(shown)} more" if len(found) > len(shown) else "")

@@ -1,0 +1,121 @@
+"""What every source of data can do: name itself, give a digest, and stream its rows."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from djl_neo.calibration.columns import chosen_columns
+from djl_neo.calibration.decoding import Warn
+from djl_neo.calibration.limits import MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError
+from djl_neo.calibration.records import format_of, read_records
+from djl_neo.calibration.rows import Row, read_rows
+from djl_neo.errors import InputError
+
+
+@dataclass(kw_only=True)
+class DataSource(ABC):
+    kind: str  # builtin, files, s3 or hub
+    label: str  # for logs and reports, so never an absolute path
+    option: str = "calib_dataset"
+    column: str | None = None
+    path: Path | None = None  # the local file or folder
+    files: tuple[Path, ...] = ()  # the local files that are read
+    warnings: list[str] = field(default_factory=list)
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A SHA-256 that changes with the data. It needs no tokenizer and downloads no data."""
+
+    @abstractmethod
+    def _read(self, warn: Warn) -> Iterator[Row]:
+        """All rows, the empty ones too."""
+
+    def key(self) -> dict[str, Any]:
+        """All that decides which rows are read, for a cache key."""
+        return {"sha256": self.digest(), "columns": list(chosen_columns(self.column))}
+
+    def rows(self, warn: Warn = lambda _: None) -> Iterator[Row]:
+        """The rows that have text, in order and in bounded memory. There is at least one."""
+        total = empty = 0
+        for row in self._read(warn):
+            total += 1
+            if row:
+                yield row
+            else:
+                empty += 1
+        if empty == total:
+            found = f"none of its {total:,} rows has text" if total else "it is empty"
+            raise self.error(f'{found}; add rows such as {{"text": "..."}}, or name other data')
+        if empty:
+            warn(f"{self.option}: {self.label}: {empty:,} of {total:,} rows have no text and were skipped")
+
+    def error(self, problem: str, place: str | None = None) -> InputError:
+        return InputError(f"{self.option}: {place or self.label}: {problem}")
+
+    def _read_file(self, path: Path, name: str, warn: Warn) -> Iterator[Row]:
+        records = read_records(
+            path, name, chosen_columns(self.column), lambda why: warn(f"{self.option}: {name} {why}")
+        )
+        return self._read_records(records, name, "row" if format_of(name) in ("parquet", "arrow") else "line")
+
+    def _read_records(self, records: Iterable[tuple[int, Any]], name: str, unit: str) -> Iterator[Row]:
+        chosen = chosen_columns(self.column)
+        with self._explained(name, unit):
+            for position, record in records:
+                try:
+                    for row in read_rows(record, chosen):
+                        if len(row) > MAX_ROW_CHARACTERS:
+                            raise DataError(ROW_TOO_LONG)
+                        yield row
+                except DataError as error:
+                    raise DataError(str(error), position) from None
+                except RecursionError:
+                    raise DataError(ROW_TOO_DEEP, position) from None
+
+    @contextmanager
+    def _explained(self, name: str, unit: str = "line") -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            raise self.error(str(error), f"{name}, {unit} {error.position}" if error.position else name) from None
+
+
+def hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def hash_value(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+@dataclass(kw_only=True)
+class LocalData(DataSource):
+    _digest: str | None = field(default=None, init=False, compare=False)
+
+    def digest(self, hash_file: Callable[[Path], str] = hash_file) -> str:
+        """For a single file, what `sha256sum` prints. A caller that remembers digests passes its own function."""
+        if self._digest is None:
+            try:
+                digests = [hash_file(file) for file in self.files]
+            except OSError as error:
+                raise self.error(f"a file cannot be read ({error.strerror}); check its permissions") from None
+            self._digest = digests[0] if len(digests) == 1 else hash_value(digests)
+        return self._digest
+
+    def key(self) -> dict[str, Any]:
+        return {**super().key(), "formats": [format_of(file.name) for file in self.files]}
+
+    def _read(self, warn: Warn) -> Iterator[Row]:
+        for file in self.files:
+            inside = self.path is not None and file != self.path
+            name = f"{self.label}/{file.relative_to(self.path or '').as_posix()}" if inside else self.label
+            yield from self._read_file(file, name, warn)

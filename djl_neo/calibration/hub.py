@@ -1,0 +1,138 @@
+"""A dataset on the Hugging Face Hub, streamed through `datasets`."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from djl_neo.calibration.columns import chosen_columns
+from djl_neo.calibration.dataset import DataSource, hash_value
+from djl_neo.calibration.decoding import Warn
+from djl_neo.calibration.folders import DEFAULT_SPLIT, listed
+from djl_neo.calibration.rows import Row
+from djl_neo.calibration.tables import useful_columns
+from djl_neo.errors import InputError, NeoError
+
+logger = logging.getLogger(__name__)
+
+# A Hub dataset may hold terabytes, so we read the beginnings of evenly spaced shards.
+MAX_SHARDS = 8
+MAX_CHARACTERS = 128_000_000
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_TIMEOUT_SECONDS = 10
+
+
+@dataclass(kw_only=True)
+class HubData(DataSource):
+    split: str = DEFAULT_SPLIT
+    config: str | None = None
+
+    def __post_init__(self) -> None:
+        self._name, _, revision = self.label.partition("@")
+        self._revision = revision or "main"
+
+    def digest(self) -> str:
+        # A commit is a hash of the content, so a warm start needs neither the data nor `datasets`.
+        return hash_value([self._commit, self.config, self.split])
+
+    @cached_property
+    def _commit(self) -> str:
+        if _COMMIT.fullmatch(self._revision):
+            return self._revision
+        try:
+            commit = self._ask(self._revision).sha
+        except ConnectionError as error:
+            with suppress(OSError):
+                if _COMMIT.fullmatch(commit := self._memory().read_text()):
+                    logger.warning("The Hub cannot be reached; taking %s to be at commit %s still", self.label, commit)
+                    return commit
+            raise self._unreachable(error) from None
+        with suppress(OSError):
+            self._memory().write_text(commit)
+        return commit
+
+    def _memory(self) -> Path:
+        from huggingface_hub import cached_assets_path
+
+        return cached_assets_path("djl_neo", self._name, self._revision) / "commit"
+
+    def _ask(self, revision: str) -> Any:
+        from huggingface_hub import HfApi
+
+        try:
+            return HfApi().dataset_info(self._name, revision=revision, timeout=_TIMEOUT_SECONDS)
+        except Exception as error:  # which HTTP library raises depends on the version of huggingface_hub
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (400, 401, 403, 404) or type(error).__name__ == "HFValidationError":
+                raise self.error(
+                    "there is no such file or folder, and the Hub shows no such dataset or revision; "
+                    "correct the name (owner/dataset), or set HF_TOKEN if it is private or gated"
+                ) from None
+            raise ConnectionError(f"HTTP {status}" if status else type(error).__name__) from None
+
+    def _unreachable(self, error: ConnectionError) -> InputError:
+        return self.error(
+            f"there is no such file or folder, and the Hub cannot be reached ({error}); "
+            "correct the name, or pack the data as calibration.jsonl"
+        )
+
+    def _read(self, warn: Warn) -> Iterator[Row]:
+        try:
+            yield from self._read_shards(self._open(), warn)
+        except NeoError:
+            raise
+        except Exception as error:  # The message of a parser inside `datasets` may quote the data.
+            raise self.error(
+                f"`datasets` could not read it ({type(error).__name__}); "
+                "check the network and HF_TOKEN, or download its files and name their folder"
+            ) from None
+
+    def _open(self) -> Any:
+        try:
+            files = [file.rfilename for file in self._ask(self._commit).siblings or ()]
+        except ConnectionError as error:
+            raise self._unreachable(error) from None
+        if f"{self._name.rpartition('/')[2]}.py" in files:
+            raise self.error("it is loaded by a script, which we do not run; export its text as calibration.jsonl")
+        import datasets
+
+        try:
+            splits = datasets.load_dataset(self._name, self.config, revision=self._commit, streaming=True)
+        except ValueError:
+            configs = datasets.get_dataset_config_names(self._name, revision=self._commit)
+            if self.config in configs or (self.config is None and len(configs) == 1):
+                raise
+            problem = f"it has no config {self.config}" if self.config else "it has several configs"
+            raise self.error(f"{problem}; set calib_config to one of {listed(configs)}") from None
+        if self.split not in splits and (self.split != DEFAULT_SPLIT or len(splits) > 1):
+            raise self.error(f"it has no split {self.split}; set calib_split to one of {listed(sorted(splits))}")
+        dataset = splits[self.split if self.split in splits else next(iter(splits))]
+        if dataset.column_names:
+            return dataset.select_columns(useful_columns(dataset.column_names, chosen_columns(self.column)))
+        return dataset
+
+    def _read_shards(self, dataset: Any, warn: Warn) -> Iterator[Row]:
+        from datasets.distributed import split_dataset_by_node
+
+        total = dataset.n_shards
+        count = min(total, MAX_SHARDS)
+        whole = count == total
+        for index in (number * total // count for number in range(count)):
+            name = f"{self.label}, shard {index + 1}" if total > 1 else self.label
+            characters = 0
+            for row in self._read_records(enumerate(split_dataset_by_node(dataset, index, total), 1), name, "row"):
+                yield row
+                characters += len(row) + 1
+                if characters > MAX_CHARACTERS // count:
+                    whole = False
+                    break
+        if not whole:
+            warn(
+                f"{self.option}: {self.label} is large, so the sample comes from the beginnings of {count} of its "
+                f"{total} shards; to sample all of it, download it and name the folder"
+            )

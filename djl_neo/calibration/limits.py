@@ -1,0 +1,15 @@
+"""The largest input that we read. Beyond these we refuse, so that no file can exhaust the host's memory."""
+
+MAX_ROW_CHARACTERS = 32_000_000  # about 8 million tokens
+MAX_DEPTH = 64
+
+ROW_TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters; split it, or save it as a .txt file"
+ROW_TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; keep only its text or messages"
+
+
+class DataError(Exception):
+    """A fault in the data. It never quotes the data; whoever knows the option and the file adds them."""
+
+    def __init__(self, problem: str, position: int | None = None) -> None:
+        super().__init__(problem)
+        self.position = position  # the line of a text file, or the row of a binary one, from 1

@@ -1,0 +1,105 @@
+"""One file's records. Its first bytes decide the format where they can, and its name where they cannot."""
+
+import itertools
+import lzma
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from djl_neo.calibration.decoding import BLOCK_CHARACTERS, Warn, open_bytes, read_blocks, split_lines
+from djl_neo.calibration.json_records import read_json
+from djl_neo.calibration.limits import DataError
+from djl_neo.calibration.tables import read_arrow, read_csv, read_parquet
+
+FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".jsonlines": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+
+_EXPORT = "export the text as JSON Lines, CSV or Parquet"
+_REFUSED = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the data; run `git lfs pull`",
+    b"PK\x03\x04": f"it is a zip archive or an Office file; unpack it, or {_EXPORT}",
+    b"\xd0\xcf\x11\xe0": f"it is an Office file; {_EXPORT}",
+    b"%PDF-": f"it is a PDF; {_EXPORT}",
+    b"\x80\x04\x95": f"it is a pickle, which could run code; {_EXPORT}",
+    b"\x80\x05\x95": f"it is a pickle, which could run code; {_EXPORT}",
+}
+_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
+_BLANK_LINES = re.compile(r"\n\s*\n")
+
+
+def format_of(name: str) -> str | None:
+    """The format that a file's name promises."""
+    path = PurePosixPath(name.lower())
+    return FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix)
+
+
+def read_records(path: Path, name: str, chosen: tuple[str, ...], warn: Warn) -> Iterator[tuple[int, Any]]:
+    """Each record of the file that the user knows as `name`, with its line, or its row if the file has no lines."""
+    try:
+        with open_bytes(path) as file:
+            head = file.read(4096)
+        for magic, problem in _REFUSED.items():
+            if head.startswith(magic):
+                raise DataError(problem)
+        if head[257:262] == b"ustar" and b"\0" in head[:257]:
+            raise DataError("it is a tar archive; unpack it and name the folder")
+        if head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")) or format_of(name) in ("parquet", "arrow"):
+            yield from _read_binary(path, head, chosen)
+        else:
+            yield from _read_text(read_blocks(path, head, warn), format_of(name), chosen)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if reason := getattr(error, "strerror", None):
+            raise DataError(f"it cannot be read ({reason}); check the file and its permissions") from None
+        raise DataError("it is damaged or cut short; copy it again") from None
+
+
+def _read_binary(path: Path, head: bytes, chosen: tuple[str, ...]) -> Iterator[tuple[int, Any]]:
+    import pyarrow
+
+    try:
+        if head.startswith(b"PAR1"):
+            yield from read_parquet(path, chosen)
+        elif head:
+            yield from read_arrow(path, chosen, streamed=not head.startswith(b"ARROW1"))
+    except (pyarrow.ArrowException, UnicodeDecodeError):
+        raise DataError("it is not a whole Parquet or Arrow file; copy it again, without outer compression") from None
+
+
+def _read_text(blocks: Iterator[str], format: str | None, chosen: tuple[str, ...]) -> Iterator[tuple[int, Any]]:
+    first = next(blocks, "")
+    blocks = itertools.chain([first], blocks)
+    if format == "json" or _JSON_START.match(first[:4096]):
+        return read_json(blocks)
+    if format in ("csv", "tsv") or chosen:  # Excel's "Unicode Text" is a table named .txt
+        return read_csv(split_lines(blocks), chosen, tabs=format != "csv")
+    return _read_paragraphs(blocks)
+
+
+def _read_paragraphs(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Text between blank lines. Nothing can be wrong with a paragraph, so they are numbered and lines are not."""
+    unfinished, numbers = "", itertools.count(1)
+    for block in blocks:
+        *paragraphs, unfinished = _BLANK_LINES.split(unfinished + block)
+        if len(unfinished) > BLOCK_CHARACTERS:  # a file of any size may lack blank lines
+            cut = max(unfinished.rfind("\n", -4096), unfinished.rfind(" ", -4096))
+            cut = cut if cut > 0 else len(unfinished)
+            paragraphs.append(unfinished[:cut])
+            unfinished = unfinished[cut:]
+        yield from ((next(numbers), paragraph) for paragraph in paragraphs if paragraph.strip())
+    if unfinished.strip():
+        yield next(numbers), unfinished

@@ -1,0 +1,68 @@
+"""A seeded sample of all the text, drawn in one pass and in bounded memory.
+
+Rows longer than about a window are cut into passages. Every passage draws a random rank, and the lowest ranks
+that fit the budget are kept. The sample therefore depends on the rows alone, never on how they were stored.
+"""
+
+import heapq
+import random
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from djl_neo.calibration.messages import Conversation
+from djl_neo.calibration.rows import Row
+
+TYPICAL_CHARACTERS_PER_TOKEN = 4
+_MOST_CHARACTERS_PER_TOKEN = 32  # indentation compresses well; no real text averages this
+_SHORTEST_CUT = 256
+_SEARCH_CHARACTERS = 100
+
+
+class Passage(NamedTuple):
+    row: int
+    part: int
+    last: bool  # whether it ends its row
+    content: Row
+
+
+def sample_passages(
+    rows: Iterable[Row], windows: int, length: int, seed: int, write: Callable[[Conversation], str]
+) -> tuple[list[Passage], int]:
+    """More than enough passages for the windows (or all there are) in random order, and the number of rows."""
+    passage_size = max(length * TYPICAL_CHARACTERS_PER_TOKEN, _SHORTEST_CUT)
+    room = (windows + 1) * length * _MOST_CHARACTERS_PER_TOKEN + 2 * passage_size
+    draw = random.Random(seed).random
+    kept: list[tuple[float, Passage]] = []  # a heap with the highest rank on top
+    cutoff, count = 1.0, 0
+    for count, row in enumerate(rows, 1):
+        parts = -(-len(row) // passage_size)
+        for part in range(parts):
+            if (rank := draw()) >= cutoff:
+                continue
+            # Templates are slow, so a conversation is written only when it has to be cut, or is really used.
+            if parts > 1 and isinstance(row, Conversation):
+                row = write(row)
+            content = row[_cut(row, part, parts) : _cut(row, part + 1, parts)] if isinstance(row, str) else row
+            heapq.heappush(kept, (-rank, Passage(count, part, part == parts - 1, content)))
+            room -= _cost(content)
+            while room + _cost(kept[0][1].content) < 0:
+                negated_rank, dropped = heapq.heappop(kept)
+                cutoff = -negated_rank
+                room += _cost(dropped.content)
+    return [passage for _, passage in sorted(kept, reverse=True)], count
+
+
+def _cost(content: Row) -> int:
+    """However short, a passage gives a token, and takes memory."""
+    return len(content) + _MOST_CHARACTERS_PER_TOKEN
+
+
+def _cut(text: str, part: int, parts: int) -> int:
+    """Where a part begins: after a line break or before a space, as tokenizers split, if one is near."""
+    index = len(text) * part // parts
+    if part in (0, parts):
+        return index
+    start = max(index - _SEARCH_CHARACTERS, len(text) * (part - 1) // parts + 1)
+    if (found := text.rfind("\n", start, index)) >= 0:
+        return found + 1
+    return found if (found := text.rfind(" ", start, index)) >= 0 else index

@@ -1,0 +1,89 @@
+"""Passages to tokens, and tokens to a stream in which EOS ends each row."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from djl_neo.calibration.messages import ChatWriter
+from djl_neo.calibration.sampling import Passage
+
+_BATCH_CHARACTERS = 8192  # small, because whatever is tokenized beyond the need is wasted
+
+
+class Piece(NamedTuple):
+    """A tokenized passage."""
+
+    row: int
+    part: int
+    ids: list[int]
+    text: str
+    ended: bool  # whether `ids` already ends with EOS
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.chats = ChatWriter(tokenizer)
+        # Having a BOS token is not using one: SmolLM2 names one and never adds it.
+        bos = tokenizer.bos_token_id
+        self.start: list[int] = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
+        eos = tokenizer.eos_token_id
+        self.end: list[int] = self.encode(["\n\n"])[0] if eos is None else [eos]
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """Without BOS, even where a template or a logged prompt spells it out: only a window starts with it."""
+        # JSON can hold half of a surrogate pair, which tokenizers refuse.
+        texts = [text.encode(errors="replace").decode() for text in texts]
+        encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        unwanted = set(self.start) - {self._tokenizer.eos_token_id}
+        return [[token for token in ids if token not in unwanted] for ids in encoded["input_ids"]]
+
+    def pieces(self, passages: Iterable[Passage]) -> Iterator[Piece]:
+        """Tokenizes as the caller advances."""
+        for batch in self._batches(passages):
+            for (passage, text), ids in zip(batch, self.encode([text for _, text in batch]), strict=True):
+                if ids:
+                    ended = passage.last and self.end[-1] in ids[-2:]  # templates put a line break after their EOS
+                    ids = ids + self.end if passage.last and not ended else ids
+                    yield Piece(passage.row, passage.part, ids, text, passage.last)
+
+    def _batches(self, passages: Iterable[Passage]) -> Iterator[list[tuple[Passage, str]]]:
+        batch, characters = [], 0
+        for passage in passages:
+            text = passage.content if isinstance(passage.content, str) else self.chats.write(passage.content)
+            batch.append((passage, text))
+            characters += len(text)
+            if characters >= _BATCH_CHARACTERS:
+                yield batch
+                batch, characters = [], 0
+        if batch:
+            yield batch
+
+    def join(self, pieces: Iterable[Piece], limit: int) -> tuple[list[int], int]:
+        """Up to `limit` tokens in the data's own order, so that neighbours rejoin, and the rows that they are from."""
+        stream: list[int] = []
+        rows: set[int] = set()
+        previous = None
+        for piece in sorted(pieces):
+            if previous and not previous.ended and (piece.row, piece.part) != (previous.row, previous.part + 1):
+                stream += self.end
+            if len(stream) >= limit:
+                break
+            stream += piece.ids
+            rows.add(piece.row)
+            previous = piece
+        return stream[:limit], len(rows)
+
+
+def take(pieces: Iterable[Piece], tokens: int) -> list[Piece]:
+    """The first pieces that reach `tokens`, or all."""
+    taken = []
+    for piece in pieces:
+        taken.append(piece)
+        tokens -= len(piece.ids)
+        if tokens <= 0:
+            break
+    return taken
+
+
+def count_tokens(pieces: Iterable[Piece]) -> int:
+    return sum(len(piece.ids) for piece in pieces)
