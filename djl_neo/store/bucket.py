@@ -9,30 +9,29 @@ differ in their bytes, and whichever entry.json lands last still lists files tha
 
 from __future__ import annotations
 
-import hashlib
-import json
 import logging
 import re
 import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from djl_neo.errors import InputError, NeoError
+from djl_neo.store.digests import hash_file
+from djl_neo.store.entry import KEY_PATTERN, KINDS, MANIFEST, DamagedEntry, Entry, read_entry
 
 logger = logging.getLogger(__name__)
 
-ENTRY_FILE = "entry.json"
-FORMAT_VERSION = 1
-KINDS = ("checkpoints", "deployments")
 FILES_AT_ONCE = 4
 PARTS_AT_ONCE = 8
 PART_BYTES = 32 << 20
 DELETIONS_PER_REQUEST = 1000
+OUR_OBJECT = re.compile(rf"({KEY_PATTERN.pattern})/({re.escape(MANIFEST)}|files/[0-9a-f]{{64}})")
 
 
 class BucketError(NeoError):
@@ -57,34 +56,32 @@ class Bucket:
     def download(self, kind: str, key: str, folder: Path) -> bool:
         """Fills the empty `folder` with a checked copy of the entry. After a miss or a failure it is empty still."""
         with self._explained(f"download {self.location(kind, key)}"):
-            entry = self._read_entry(kind, key)
-            if entry is None:
-                return False
-            logger.info("Downloading %s (%.0f MB)", self.location(kind, key), _size(entry) / 1e6)
             try:
-                _in_parallel(lambda name: self._download_file(entry, name, folder), entry["files"])
-                (folder / ENTRY_FILE).write_text(json.dumps(entry, indent=2) + "\n", encoding="utf-8")
+                entry = self._download_manifest(kind, key, folder)
+                if entry:
+                    logger.info("Downloading %s (%.0f MB)", self.location(kind, key), entry.size_bytes / 1e6)
+                    _in_parallel(partial(self._download_file, entry), entry.files)
             except BaseException:
                 shutil.rmtree(folder)
                 folder.mkdir()
                 raise
-        return True
+        return entry is not None
 
     def upload(self, kind: str, key: str, folder: Path) -> None:
         """Publishes the entry in `folder`. Objects already there are replaced, which repairs a damaged entry."""
         with self._explained(f"upload to {self.location(kind, key)}"):
-            listing = (folder / ENTRY_FILE).read_bytes()
-            entry = _parse_entry(listing, kind, key)
-            logger.info("Uploading %.0f MB to %s", _size(entry) / 1e6, self.location(kind, key))
-            client = self._client
-            distinct = {file["sha256"]: name for name, file in entry["files"].items()}
-            _in_parallel(lambda name: self._upload_file(entry, name, folder), distinct.values())
-            client.put_object(Bucket=self.name, Key=self._object(kind, key, ENTRY_FILE), Body=listing)
+            entry = _expected_entry(folder, kind, key)
+            logger.info("Uploading %.0f MB to %s", entry.size_bytes / 1e6, self.location(kind, key))
+            client = self._client  # made before the threads that share it
+            distinct = {digest: name for name, digest in entry.digests.items()}
+            _in_parallel(partial(self._upload_file, entry), distinct.values())
+            manifest = (folder / MANIFEST).read_bytes()
+            client.put_object(Bucket=self.name, Key=self._object(kind, key, MANIFEST), Body=manifest)
 
     def remove(self, kind: str, key: str) -> None:
         with self._explained(f"remove {self.location(kind, key)}"):
-            # The listing goes first, so that no host starts on an entry that is half gone.
-            self._client.delete_object(Bucket=self.name, Key=self._object(kind, key, ENTRY_FILE))
+            # The manifest goes first, so that no host starts on an entry that is half gone.
+            self._client.delete_object(Bucket=self.name, Key=self._object(kind, key, MANIFEST))
             objects = [{"Key": item["Key"]} for item in self._list(self._object(kind, key, "files/"))]
             for start in range(0, len(objects), DELETIONS_PER_REQUEST):
                 batch = {"Objects": objects[start : start + DELETIONS_PER_REQUEST], "Quiet": True}
@@ -92,7 +89,7 @@ class Bucket:
                     raise BucketError(f"{refused[0]['Key']}: {refused[0]['Message']}")
 
     def entries(self) -> list[dict[str, Any]]:
-        """Every entry's entry.json, with `size_bytes`, `modified` and `complete`.
+        """Every entry's `kind`, `key`, `inputs`, `files`, `size_bytes`, `modified`, and whether it is `complete`.
 
         What a cut upload left behind is listed too, as incomplete, so that it can be pruned.
         """
@@ -104,48 +101,49 @@ class Bucket:
         groups = defaultdict(list)
         for item in self._list(start):
             # A prefix may be shared, and `checkpoints/` is a popular name: other objects are not ours to prune.
-            if ours := re.fullmatch(r"([^/]+)/(entry\.json|files/[0-9a-f]{64})", item["Key"].removeprefix(start)):
+            if ours := OUR_OBJECT.fullmatch(item["Key"].removeprefix(start)):
                 groups[ours[1]].append(item)
         return groups
 
     def _describe(self, kind: str, key: str, objects: list[dict[str, Any]]) -> dict[str, Any]:
-        try:
-            entry = self._read_entry(kind, key)
-        except BucketError as error:
-            logger.warning("%s: %s", self.location(kind, key), error)
-            entry = None
+        entry = None
+        with tempfile.TemporaryDirectory() as scratch, suppress(DamagedEntry):
+            entry = self._download_manifest(kind, key, Path(scratch))
+        files = entry.files if entry else {}
         sizes = {PurePosixPath(item["Key"]).name: item["Size"] for item in objects}
         return {
-            **(entry or {"kind": kind, "key": key, "inputs": {}, "files": {}}),
+            "kind": kind,
+            "key": key,
+            "inputs": entry.inputs if entry else {},
+            "files": files,
             "size_bytes": sum(sizes.values()),
             "modified": max(item["LastModified"] for item in objects).timestamp(),
-            "complete": entry is not None
-            and all(sizes.get(file["sha256"]) == file["size"] for file in entry["files"].values()),
+            "complete": entry is not None and all(sizes.get(file["sha256"]) == file["size"] for file in files.values()),
         }
 
-    def _read_entry(self, kind: str, key: str) -> dict[str, Any] | None:
+    def _download_manifest(self, kind: str, key: str, folder: Path) -> Entry | None:
         try:
-            reply = self._client.get_object(Bucket=self.name, Key=self._object(kind, key, ENTRY_FILE))
+            reply = self._client.get_object(Bucket=self.name, Key=self._object(kind, key, MANIFEST))
         except self._client.exceptions.NoSuchKey:
             return None
-        return _parse_entry(reply["Body"].read(), kind, key)
+        (folder / MANIFEST).write_bytes(reply["Body"].read())
+        return _expected_entry(folder, kind, key)
 
-    def _download_file(self, entry: dict[str, Any], name: str, folder: Path) -> None:
-        from botocore.exceptions import ClientError
-
-        path = folder / name
+    def _download_file(self, entry: Entry, name: str) -> None:
+        path = entry.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             self._client.download_file(self.name, self._content(entry, name), str(path), Config=_transfer_config())
-        except ClientError as error:
+        except self._client.exceptions.ClientError as error:
             if error.response["Error"]["Code"] in ("404", "NoSuchKey"):
-                raise BucketError(f"the entry is damaged: {name} is missing") from error
+                raise DamagedEntry(f"{name} is missing") from error
             raise
-        _verify(path, name, entry)
+        _verify(entry, name)
 
-    def _upload_file(self, entry: dict[str, Any], name: str, folder: Path) -> None:
-        _verify(folder / name, name, entry)
-        self._client.upload_file(str(folder / name), self.name, self._content(entry, name), Config=_transfer_config())
+    def _upload_file(self, entry: Entry, name: str) -> None:
+        _verify(entry, name)
+        path = str(entry.folder / name)
+        self._client.upload_file(path, self.name, self._content(entry, name), Config=_transfer_config())
 
     def _list(self, prefix: str) -> Iterator[dict[str, Any]]:
         for page in self._client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix):
@@ -154,8 +152,8 @@ class Bucket:
     def _object(self, kind: str, key: str, name: str) -> str:
         return f"{self._prefix}{kind}/{key}/{name}"
 
-    def _content(self, entry: dict[str, Any], name: str) -> str:
-        return self._object(entry["kind"], entry["key"], f"files/{entry['files'][name]['sha256']}")
+    def _content(self, entry: Entry, name: str) -> str:
+        return self._object(entry.kind, entry.key, f"files/{entry.files[name]['sha256']}")
 
     @cached_property
     def _client(self) -> Any:
@@ -177,42 +175,20 @@ class Bucket:
             raise BucketError(f"Cannot {action}: {error}; add boto3 to the image or to requirements.txt") from error
         try:
             yield
-        except (Boto3Error, BotoCoreError, ClientError, BucketError, OSError) as error:
+        except (Boto3Error, BotoCoreError, ClientError, BucketError, DamagedEntry, OSError) as error:
             raise BucketError(f"Cannot {action}: {' '.join(str(error).split())}") from error
 
 
-def _parse_entry(listing: bytes, kind: str, key: str) -> dict[str, Any]:
-    try:
-        entry = json.loads(listing)
-        if entry["format_version"] != FORMAT_VERSION:
-            raise BucketError(f"the entry has format {entry['format_version']}, which needs another version of djl_neo")
-        sound = (entry["kind"], entry["key"]) == (kind, key) and all(
-            _stays_inside(name) and re.fullmatch("[0-9a-f]{64}", file["sha256"]) and file["size"] >= 0
-            for name, file in entry["files"].items()
-        )
-    except (ValueError, KeyError, TypeError, AttributeError):
-        sound = False
-    if not sound:
-        raise BucketError(f"the entry is damaged: its {ENTRY_FILE} is not a list of its files")
+def _expected_entry(folder: Path, kind: str, key: str) -> Entry:
+    entry = read_entry(folder)
+    if (entry.kind, entry.key) != (kind, key):
+        raise DamagedEntry(f"{MANIFEST} describes another entry")
     return entry
 
 
-def _stays_inside(name: str) -> bool:
-    path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
-
-
-def _verify(path: Path, name: str, entry: dict[str, Any]) -> None:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    if digest.hexdigest() != entry["files"][name]["sha256"]:
-        raise BucketError(f"the entry is damaged: {name} does not match its SHA-256 digest")
-
-
-def _size(entry: dict[str, Any]) -> int:
-    return sum(file["size"] for file in entry["files"].values())
+def _verify(entry: Entry, name: str) -> None:
+    if hash_file(entry.folder / name) != entry.files[name]["sha256"]:
+        raise DamagedEntry(f"{name} does not match its digest")
 
 
 def _transfer_config() -> Any:

@@ -10,7 +10,7 @@ from djl_neo.store import bucket as bucket_module
 from djl_neo.store.bucket import Bucket, BucketError
 from tests.s3_server import BUCKET, object_keys, point_boto3_at, running_s3
 
-KIND, KEY = "checkpoints", "ab12"
+KIND, KEY = "checkpoints", "ab12" * 8
 FILES = {"config.json": b"{}", "copy.json": b"{}", "empty": b"", "nested/weights é.bin": bytes(range(256)) * 40}
 WEIGHTS = f"cache/{KIND}/{KEY}/files/{hashlib.sha256(FILES['nested/weights é.bin']).hexdigest()}"
 LISTING = f"cache/{KIND}/{KEY}/entry.json"
@@ -49,7 +49,7 @@ def test_an_unreachable_bucket_is_a_bucket_error(monkeypatch, tmp_path):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         point_boto3_at(monkeypatch, f"http://127.0.0.1:{not_listening.getsockname()[1]}")
-        with pytest.raises(BucketError, match=r"Cannot download s3://fleet/checkpoints/ab12: Could not connect"):
+        with pytest.raises(BucketError, match=r"Cannot download s3://fleet/checkpoints/(ab12)+: Could not connect"):
             Bucket("s3://fleet").download(KIND, KEY, tmp_path)
 
 
@@ -115,7 +115,7 @@ class TestAgainstMoto:
         [
             (WEIGHTS, bytes(256 * 40), "weights é.bin does not match"),
             (WEIGHTS, None, "weights é.bin is missing"),
-            (LISTING, b'{"format_version": 1, "ki', "not a list of its files"),
+            (LISTING, b'{"format_version": 1, "ki', "entry.json cannot be read"),
             (LISTING, b'{"format_version": 2}', "has format 2"),
         ],
         ids=["changed", "missing", "cut listing", "newer format"],
@@ -138,7 +138,7 @@ class TestAgainstMoto:
         bucket.upload(KIND, KEY, entry)
         listing = (entry / "entry.json").read_text().replace("copy.json", "../copy.json")
         s3.put_object(Bucket=BUCKET, Key=LISTING, Body=listing)
-        with pytest.raises(BucketError, match="damaged"):
+        with pytest.raises(BucketError, match="outside its folder"):
             bucket.download(KIND, KEY, target)
         assert not (target.parent / "copy.json").exists()
 
