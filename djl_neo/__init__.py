@@ -38,5 +38,10 @@ def unregister_adapter(inputs: Any) -> Any:
 def partition(inputs: Any) -> Any:
     """Build ahead of time, for the images' `partition` command."""
     from djl_neo import neo
+    from djl_neo.errors import NeoError
+    from djl_neo.handler import HANDLER
 
+    # The server calls whichever function a request's `handler` header names, with its headers as the properties.
+    if HANDLER.started:
+        raise NeoError("partition is a build job, which a serving worker does not run")
     return neo.partition(inputs)

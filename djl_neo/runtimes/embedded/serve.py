@@ -1,0 +1,79 @@
+"""The embedded endpoint behind DJL Serving's plain and async protocols."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from pathlib import Path
+from typing import Any
+
+from djl_neo.runtimes.embedded.endpoint import Endpoint, Reply, RequestError
+from djl_neo.server import protocol
+from djl_neo.server.protocol import Input, Output
+from djl_neo.server.runtime import Runtime
+from djl_neo.settings.options import Options
+
+FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
+
+
+async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
+    return EmbeddedRuntime(Endpoint(deployment, options))
+
+
+class EmbeddedRuntime(Runtime):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.longest_prompt = min(endpoint.engine.max_input_len, endpoint.engine.max_seq_len - 1)
+
+    async def next_token(self, prompt_ids: list[int]) -> int:
+        return self.endpoint.next_token(prompt_ids)
+
+    def close(self) -> None:
+        self.endpoint.close()
+
+    async def answer(self, inputs: Input) -> Output | AsyncGenerator[Output, None]:
+        try:
+            reply = await asyncio.to_thread(self._submit, inputs)  # tokenizing would hold up other clients' streams
+            if reply.streaming:
+                return _frames(reply)
+            return protocol.frame("".join([chunk async for chunk in reply]), reply.content_type, last=True)
+        except RequestError as error:
+            return protocol.error_frame(error.code, error.message)
+
+    def answer_plain(self, inputs: Input) -> Output:
+        if inputs.is_batch():
+            return protocol.batch([self._batched_text(request) for request in inputs.get_batches()])
+        try:
+            reply = self._submit(inputs)
+            if reply.streaming:
+                return protocol.stream(_lines(reply), reply.content_type)
+            return protocol.whole("".join(reply), reply.content_type)
+        except RequestError as error:
+            return protocol.error(error.code, error.message)
+
+    def _batched_text(self, inputs: Input) -> str:
+        """A dynamic batch shares one status and cannot stream, so a failure is told in that request's body."""
+        try:
+            return "".join(_lines(self._submit(inputs)))
+        except RequestError as error:
+            return protocol.error_json(error.code, error.message)
+
+    def _submit(self, inputs: Input) -> Reply:
+        # curl's default type. The server has split such a body into fields, so the JSON is gone.
+        if (inputs.get_property("Content-Type") or "").lower().startswith(FORMS):
+            raise RequestError(protocol.FAILED, "The request came as a form; send Content-Type: application/json")
+        return self.endpoint.submit(bytes(inputs.get_as_bytes() or b""))
+
+
+async def _frames(reply: Reply) -> AsyncGenerator[Output, None]:
+    try:
+        async for chunk in reply:
+            yield protocol.frame(chunk, reply.content_type, last=False)
+        yield protocol.frame("", reply.content_type, last=True)
+    except RequestError as error:
+        yield protocol.error_frame(error.code, error.message)
+
+
+def _lines(reply: Reply) -> Iterator[str]:
+    try:
+        yield from reply
+    except RequestError as error:
+        yield protocol.error_json(error.code, error.message) + "\n"

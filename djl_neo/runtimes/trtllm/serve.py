@@ -1,0 +1,41 @@
+"""Hand the engine to LMI's TensorRT-LLM handler."""
+
+from pathlib import Path
+from typing import Any
+
+from djl_neo.server.runtime import Runtime, StockRuntime, shortest_limit, stock_module
+from djl_neo.settings.options import Options
+
+HANDLER = "djl_python.lmi_trtllm.trtllm_async_service"
+
+
+async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
+    """Do the work of the service's `initialize`, which on LMI 0.36 passes four keywords twice and so cannot run."""
+    module = stock_module(HANDLER, "trtllm")
+    # `backend=pytorch` got us past the server's own build. Here it would select a runtime that loads no engines.
+    configs = module.TensorRtLlmProperties(**{name: value for name, value in properties.items() if name != "backend"})
+    # Keywords left unset are TensorRT-LLM's own defaults, and later versions refuse some of them even so.
+    keywords = {
+        name: value for name, value in configs.get_llm_kwargs().items() if value is not None and value is not False
+    }
+    llm = module.LLM(configs.model_id_or_path, **keywords)
+
+    service = module.service
+    service.trt_configs, service.model_name = configs, configs.model_id_or_path
+    service.llm, service.tokenizer = llm, llm.tokenizer
+    service.postproc_worker_enabled = llm.args.num_postprocess_workers > 0
+    service.initialized = True
+    return TrtllmRuntime(module, shortest_limit([configs.max_input_len, configs.max_num_tokens], configs.max_seq_len))
+
+
+class TrtllmRuntime(StockRuntime):
+    async def next_token(self, prompt_ids: list[int]) -> int:
+        from tensorrt_llm import SamplingParams
+
+        # Without ignore_eos, an answer that is the end token comes back empty.
+        result = self.service.llm.generate_async(prompt_ids, SamplingParams(max_tokens=1, top_k=1, ignore_eos=True))
+        await result.aresult()
+        return result.outputs[0].token_ids[0]
+
+    def close(self) -> None:
+        self.service.llm.shutdown()

@@ -1,0 +1,33 @@
+"""Hand the checkpoint to LMI's vLLM handler."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+from djl_neo.errors import InputError
+from djl_neo.server.runtime import Runtime, StockRuntime, shortest_limit, stock_module
+from djl_neo.settings.options import Options
+
+HANDLER = "djl_python.lmi_vllm.vllm_async_service"
+
+
+async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
+    module = stock_module(HANDLER, "vllm")
+    try:
+        await module.service.initialize(properties)
+    except SystemExit as error:  # the handler gives the options to argparse, and an exit would end the event loop
+        raise InputError("vLLM refused one of the options passed through to it; the line above names it") from error
+    model = module.service.vllm_engine.model_config
+    return VllmRuntime(module, shortest_limit([], model.max_model_len))
+
+
+class VllmRuntime(StockRuntime):
+    async def next_token(self, prompt_ids: list[int]) -> int:
+        from vllm import SamplingParams
+
+        greedy = SamplingParams(max_tokens=1, temperature=0.0, ignore_eos=True)
+        steps = self.service.vllm_engine.generate({"prompt_token_ids": prompt_ids}, greedy, f"probe-{uuid.uuid4()}")
+        return [step async for step in steps][-1].outputs[0].token_ids[0]
+
+    def close(self) -> None:
+        self.service.vllm_engine.shutdown()

@@ -1,0 +1,62 @@
+"""The build in a child process. Only a process's end returns all of its GPU memory, the CUDA context included."""
+
+import json
+import os
+import pickle
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from djl_neo import logs, pipeline
+from djl_neo.errors import NeoError
+from djl_neo.server import worker_log
+from djl_neo.server.processes import describe_exit, tethered
+from djl_neo.settings.sources import Settings
+
+# The child searches the worker's path, so that it runs this very copy of the package.
+PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as builder; builder.main()"
+OUTCOME = "\x1edjl_neo outcome "  # starts the line that is the child's answer. A file could not report a full disk
+# With these, TensorRT-LLM and torch would take the child for one of the server's ranks.
+RANK_PREFIXES = ("OMPI_", "PMIX_", "PMI_")
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def build_in_child(settings: Settings) -> Path:
+    """The deployment's folder. The child's output goes to our log, and its failure is raised here."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(RANK_PREFIXES) and name not in RANK_VARIABLES
+    }
+    outcome: dict[str, Any] = {}
+    with tethered([sys.executable, "-u", "-c", PROGRAM, *sys.path], environment) as child:
+        assert child.stdin and child.stdout
+        with suppress(BrokenPipeError), child.stdin:  # a child that died at once is reported below
+            child.stdin.write(pickle.dumps((settings, worker_log.logger.getEffectiveLevel())).hex())
+        for line in child.stdout:
+            if line.startswith(OUTCOME):
+                outcome = json.loads(line.removeprefix(OUTCOME))
+            elif line.strip():
+                print(worker_log.defuse(logs.mask(line.rstrip())), flush=True)
+        status = child.wait()
+    if "deployment" in outcome:
+        return Path(outcome["deployment"])
+    if outcome:
+        raise worker_log.FAILURES[outcome["failure"]](outcome["message"])
+    raise NeoError(
+        f"The build {describe_exit(status)} and gave no reason, which usually means that the host ran out of memory; "
+        "lower option.calib_size, or build ahead of time on a larger host"
+    )
+
+
+def main() -> None:
+    settings, level = pickle.loads(bytes.fromhex(sys.stdin.read()))
+    worker_log.configure()
+    worker_log.logger.setLevel(level)
+    try:
+        outcome = {"deployment": str(pipeline.build(settings).deployment)}
+    except Exception as error:
+        failure = worker_log.explain(error)
+        outcome = {"failure": type(failure).__name__, "message": str(failure)}
+    print(f"\n{OUTCOME}{json.dumps(outcome)}")  # a progress bar may have left its line open

@@ -1,0 +1,56 @@
+"""Child processes that cannot outlive us."""
+
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+# Reads a process group's id, waits for its input to close, and kills the group. The kernel closes that pipe however
+# we end, SIGKILL included, which is how the server stops a worker.
+GUARD = 'read group && { read _; kill -s KILL -- "-$group"; }'
+
+
+@contextmanager
+def tethered(
+    command: Sequence[str], environment: Mapping[str, str], folder: Path | None = None
+) -> Iterator["subprocess.Popen[str]"]:
+    """Run `command`, with both of its outputs in `.stdout`. It and its descendants end with the block, or with us."""
+    with subprocess.Popen(
+        ["/bin/sh", "-c", GUARD],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # so that a signal to our own group spares it
+    ) as guard:
+        assert guard.stdin
+        with subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            cwd=folder,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            guard.stdin.write(b"%d\n" % process.pid)
+            guard.stdin.flush()
+            # Descendants may hold the output open, and would keep its reader waiting after the process has ended.
+            threading.Thread(target=_release_after, args=(process, guard.stdin), daemon=True).start()
+            try:
+                yield process
+            finally:
+                guard.stdin.close()
+
+
+def _release_after(process: "subprocess.Popen[str]", tether: IO[bytes]) -> None:
+    process.wait()
+    tether.close()
+
+
+def describe_exit(status: int) -> str:
+    return f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"

@@ -1,0 +1,139 @@
+"""A worker's start: check the server's mode, build or find the deployment, load it, and test it."""
+
+import importlib
+import json
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from djl_neo import pipeline
+from djl_neo.errors import InputError, NeoError
+from djl_neo.server.builder import build_in_child
+from djl_neo.server.runtime import Runtime
+from djl_neo.server.selftest import SelfTestError, self_test
+from djl_neo.settings import image, names
+from djl_neo.settings.sources import PREFIX, Settings, load_settings, settings_from_server
+from djl_neo.steps.marker import Marker, is_deployment, read_marker
+
+logger = logging.getLogger(__name__)
+
+# From `djl-neo serve`, whose overrides must beat the file: its working folder, its MODEL and its overrides, as JSON.
+SERVE_VARIABLE = "DJL_NEO_SERVE"
+RANK_VARIABLE = "OMPI_COMM_WORLD_RANK"
+DEGREE = "tensor_parallel_degree"
+ASYNC_LINES = "option.rolling_batch=disable, option.async_mode=true"
+
+
+async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtime, Marker]:
+    """`properties` are those of the server's init call."""
+    settings = _read_settings(properties)
+    name = choose_runtime(settings)
+    check_mode(properties, name, async_mode)
+    deployment = _build(settings, name)
+    marker = read_marker(deployment)
+    if not marker.servable:
+        raise InputError(f"{deployment} was built with --no-engine, so it has nothing to serve; build it without")
+
+    module = importlib.import_module(f"djl_neo.runtimes.{marker.runtime}.serve")
+    runtime = await module.load(
+        deployment, stock_properties(properties, settings, deployment, marker), settings.options
+    )
+    try:
+        await self_test(marker.probes, runtime.next_token, runtime.longest_prompt)
+    except Exception as error:
+        runtime.close()
+        if isinstance(error, SelfTestError):
+            raise _discard(deployment, settings, error) from None
+        raise
+    logger.info("Serving %s on the %s runtime, from %s", marker.method, marker.runtime, deployment)
+    return runtime, marker
+
+
+def is_spare_rank() -> bool:
+    """Under mpirun the server starts a process for each GPU, and sends requests to the first alone.
+
+    Both GPU runtimes start a process for each GPU themselves, so a second rank that loaded would load a second copy.
+    """
+    return os.environ.get(RANK_VARIABLE, "0") != "0"
+
+
+def finished_deployment(settings: Settings) -> Path | None:
+    """The model's folder, if an earlier build made it."""
+    return settings.source.local if is_deployment(settings.source.local) else None
+
+
+def choose_runtime(settings: Settings) -> str:
+    if folder := finished_deployment(settings):
+        return read_marker(folder).runtime
+    runtime = image.choose_runtime(settings)
+    image.refuse_engine(settings)  # the server's own build also changes its mode, and this names the cause of both
+    return runtime
+
+
+def check_mode(properties: Mapping[str, Any], runtime: str, async_mode: bool) -> None:
+    """Refuse, before the build, a protocol in which the runtime could not answer."""
+    lines = ASYNC_LINES
+    if "trtllm" in os.environ.get("SERVING_FEATURES", ""):
+        lines += ", option.backend=pytorch"
+    if (rolling_batch := properties.get("rolling_batch", "disable")) != "disable":
+        raise InputError(
+            f"The server runs with option.rolling_batch={rolling_batch}, a protocol that djl_neo does not speak; "
+            f"add these lines to serving.properties: {lines}"
+        )
+    if runtime != "embedded" and not async_mode:
+        raise InputError(
+            f"The {runtime} runtime answers in async mode only; add these lines to serving.properties: {lines}"
+        )
+    if async_mode and str(properties.get("batch_size", "1")).strip() != "1":
+        raise InputError(
+            f"batch_size={properties['batch_size']} makes the server join requests, which async mode cannot answer; "
+            "remove it, and set option.max_rolling_batch_size to run requests together"
+        )
+    if RANK_VARIABLE in os.environ and str(properties.get("use_passive_workers", "true")).lower() != "true":
+        raise InputError("option.use_passive_workers=false sends requests to MPI ranks that hold no model; remove it")
+
+
+def stock_properties(
+    received: Mapping[str, Any], settings: Settings, deployment: Path, marker: Marker
+) -> dict[str, Any]:
+    """What LMI's handler would have received, had the server been started on the deployment."""
+    consumed = names.OURS - names.SHARED_WITH_LMI
+    properties = {name: value for name, value in received.items() if name not in consumed}
+    layers: list[Mapping[str, str | None]] = [settings.passthrough, marker.properties]
+    if finished_deployment(settings):  # what its owner wrote since the build has the last word
+        layers.reverse()
+    for layer in layers:
+        properties |= {key.removeprefix(PREFIX): value for key, value in layer.items()}
+    if properties.get(DEGREE) == "max":  # the server has counted the GPUs, if there are any
+        properties[DEGREE] = received[DEGREE] if str(received.get(DEGREE)).isdecimal() else None
+    # model_dir stays the user's folder, where the handlers look for formatters.
+    properties |= {"model_id": str(deployment), "rolling_batch": "disable"}
+    return {name: value for name, value in properties.items() if value is not None}
+
+
+def _read_settings(properties: Mapping[str, Any]) -> Settings:
+    if SERVE_VARIABLE not in os.environ:
+        return settings_from_server(properties)
+    folder, model, overrides = json.loads(os.environ[SERVE_VARIABLE])
+    os.chdir(folder)
+    return replace(load_settings(model, overrides), under_server=True)
+
+
+def _build(settings: Settings, runtime: str) -> Path:
+    """The embedded runtime reuses the build's imports and memory, so a child would only make it wait for them twice."""
+    if finished_deployment(settings) or (runtime == "embedded" and RANK_VARIABLE not in os.environ):
+        return pipeline.build(settings).deployment
+    return build_in_child(settings)
+
+
+def _discard(deployment: Path, settings: Settings, error: SelfTestError) -> NeoError:
+    if finished_deployment(settings):
+        return NeoError(f"{error}. Build this deployment again, in the image and on the kind of GPU that serves it")
+    pipeline.discard(deployment, settings)
+    return NeoError(
+        f"{error}. The deployment was discarded and the next start makes it again; if that fails too, "
+        "choose another option.quantize or option.runtime, and report the model, the GPU and the image"
+    )

@@ -1,0 +1,53 @@
+"""Our lines in the server's log. The server takes orders from a worker's output, so three texts must not appear."""
+
+import logging
+import re
+import sys
+
+from djl_neo import logs
+from djl_neo.errors import InputError, NeoError, QualityError
+
+# The first marks the worker as ready; the second is parsed as a metric, and a bad one stops the worker; the third drops
+# the line. File names and requests can carry any of them. The server matches their case exactly.
+PARSED_BY_THE_SERVER = re.compile(r"Python engine started\.|\[METRICS\]|ModelServerTelemetry:")
+
+FAILURES = {failure.__name__: failure for failure in (NeoError, InputError, QualityError)}
+FAILED_START = re.compile(rf"ERROR::djl_neo cannot start \(({'|'.join(FAILURES)})\): (.*)")
+
+logger = logging.getLogger("djl_neo")
+
+
+def defuse(text: str) -> str:
+    return PARSED_BY_THE_SERVER.sub(lambda match: match[0].lower(), text)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return defuse(logs.mask(super().format(record))).encode(errors="backslashreplace").decode()
+
+
+def configure() -> None:
+    """Log as the worker does, to stdout. Only our own logger changes: a user's code may mean its metrics."""
+    if not logger.handlers:
+        handler = logging.StreamHandler(sys.stdout)
+        handler.setFormatter(_Formatter("%(levelname)s::%(message)s"))
+        logger.addHandler(handler)
+        logger.propagate = False
+
+
+def explain(error: BaseException) -> NeoError:
+    """Any failure as one of `FAILURES`, told in one line. An unexpected one leaves its traceback in the log."""
+    if not logs.is_explained(error):
+        logger.error("Unexpected failure", exc_info=error)
+    kind = next((kind for kind in (InputError, QualityError) if isinstance(error, kind)), NeoError)
+    return kind(logs.one_line(error))
+
+
+def log_failed_start(failure: NeoError) -> None:
+    logger.error("djl_neo cannot start (%s): %s", type(failure).__name__, failure)
+
+
+def read_failed_start(line: str) -> NeoError | None:
+    """The failure that `log_failed_start` wrote, if this line of the server's log holds it."""
+    match = FAILED_START.search(line)
+    return FAILURES[match[1]](match[2]) if match else None
