@@ -1,0 +1,1 @@
+"""A local endpoint: the stored checkpoint, run by torch, behind the schemas of LMI."""

@@ -1,0 +1,132 @@
+"""Requests in, replies out. One thread runs the model, so requests take turns and callers are never held up."""
+
+import asyncio
+import json
+import logging
+import threading
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from djl_neo.errors import NeoError
+from djl_neo.runtimes.embedded.engine import Engine, Job, Token
+from djl_neo.runtimes.embedded.jobs import make_job
+from djl_neo.runtimes.embedded.replies import reply_objects
+from djl_neo.runtimes.embedded.requests import BUSY, FAILED, Request, RequestError, parse_request
+from djl_neo.settings.options import Options
+
+__all__ = ["Endpoint", "Reply", "RequestError"]
+
+logger = logging.getLogger(__name__)
+
+# JSON may hold these unescaped, but many clients split lines at them.
+LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+# A chunk and the promise of the next, or None at the end. Futures can be waited for by a thread and by an event loop.
+Link = Future["tuple[str, Link] | None"]
+
+
+def promise() -> Link:
+    link: Link = Future()
+    link.set_running_or_notify_cancel()  # so that a reader's cancellation cannot take it from under the writer
+    return link
+
+
+class Reply:
+    """The chunks of one reply, each a line of JSON, for one reader. A reader who leaves early ends the generation."""
+
+    def __init__(self, streaming: bool) -> None:
+        self.streaming = streaming
+        self.content_type = "application/jsonlines" if streaming else "application/json"
+        self.cancelled = False
+        self._unread = self._unwritten = promise()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def write(self, chunk: str) -> None:
+        link, self._unwritten = self._unwritten, promise()
+        link.set_result((chunk, self._unwritten))
+
+    def end(self, error: RequestError | None) -> None:
+        if error:
+            self._unwritten.set_exception(error)
+        else:
+            self._unwritten.set_result(None)
+
+    def __iter__(self) -> Iterator[str]:
+        try:
+            while link := self._unread.result():
+                chunk, self._unread = link
+                yield chunk
+        finally:
+            self.cancel()
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        try:
+            while link := await asyncio.wrap_future(self._unread):
+                chunk, self._unread = link
+                yield chunk
+        finally:
+            self.cancel()
+
+
+class Endpoint:
+    def __init__(self, folder: Path, options: Options) -> None:
+        self.worker = ThreadPoolExecutor(1, thread_name_prefix="embedded")
+        # Loaded where it will run: every thread that computes gets a team of OpenMP threads, and two teams compete.
+        self.engine = self.worker.submit(Engine, folder, options).result()
+        self.places = options.max_rolling_batch_size or 32
+        self.free_places = threading.BoundedSemaphore(self.places)
+        self.closed = False
+
+    def submit(self, body: bytes) -> Reply:
+        """Checks a request and queues it, without waiting for the model."""
+        request = parse_request(body)
+        job = make_job(request, self.engine)
+        if not self.free_places.acquire(blocking=False):
+            raise RequestError(
+                BUSY, f"The queue is full with {self.places} requests; retry, or raise option.max_rolling_batch_size"
+            )
+        reply = Reply(request.stream)
+        try:
+            self.worker.submit(self._answer, request, job, reply)
+        except RuntimeError:  # how an executor says that it was shut down
+            self.free_places.release()
+            raise closing() from None
+        return reply
+
+    def next_token(self, prompt_ids: list[int]) -> int:
+        """The greedy choice after `prompt_ids`, made as a request's would be."""
+        return self.worker.submit(lambda: next(self.engine.generate(Job(prompt_ids, 1))).id).result()
+
+    def close(self) -> None:
+        """Fails the requests that are running or waiting, and ends the thread."""
+        self.closed = True
+        self.worker.shutdown()
+
+    def _answer(self, request: Request, job: Job, reply: Reply) -> None:
+        failure = None
+        try:
+            for item in reply_objects(request, job, self._tokens(job, reply), self.engine.tokenizer):
+                reply.write(json.dumps(item, ensure_ascii=False).translate(LINE_BREAKS) + "\n")
+        except RequestError as error:
+            failure = RequestError(error.code, error.message)  # without the traceback, which holds tensors
+        except Exception as error:
+            logger.error("Generation failed: %s", error, exc_info=not isinstance(error, NeoError))
+            failure = RequestError(FAILED, f"Generation failed: {error}")
+        self.free_places.release()  # first, so that a client who sends again at once finds the place
+        reply.end(failure)
+
+    def _tokens(self, job: Job, reply: Reply) -> Iterator[Token]:
+        tokens = self.engine.generate(job)
+        while not (self.closed or reply.cancelled):
+            token = next(tokens)
+            yield token
+            if token.finish_reason:
+                return
+        raise closing() if self.closed else RequestError(FAILED, "The request was cancelled")
+
+
+def closing() -> RequestError:
+    return RequestError(BUSY, "The model is being unloaded")

@@ -1,0 +1,157 @@
+"""A model, its tokenizer and its KV cache, generating for one job at a time."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from djl_neo.errors import InputError, NeoError
+from djl_neo.model.files import read_json
+from djl_neo.model.source import ModelSource
+from djl_neo.model.weights import is_finite
+from djl_neo.quantize.arithmetic import allowed_cores
+from djl_neo.runtimes.embedded.attention import Step
+from djl_neo.runtimes.embedded.cache import KVCache, bytes_per_token
+from djl_neo.runtimes.embedded.model import load_model
+from djl_neo.runtimes.embedded.sampling import Sampler, Sampling
+from djl_neo.runtimes.embedded.text import Detokenizer, StopFilter
+from djl_neo.settings.options import Options
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+# A prompt passes through the layers in pieces, so that its length does not decide the memory for activations.
+PREFILL_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt_ids: list[int]
+    max_new_tokens: int
+    sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
+    stops: Sequence[str] = ()
+    stop_ids: frozenset[int] = frozenset()
+    alternatives: int | None = None  # how many of the likeliest tokens a Score lists; None for no scores
+    score_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Score:
+    """A token's log-probability under the model, before penalties and temperature."""
+
+    id: int
+    logprob: float
+    alternatives: Sequence["Score"] = ()
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # what can be sent now, which need not be this token's own
+    score: Score | None
+    prompt_scores: Sequence[Score]  # on the first token, of all the prompt's but its first
+    finish_reason: str | None  # on the last token: "stop" or "length"
+    stop_reason: str | int | None  # the stop sequence, or the id if it is not an EOS
+
+
+class Engine:
+    def __init__(self, folder: Path, options: Options) -> None:
+        torch.set_num_threads(allowed_cores())
+        self.model = model = load_model(folder, DTYPES.get(options.dtype))
+        self.tokenizer = ModelSource(str(folder), trust_remote_code=options.trust_remote_code).tokenizer()
+        defaults = Path(folder, "generation_config.json")
+        self.generation_config = read_json(defaults) if defaults.is_file() else {}
+        listed = [source.get("eos_token_id") for source in (self.generation_config, model.config.raw)]
+        listed.append(self.tokenizer.eos_token_id)
+        self.eos_ids = frozenset(
+            token for ids in listed for token in (ids if isinstance(ids, list) else [ids]) if token is not None
+        )
+
+        self.max_seq_len = options.max_seq_len or min(model.config.max_positions, 4096)
+        self.max_input_len = min(options.max_input_len or self.max_seq_len, self.max_seq_len - 1)
+        cache_bytes = self.max_seq_len * bytes_per_token(model.config, model.dtype)
+        logger.info("The KV cache holds %d tokens in %.1f MiB.", self.max_seq_len, cache_bytes / 2**20)
+        try:
+            with torch.inference_mode():
+                self.cache = KVCache(
+                    model.config,
+                    self.max_seq_len,
+                    model.dtype,
+                    model.device,
+                    options.bucket_size,
+                    options.bucket_internal,
+                )
+        except RuntimeError as error:
+            raise InputError(
+                f"A KV cache of {self.max_seq_len} tokens takes {cache_bytes / 2**30:.1f} GiB, which is not free; "
+                "lower option.max_seq_len."
+            ) from error
+
+    @torch.inference_mode()
+    def generate(self, job: Job) -> Iterator[Token]:
+        sampler, stops = Sampler(job.sampling, job.prompt_ids), StopFilter(job.stops)
+        detokenizer = Detokenizer(self.tokenizer, job.prompt_ids)
+        logits, prompt_scores = self.prefill(job.prompt_ids, job.alternatives if job.score_prompt else None)
+        for count in range(1, job.max_new_tokens + 1):
+            token = sampler.choose(logits)
+            score = None if job.alternatives is None else scores(logits[None], [token], job.alternatives)[0]
+            stopped = token in job.stop_ids
+            last = stopped or count == job.max_new_tokens
+            text = "" if stopped else detokenizer.add(token)
+            text = stops.add(text + detokenizer.rest() if last else text)
+            if stops.matched:
+                yield Token(token, text, score, prompt_scores, "stop", stops.matched)
+                return
+            if last:
+                cause = token if stopped and token not in self.eos_ids else None
+                yield Token(token, text + stops.held, score, prompt_scores, "stop" if stopped else "length", cause)
+                return
+            yield Token(token, text, score, prompt_scores, None, None)
+            prompt_scores = []
+            if self.cache.length == self.model.short_rope_length:
+                logits, _ = self.prefill(job.prompt_ids + sampler.chosen, None)  # the cached keys no longer fit
+            else:
+                logits = self.decode(token)
+
+    def prefill(self, prompt_ids: list[int], alternatives: int | None) -> tuple[Tensor, list[Score]]:
+        """Fills the cache afresh. Gives the logits [V] after the prompt, and the prompt's own scores if asked to."""
+        self.cache.clear()
+        ids = torch.tensor([prompt_ids], device=self.model.device)
+        positions = torch.arange(len(prompt_ids), device=self.model.device)
+        cos, sin = self.model.rotary(positions)  # all at once: some kinds of RoPE depend on the whole length
+        prompt_scores = []
+        for start in range(0, len(prompt_ids), PREFILL_TOKENS):
+            piece = slice(start, min(start + PREFILL_TOKENS, len(prompt_ids)))
+            self.cache.extend(piece.stop - start)
+            step = Step(positions[piece], piece.stop, self.cache)
+            hidden = self.model(ids[:, piece], (cos[:, piece], sin[:, piece]), step)[0]
+            if alternatives is not None and (following := prompt_ids[start + 1 : piece.stop + 1]):
+                prompt_scores += scores(self.model.head(hidden[: len(following)]).cpu(), following, alternatives)
+        return self.next_logits(hidden), prompt_scores
+
+    def decode(self, token: int) -> Tensor:
+        """Appends one token. Its position is data, not a shape, so all the steps in a bucket are the same graph."""
+        ids, positions = torch.tensor([[token], [self.cache.length]], device=self.model.device)
+        self.cache.extend(1)
+        step = Step(positions, self.cache.span(), self.cache)
+        return self.next_logits(self.model(ids[None], self.model.rotary(positions), step)[0])
+
+    def next_logits(self, hidden: Tensor) -> Tensor:
+        logits = self.model.head(hidden[-1:])[0].cpu()
+        if not is_finite(logits):
+            raise NeoError(f"The model's output is not finite in {self.model.dtype}; try option.dtype=bf16 or fp32.")
+        return logits
+
+
+def scores(logits: Tensor, ids: list[int], alternatives: int) -> list[Score]:
+    """The scores of `ids` under logits [T, V]."""
+    logprobs = logits.log_softmax(-1)
+    own = logprobs.gather(1, torch.tensor(ids)[:, None])[:, 0].tolist()
+    best, best_ids = logprobs.topk(alternatives)
+    return [
+        Score(token, logprob, list(map(Score, others, values)))
+        for token, logprob, others, values in zip(ids, own, best_ids.tolist(), best.tolist(), strict=True)
+    ]

@@ -1,0 +1,108 @@
+"""From a request in any schema to a job for the engine, within the engine's limits."""
+
+from dataclasses import fields
+from typing import Any
+
+from djl_neo.runtimes.embedded.engine import Engine, Job
+from djl_neo.runtimes.embedded.requests import (
+    ChatRequest,
+    CompletionRequest,
+    InputsRequest,
+    Parameters,
+    Request,
+    bad_input,
+)
+from djl_neo.runtimes.embedded.sampling import Sampling
+
+# The stock handlers' defaults. A chat reply may take all the room that is left.
+INPUTS_NEW_TOKENS = 30
+COMPLETION_NEW_TOKENS = 16
+
+
+def make_job(request: Request, engine: Engine) -> Job:
+    parameters: Parameters
+    if isinstance(request, InputsRequest):
+        parameters = request.parameters
+        if request.parameters.greedy:
+            parameters = parameters.model_copy(update={"temperature": 0.0})
+        ids = encode(request.inputs, engine, True, parameters.truncate)
+        default_length = INPUTS_NEW_TOKENS
+        alternatives = 0 if request.stream or request.parameters.details else None
+        score_prompt = request.parameters.details and request.parameters.decoder_input_details and not request.stream
+    elif isinstance(request, CompletionRequest):
+        parameters, prompt = request, request.prompt
+        ids = (
+            encode(prompt, engine, request.add_special_tokens, request.truncate) if isinstance(prompt, str) else prompt
+        )
+        default_length, alternatives = COMPLETION_NEW_TOKENS, request.logprobs
+        score_prompt = request.echo and alternatives is not None
+    else:
+        parameters = request
+        ids = encode(render_chat(request, engine.tokenizer), engine, False, request.truncate)
+        default_length, alternatives = engine.max_seq_len, request.top_logprobs if request.logprobs else None
+        score_prompt = False
+
+    ids = ids[-parameters.truncate :] if parameters.truncate else ids
+    check_prompt(ids, parameters.max_tokens or 1, engine)
+    return Job(
+        prompt_ids=ids,
+        max_new_tokens=parameters.max_tokens or min(default_length, engine.max_seq_len - len(ids)),
+        sampling=make_sampling(parameters, engine.generation_config),
+        stops=parameters.stop,
+        stop_ids=frozenset(parameters.stop_token_ids) | (frozenset() if parameters.ignore_eos else engine.eos_ids),
+        alternatives=alternatives,
+        score_prompt=score_prompt,
+    )
+
+
+def make_sampling(parameters: Parameters, generation_config: dict[str, Any]) -> Sampling:
+    """The request's values, then the model's, then plain sampling: vLLM's order."""
+    values = {"temperature": 1.0}
+    for source in (generation_config, dict(parameters)):
+        values |= {field.name: source[field.name] for field in fields(Sampling) if source.get(field.name) is not None}
+    return Sampling(**values)  # type: ignore[arg-type]
+
+
+def render_chat(request: ChatRequest, tokenizer: Any) -> str:
+    if not tokenizer.chat_template:
+        raise bad_input("this model has no chat template; send inputs or prompt instead of messages")
+    settings = {
+        "tokenize": False,
+        "add_generation_prompt": request.add_generation_prompt and not request.continue_final_message,
+        "continue_final_message": request.continue_final_message,
+        "chat_template": None,  # a client's own template would be code that we run
+    }
+    messages = [message.model_dump() for message in request.messages]
+    try:
+        return tokenizer.apply_chat_template(messages, **request.chat_template_kwargs | settings)
+    except Exception as error:  # a template raises what it likes, for instance about the order of roles
+        raise bad_input(f"the model's chat template refused the messages: {error}") from None
+
+
+def encode(text: str, engine: Engine, add_special_tokens: bool, truncate: int | None) -> list[int]:
+    """The ids of `text`; or, if it is far too long, enough from its end to truncate it or to refuse it quickly."""
+    enough = 2 * min(truncate or engine.max_input_len, engine.max_input_len) + 64
+    characters = 8 * enough
+    while True:
+        ids = engine.tokenizer.encode(text[-characters:], add_special_tokens=add_special_tokens, verbose=False)
+        if characters >= len(text) or len(ids) > enough:
+            return ids
+        characters *= 2
+
+
+def check_prompt(ids: list[int], new_tokens: int, engine: Engine) -> None:
+    if not ids:
+        raise bad_input("the prompt has no tokens")
+    if len(ids) > engine.max_input_len:
+        raise bad_input(
+            f"the prompt has at least {len(ids)} tokens, and the limit is {engine.max_input_len}; "
+            "shorten it, or raise option.max_input_len"
+        )
+    if len(ids) + new_tokens > engine.max_seq_len:
+        raise bad_input(
+            f"{len(ids)} prompt tokens and {new_tokens} new ones exceed the limit of {engine.max_seq_len}; "
+            f"ask for at most {engine.max_seq_len - len(ids)}, or raise option.max_seq_len"
+        )
+    unknown = next((token for token in ids if not 0 <= token < engine.model.config.vocab_size), None)
+    if unknown is not None:
+        raise bad_input(f"token id {unknown} is outside the vocabulary of {engine.model.config.vocab_size}")

@@ -1,0 +1,116 @@
+"""torch's low-precision products, and the hardware on which each is quicker than emulation."""
+
+import logging
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from djl_neo.quantize.arithmetic import Arithmetic
+from djl_neo.quantize.formats import FORMATS, StoredLinear
+from djl_neo.quantize.recipe import Scheme
+from djl_neo.runtimes.embedded.linears import FEW_ROWS, QuantizedLinear
+
+logger = logging.getLogger(__name__)
+
+
+class Int8Product(QuantizedLinear):
+    label = "torch._int_mm"
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        codes = rows.to(torch.int8)
+        if not codes.is_cuda:
+            return torch._int_mm(codes, self.weight.T)
+        padded = F.pad(codes, (0, 0, 0, -len(codes) % 32))  # cuBLAS wants more than 16 rows
+        return torch._int_mm(padded, self.weight.T)[: len(codes)]
+
+
+class Int8Weights(QuantizedLinear):
+    """For a CPU without VNNI. bfloat16 holds every INT8 code exactly, so rounded inputs lose nothing more."""
+
+    label = "torch._weight_int8pack_mm"
+
+    def keep(self, codes: Tensor, group_scale: Tensor | None) -> None:
+        super().keep(codes.clone(), group_scale)  # the kernel's loads are aligned, and a mapped file need not be
+        self.ones = torch.ones(len(codes), dtype=torch.bfloat16)
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        if len(rows) > FEW_ROWS:
+            return super().multiply(rows)
+        return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.weight, self.ones)
+
+
+class Fp8Product(QuantizedLinear):
+    label = "torch._scaled_mm"
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        one = rows.new_ones(())
+        return torch._scaled_mm(rows.to(self.weight.dtype), self.weight.T, one, one, out_dtype=torch.float32)
+
+
+class Int4Weights(QuantizedLinear):
+    label = "torch._weight_int4pack_mm"
+
+    def keep(self, codes: Tensor, group_scale: Tensor | None) -> None:
+        assert group_scale is not None
+        self.group_size = codes.shape[1] // group_scale.shape[1]
+        scale = group_scale.T.bfloat16()
+        self.scales_and_zeros = torch.stack([scale, torch.zeros_like(scale)], -1).contiguous()  # [K/G, N, 2]
+        if codes.is_cuda:
+            nibbles = (codes + 8).to(torch.uint8)
+            self.weight = torch._convert_weight_to_int4pack(nibbles[:, ::2] << 4 | nibbles[:, 1::2], 2)
+        else:
+            self.weight = torch._convert_weight_to_int4pack_for_cpu((codes + 8).int(), 2)
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        product = torch._weight_int4pack_mm if rows.is_cuda else torch._weight_int4pack_mm_for_cpu
+        return product(rows.bfloat16().contiguous(), self.weight, self.group_size, self.scales_and_zeros)
+
+
+def choose_kernel(
+    stored: StoredLinear, scheme: Scheme, dtype: torch.dtype, arithmetic: Arithmetic
+) -> type[QuantizedLinear]:
+    """The choice rests on the hardware and never on timing, so that one host always gives the same answers."""
+    assert stored.scale is not None
+    (outputs, inputs), groups = stored.weight.shape, stored.scale.shape[1]
+    device = arithmetic.device
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    x86 = capability is None and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    # Two kernels take and give bfloat16, which whoever asks for float32 does not want.
+    narrow = dtype != torch.float32
+    both = scheme.weights if scheme.activations == scheme.weights and groups == 1 else None
+
+    kernel: type[QuantizedLinear]
+    if outputs % 16 or inputs % 32:
+        return QuantizedLinear
+    if both == "int8" and arithmetic.fast_int8:
+        kernel = Int8Product
+    elif both == "fp8" and capability and capability >= (8, 9):
+        kernel = Fp8Product
+    elif scheme.weights == "int8" and groups == 1 and narrow and x86:
+        kernel = Int8Weights
+    elif scheme.weights == "int4" and groups > 1 and inputs // groups in (32, 64, 128, 256) and narrow:
+        kernel = Int4Weights if x86 or (capability and capability >= (8, 0)) else QuantizedLinear
+    else:
+        return QuantizedLinear
+    return kernel if works(kernel, scheme, device) else QuantizedLinear
+
+
+@cache
+def works(kernel: type[QuantizedLinear], scheme: Scheme, device: torch.device) -> bool:
+    """These operators are private to torch and change with it, so each must first agree with emulation."""
+    generator, number_format = torch.Generator().manual_seed(0), FORMATS[scheme.weights]
+    codes = number_format.round_(torch.randn(64, 256, generator=generator) * number_format.highest / 2)
+    scale = 1 + torch.rand(64, 2 if scheme.weights == "int4" else 1, generator=generator)
+    stored = StoredLinear(codes.to(number_format.storage), scale)
+    inputs = torch.randn(3, 256, generator=generator).to(device)
+    expected = QuantizedLinear(stored, scheme, inputs.dtype, device)(inputs)
+    try:
+        if (kernel(stored, scheme, inputs.dtype, device)(inputs) - expected).norm() < 0.02 * expected.norm():
+            return True
+        fault = "gives wrong results"
+    except (RuntimeError, AttributeError, TypeError) as error:
+        fault = f"fails ({' '.join(str(error).split())})"
+    logger.warning("%s %s in torch %s, so its products are emulated.", kernel.label, fault, torch.__version__)
+    return False

@@ -1,0 +1,133 @@
+"""Linears that keep their weights in the stored width. These two run anywhere, and define what kernels must compute."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from djl_neo.checkpoint.packing import pack_int4, unpack_int4
+from djl_neo.quantize.arithmetic import Arithmetic
+from djl_neo.quantize.formats import FORMATS, StoredLinear, codes_to_float
+from djl_neo.quantize.recipe import Scheme
+
+# Up to this many rows, a product is limited by reading the weights, not by arithmetic.
+FEW_ROWS = 8
+# Weights are widened this many at a time: on a CPU, so that they stay in its cache.
+BLOCK_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}
+
+
+def block_rows(weight: Tensor, columns: int) -> int:
+    return max(64, BLOCK_ELEMENTS[weight.device.type] // columns)
+
+
+class FloatLinear(nn.Module):
+    def __init__(self, stored: StoredLinear, dtype: torch.dtype, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        self.weight = stored.weight.to(arithmetic.device, dtype)
+        self.bias = None if stored.bias is None else stored.bias.to(arithmetic.device, dtype)
+        # Without instructions for a 16-bit type, a CPU is much quicker to widen the weights first.
+        self.widens = arithmetic.device.type == "cpu" and dtype not in (torch.float32, arithmetic.dtype)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.widens or inputs.numel() <= FEW_ROWS * inputs.shape[-1]:
+            return F.linear(inputs, self.weight, self.bias)
+        wide, blocks = inputs.float(), self.weight.split(block_rows(self.weight, inputs.shape[-1]))
+        outputs = torch.cat([F.linear(wide, block.float()) for block in blocks], -1)
+        return (outputs if self.bias is None else outputs.add_(self.bias)).to(inputs.dtype)
+
+
+class QuantizedLinear(nn.Module):
+    """Rounds the input to its codes, multiplies codes by codes, and scales the sums, as a GPU kernel does.
+
+    This class emulates the product in float32. A kernel overrides `multiply`.
+    """
+
+    label = "emulated in float32"
+
+    def __init__(self, stored: StoredLinear, scheme: Scheme, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        assert stored.scale is not None
+        scale = stored.scale.to(device)
+        self.row_scale = scale[:, 0] if scale.shape[1] == 1 else None  # [N or 1]
+        self.bias = None if stored.bias is None else stored.bias.to(device, dtype)
+        self.input_format = FORMATS[scheme.activations] if scheme.activations else None
+        self.input_scale = None if stored.input_scale is None else stored.input_scale.to(device)
+        self.packed = scheme.weights == "int4"
+        self.keep(stored.weight.to(device), scale if self.row_scale is None else None)
+
+    def keep(self, codes: Tensor, group_scale: Tensor | None) -> None:
+        """Stores codes [N, K] and scales [N, K/G] as `multiply` wants them."""
+        self.weight = pack_int4(codes) if self.packed else codes
+        self.group_scale = group_scale
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        """[M, K] to [M, N]. Group scales apply here; a scale per row or tensor applies afterwards."""
+        rows, step, sums = rows.float(), block_rows(self.weight, rows.shape[1]), []
+        for start in range(0, len(self.weight), step):
+            codes = self.weight[start : start + step]
+            block = codes_to_float(unpack_int4(codes) if self.packed else codes)
+            if self.group_scale is not None:
+                scale = self.group_scale[start : start + step]
+                block.view(*scale.shape, -1).mul_(scale[..., None])
+            sums.append(F.linear(rows, block))
+        return torch.cat(sums, 1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows, scale = inputs.flatten(0, -2), self.input_scale
+        if self.input_format:
+            rows = rows.float()
+            if scale is None:
+                scale = rows.abs().amax(1, keepdim=True).clamp_(min=1e-20).div_(self.input_format.highest)
+            rows = self.input_format.round_(rows / scale)
+        outputs = self.multiply(rows)
+        if self.row_scale is not None:
+            outputs = outputs * self.row_scale
+        if self.input_format:
+            outputs = outputs * scale
+        if self.bias is not None:
+            outputs = outputs + self.bias
+        return outputs.to(inputs.dtype).view(*inputs.shape[:-1], outputs.shape[1])
+
+
+class FirstReader(nn.Module):
+    """Stands for q or gate, and computes in the same product what the other linears with that input will return."""
+
+    def __init__(self, stacked: nn.Module, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.stacked, self.sizes = stacked, list(sizes)
+        self.outputs: list[Tensor] = []
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        self.outputs[:] = self.stacked(inputs).split_with_sizes(self.sizes, -1)
+        return self.outputs.pop(0)
+
+
+class LaterReader(nn.Module):
+    """Stands for k, v or up, which every family calls in that order."""
+
+    def __init__(self, first: FirstReader) -> None:
+        super().__init__()
+        self.outputs = first.outputs
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.outputs.pop(0)
+
+
+def stack(linears: Sequence[StoredLinear]) -> StoredLinear | None:
+    """One linear with the rows of all; None unless they are stored alike and round their input alike."""
+
+    def kind(linear: StoredLinear) -> object:
+        input_scale = None if linear.input_scale is None else linear.input_scale.item()
+        return linear.weight.dtype, linear.scale is None, linear.bias is None, input_scale
+
+    if len({kind(linear) for linear in linears}) > 1:
+        return None
+    scales = [linear.scale.expand(len(linear.weight), -1) for linear in linears if linear.scale is not None]
+    biases = [linear.bias for linear in linears if linear.bias is not None]
+    return StoredLinear(
+        torch.cat([linear.weight for linear in linears]),
+        torch.cat(scales) if scales else None,
+        linears[0].input_scale,
+        torch.cat(biases) if biases else None,
+    )

@@ -1,0 +1,156 @@
+"""Replies in the dialect of LMI's async handlers: one JSON object, or a stream of them."""
+
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+from djl_neo.runtimes.embedded.engine import Job, Score, Token
+from djl_neo.runtimes.embedded.requests import ChatRequest, CompletionRequest, InputsRequest, Request
+
+Json = dict[str, Any]
+
+
+def reply_objects(request: Request, job: Job, tokens: Iterable[Token], tokenizer: Any) -> Iterator[Json]:
+    writer: InputsWriter | OpenAIWriter
+    if isinstance(request, InputsRequest):
+        writer = InputsWriter(request, job, tokenizer)
+    elif isinstance(request, CompletionRequest):
+        writer = CompletionWriter(request, job, tokenizer)
+    else:
+        writer = ChatWriter(request, job, tokenizer)
+    if request.stream:
+        yield from writer.stream(tokens)
+    else:
+        yield writer.whole(list(tokens))
+
+
+def text_of(tokens: Iterable[Token]) -> str:
+    return "".join(token.text for token in tokens)
+
+
+def scores_of(tokens: Iterable[Token]) -> list[Score]:
+    return [token.score for token in tokens if token.score]
+
+
+class InputsWriter:
+    def __init__(self, request: InputsRequest, job: Job, tokenizer: Any) -> None:
+        self.parameters, self.job, self.tokenizer = request.parameters, job, tokenizer
+        self.echo = request.inputs if request.parameters.return_full_text else ""
+
+    def whole(self, tokens: list[Token]) -> Json:
+        reply: Json = {"generated_text": self.echo + text_of(tokens)}
+        if self.parameters.details:
+            listed = {"prefill": self.listed(tokens[0].prompt_scores), "tokens": self.listed(scores_of(tokens))}
+            reply["details"] = self.details(tokens) | listed
+        return reply
+
+    def stream(self, tokens: Iterable[Token]) -> Iterator[Json]:
+        history = []
+        for token in tokens:
+            history.append(token)
+            piece = {"id": token.id, "text": token.text, "logprob": token.score and token.score.logprob}
+            line: Json = {"index": 0, "token": piece, "generated_text": None, "details": None}
+            if token.finish_reason:
+                line["generated_text"] = self.echo + text_of(history)
+                if self.parameters.details:
+                    line["details"] = self.details(history) | {"input_length": len(self.job.prompt_ids)}
+            yield line
+
+    def details(self, tokens: list[Token]) -> Json:
+        return {
+            "finish_reason": tokens[-1].finish_reason,
+            "generated_tokens": len(tokens),
+            "seed": self.parameters.seed,
+        }
+
+    def listed(self, scores: Sequence[Score]) -> list[Json]:
+        return [{"id": each.id, "text": self.tokenizer.decode([each.id]), "logprob": each.logprob} for each in scores]
+
+
+class OpenAIWriter:
+    """The envelope that chat and text completions share."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, request: ChatRequest | CompletionRequest, job: Job, tokenizer: Any) -> None:
+        self.options, self.job, self.tokenizer = request.stream_options, job, tokenizer
+        self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
+
+    def content(self, tokens: list[Token], first: bool, streaming: bool) -> Json:
+        """A choice's text and log-probabilities."""
+        raise NotImplementedError
+
+    def whole(self, tokens: list[Token]) -> Json:
+        choices = [self.choice(tokens, first=True, streaming=False)]
+        return self.head | {"object": self.whole_object, "choices": choices, "usage": self.usage(len(tokens))}
+
+    def stream(self, tokens: Iterable[Token]) -> Iterator[Json]:
+        head, count = self.head | {"object": self.chunk_object}, 0
+        for count, token in enumerate(tokens, 1):
+            chunk = head | {"choices": [self.choice([token], first=count == 1, streaming=True)]}
+            if self.options.include_usage and self.options.continuous_usage_stats:
+                chunk["usage"] = self.usage(count)
+            yield chunk
+        if self.options.include_usage:
+            yield head | {"choices": [], "usage": self.usage(count)}
+
+    def choice(self, tokens: list[Token], first: bool, streaming: bool) -> Json:
+        ending = {"finish_reason": tokens[-1].finish_reason, "stop_reason": tokens[-1].stop_reason}
+        return {"index": 0} | self.content(tokens, first, streaming) | ending
+
+    def usage(self, generated: int) -> Json:
+        prompt = len(self.job.prompt_ids)
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+
+
+class ChatWriter(OpenAIWriter):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def content(self, tokens: list[Token], first: bool, streaming: bool) -> Json:
+        message = ({"role": "assistant"} if first else {}) | {"content": text_of(tokens)}
+        scored = [
+            self.entry(score) | {"top_logprobs": [self.entry(other) for other in score.alternatives]}
+            for score in scores_of(tokens)
+        ]
+        return {"delta" if streaming else "message": message, "logprobs": {"content": scored} if scored else None}
+
+    def entry(self, score: Score) -> Json:
+        text = self.tokenizer.decode([score.id])
+        return {"token": text, "logprob": score.logprob, "bytes": list(text.encode())}
+
+
+class CompletionWriter(OpenAIWriter):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, request: CompletionRequest, job: Job, tokenizer: Any) -> None:
+        super().__init__(request, job, tokenizer)
+        self.echo = ""
+        if request.echo:
+            self.echo = request.prompt if isinstance(request.prompt, str) else tokenizer.decode(job.prompt_ids)
+        self.offset = 0
+
+    def content(self, tokens: list[Token], first: bool, streaming: bool) -> Json:
+        text = (self.echo if first else "") + text_of(tokens)
+        scores = [*tokens[0].prompt_scores, *scores_of(tokens)]
+        if not scores:
+            return {"text": text, "logprobs": None}
+        unscored = (
+            self.job.prompt_ids[:1] if first and self.job.score_prompt else []
+        )  # nothing predicts the first token
+        pieces = [self.tokenizer.decode([token]) for token in unscored + [score.id for score in scores]]
+        *offsets, self.offset = accumulate(map(len, pieces), initial=self.offset)
+        alternatives = [
+            {self.tokenizer.decode([each.id]): each.logprob for each in (*score.alternatives, score)}
+            for score in scores
+        ]
+        logprobs = {
+            "text_offset": offsets,
+            "tokens": pieces,
+            "token_logprobs": [None] * len(unscored) + [score.logprob for score in scores],
+            "top_logprobs": [None] * len(unscored) + alternatives,
+        }
+        return {"text": text, "logprobs": logprobs}

@@ -1,0 +1,209 @@
+"""LMI's three request schemas: `inputs`, `messages` and `prompt`."""
+
+import codecs
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from djl_neo.errors import NeoError
+
+MAX_REQUEST_BYTES = 4 * 2**20
+MAX_NESTING = 64
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+# LMI's statuses.
+FAILED = 424
+BUSY = 503
+
+# Fields that change the reply on a GPU, with the values that change nothing. Unknown ones are ignored, as there.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "adapters": ("", []),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "logit_bias": ({},),
+    "min_tokens": (0,),
+    "n": (1,),
+    "num_beams": (1,),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "tools": ([],),
+    "top_n_tokens": (0, 1),
+    "use_beam_search": (False,),
+}
+
+
+class RequestError(NeoError):
+    """One request's failure, which reaches the client as `{"code", "error"}`."""
+
+    def __init__(self, code: int, message: str) -> None:
+        self.code = code
+        self.message = " ".join(message.split())[:500]  # it also becomes the HTTP reason phrase
+        super().__init__(self.message)
+
+
+def either(*names: str, default: object = None, **constraints: Any) -> Any:
+    return Field(default, validation_alias=AliasChoices(*names), **constraints)
+
+
+def as_list(stops: object) -> object:
+    return [stops] if isinstance(stops, str) else stops
+
+
+def only_prompt(prompt: object) -> object:
+    """OpenAI's schema allows a list of prompts."""
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+        return prompt
+    if len(prompt) > 1:
+        raise ValueError(f"the embedded runtime takes one prompt, not {len(prompt)}; send a request for each")
+    return prompt[0]
+
+
+def joined_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError('every part must be {"type": "text", "text": ...}, since this model reads text only')
+    return "\n".join(part["text"] for part in content)
+
+
+Text = Annotated[str, Field(min_length=1)]
+Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]], BeforeValidator(as_list)]
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def supported_fields(cls, fields: object) -> object:
+        """Null stands for the default."""
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, harmless in UNSUPPORTED.items():
+            if name in given and given[name] not in harmless:
+                raise ValueError(f"the embedded runtime does not support {name}; leave it out, or serve with vLLM")
+        return given
+
+
+class Parameters(Schema):
+    """What the schemas share. Where a sampling field is None, the model's generation_config.json decides."""
+
+    max_tokens: int | None = either("max_completion_tokens", "max_tokens", "max_new_tokens", ge=1)
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, gt=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Stops = either("stop", "stop_sequences", default=[], max_length=MAX_STOPS)
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = either("ignore_eos", "ignore_eos_token", default=False)
+    truncate: int | None = either("truncate_prompt_tokens", "truncate", ge=1)
+
+
+class InputsParameters(Parameters):
+    do_sample: bool | None = None
+    details: bool = False
+    decoder_input_details: bool = False
+    return_full_text: bool = False
+
+    @property
+    def greedy(self) -> bool:
+        if self.do_sample is None:
+            return all(value is None for value in (self.temperature, self.top_k, self.top_p, self.min_p))
+        return not self.do_sample
+
+
+class InputsRequest(Schema):
+    inputs: Text
+    parameters: InputsParameters = Field(default_factory=lambda: InputsParameters.model_validate({}))
+    stream: bool = False
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAIRequest(Parameters):
+    model: str = "lmi"
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class CompletionRequest(OpenAIRequest):
+    prompt: Annotated[Text | Annotated[list[int], Field(min_length=1)], BeforeValidator(only_prompt)]
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=20)
+
+
+class Message(Schema):
+    model_config = ConfigDict(extra="allow")  # a template may read `name` and the like
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(joined_parts)]
+
+
+class ChatRequest(OpenAIRequest):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+
+Request = InputsRequest | CompletionRequest | ChatRequest
+
+# In the order in which the stock handlers look for them.
+SCHEMAS: dict[str, type[Request]] = {"prompt": CompletionRequest, "inputs": InputsRequest, "messages": ChatRequest}
+
+
+def parse_request(body: bytes) -> Request:
+    fields = read_json(body)
+    schema = next((SCHEMAS[key] for key in SCHEMAS if isinstance(fields, dict) and key in fields), None)
+    if schema is None:
+        raise bad_input("the body must be a JSON object with inputs, messages or prompt")
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+        # Besides fields and indices, a location names the member of a union that was tried.
+        place = ".".join(str(part) for part in fault["loc"] if isinstance(part, int) or part.isidentifier())
+        reason = fault["msg"].removeprefix("Value error, ")
+        raise bad_input(f"{place}: {reason}" if place else reason) from None
+
+
+def read_json(body: bytes) -> object:
+    if len(body) > MAX_REQUEST_BYTES:
+        raise bad_input(f"the body has {len(body):,} bytes, and the limit is {MAX_REQUEST_BYTES:,}")
+    too_deep = f"the body nests more than {MAX_NESTING} levels deep"
+    try:
+        # Unlike `json`, this parser refuses half a surrogate pair, which no tokenizer or reply could encode.
+        fields = from_json(bytes(body).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        invalid = f"the body is not JSON in UTF-8 ({error}); send it with Content-Type: application/json"
+        raise bad_input(too_deep if "recursion limit" in str(error) else invalid) from None
+    level = [fields]
+    for _ in range(MAX_NESTING + 1):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        if not containers:
+            return fields
+        level = [value for each in containers for value in (each.values() if isinstance(each, dict) else each)]
+    raise bad_input(too_deep)
+
+
+def bad_input(reason: str) -> RequestError:
+    return RequestError(FAILED, f"Input parsing failed: {reason}")

@@ -1,0 +1,59 @@
+"""From token ids to text that can be sent at once: whole characters only, and nothing of a stop sequence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+# What a tokenizer decodes part of a character to.
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+# Enough tokens to reach back to the start of a character, with special tokens in between.
+CONTEXT_TOKENS = 8
+
+
+class Detokenizer:
+    """Decodes new tokens behind a few earlier ones, since a token's leading space depends on what precedes it."""
+
+    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int]) -> None:
+        self.tokenizer = tokenizer
+        tails = (list(prompt_ids[-length:]) for length in range(1, CONTEXT_TOKENS + 1))
+        self.context = next((tail for tail in tails if (text := self.decode(tail)) and BROKEN not in text), [])
+        self.pending: list[int] = []
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def add(self, token: int) -> str:
+        """The text that `token` completes, which is empty in the middle of a character."""
+        self.pending.append(token)
+        text = self.rest()
+        if not text or text.endswith(BROKEN):
+            return ""
+        self.context, self.pending = self.pending, []
+        return text
+
+    def rest(self) -> str:
+        """The text that has not been given out."""
+        before, text = self.decode(self.context), self.decode(self.context + self.pending)
+        # SentencePiece spoils a whole run of byte tokens, the context's too, when one byte of it is invalid.
+        return text[len(before) :] if text.startswith(before) else self.decode(self.pending)
+
+
+class StopFilter:
+    """Passes text on up to the first stop sequence, and holds back an ending that may turn out to begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stops = stops
+        self.held = ""
+        self.matched: str | None = None
+
+    def add(self, text: str) -> str:
+        text, self.held = self.held + text, ""
+        # The sequence that ends first wins, so the result does not depend on where tokens divide the text.
+        found = [(start + len(stop), start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]
+        if found:
+            _, start, self.matched = min(found)
+            return text[:start]
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self.stops):
+                self.held = text[start:]
+                return text[:start]
+        return text
