@@ -23,7 +23,10 @@ SHARED_WITH_LMI = frozenset(
     }
 )
 
-ALIASES = {
+# vLLM's handler knows these two limits by no other name, so they keep it when they are passed on.
+VLLM_LIMITS = {"max_model_len": "max_seq_len", "max_num_batched_tokens": "max_num_tokens"}
+
+ALIASES = VLLM_LIMITS | {
     "quantization": "quantize",
     "awq_format": "q_format",
     "group_size": "awq_block_size",
@@ -32,8 +35,6 @@ ALIASES = {
     "calib_batches": "calib_size",  # TensorRT-LLM counts rows with it, whatever its name says.
     "tensor_parallel_size": "tensor_parallel_degree",
     "pipeline_parallel_size": "pipeline_parallel_degree",
-    "max_model_len": "max_seq_len",
-    "max_num_batched_tokens": "max_num_tokens",
     "max_batch_size": "max_rolling_batch_size",
     "max_num_seqs": "max_rolling_batch_size",
     "max_num_sequences": "max_rolling_batch_size",

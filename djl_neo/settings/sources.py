@@ -18,7 +18,9 @@ PREFIX = "option."
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SECRET_NAME = re.compile(r"(^|[._])(token|key|apikey|auth|env|headers)$|secret|passw|credential|authoriz", re.I)
-_SECRET_VALUE = re.compile(r"://[^/\s]+@|\bhf_\w{20}|\bA[KS]IA\w{16}|(token|secret|password|signature|key)\W?[=:]", re.I)
+_SECRET_VALUE = re.compile(
+    r"://[^/\s]+@|\bhf_\w{20}|\bA[KS]IA\w{16}|(token|secret|password|signature|key)\W?[=:]", re.I
+)
 _VARIABLES = {
     "OPTION_ENTRYPOINT": "option.entryPoint",
     "OPTION_ENGINE": "engine",
@@ -189,7 +191,8 @@ def _merge(layers: Iterable[_Layer], home: Path | None) -> Settings:
     for field, given in written.items():
         if field in names.SHARED_WITH_LMI:
             value = getattr(options, field)
-            passthrough[PREFIX + given.name] = "max" if value is None else str(value).lower()
+            name = given.name if given.name in names.VLLM_LIMITS else field
+            passthrough[PREFIX + name] = "max" if value is None else str(value).lower()
         elif given.where not in private or not _is_secret(given.name, given.text):
             ours[PREFIX + field] = given.value
     location = _locate(options.model_id, home) if options.model_id else str(home)

@@ -1,0 +1,50 @@
+"""What the embedded runtime can run: every scheme that we can read, on any hardware, in one process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from djl_neo.checkpoint.schema import read_scheme
+from djl_neo.errors import InputError
+from djl_neo.model.config import ModelConfig
+from djl_neo.settings.hardware import Capability
+from djl_neo.settings.limits import context_length
+from djl_neo.settings.splitting import check_groups
+
+if TYPE_CHECKING:
+    from djl_neo.settings.plan import Plan
+
+LONGEST_DEFAULT_CACHE = 4096
+
+
+def default_length(config: ModelConfig) -> int:
+    return min(context_length(config), LONGEST_DEFAULT_CACHE)
+
+
+def runs_per_token(config: ModelConfig) -> bool:
+    return True
+
+
+def check(plan: Plan) -> None:
+    read_scheme(plan.config)  # refuses what only vLLM can serve
+    if plan.settings.options.enable_lora:
+        raise InputError(
+            f"{plan.settings.spell('enable_lora')} cannot be honoured: the embedded runtime serves no adapters. "
+            "Set option.runtime=vllm, or merge the adapter into the model."
+        )
+
+
+def check_split(plan: Plan, degree: int) -> None:
+    """Nothing is split here, but a rehearsal must not accept a degree that no GPU runtime would."""
+    check_groups(plan, degree)
+
+
+def check_gpu(plan: Plan, capability: Capability) -> None:
+    """Formats without a kernel are emulated, so no hardware is refused."""
+
+
+def warnings(plan: Plan) -> Iterator[str]:
+    for field in ("tensor_parallel_degree", "pipeline_parallel_degree"):
+        if (getattr(plan.settings.options, field) or 1) > 1:
+            yield f"{plan.settings.spell(field)} has no effect: the embedded runtime runs in one process."

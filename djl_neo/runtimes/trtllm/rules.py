@@ -1,0 +1,177 @@
+"""What a TensorRT-LLM engine can run. It drops most of what it cannot with a warning at best, so we refuse first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from djl_neo.checkpoint.schema import read_scheme
+from djl_neo.errors import InputError
+from djl_neo.model.config import ModelConfig
+from djl_neo.quantize.recipe import Recipe, Scheme
+from djl_neo.runtimes.trtllm import version
+from djl_neo.runtimes.trtllm.algorithm import quant_algo
+from djl_neo.runtimes.trtllm.config import family_fields
+from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
+from djl_neo.runtimes.trtllm.flags import user_flags
+from djl_neo.settings.hardware import Capability, dotted
+from djl_neo.settings.limits import context_length
+
+if TYPE_CHECKING:
+    from djl_neo.settings.plan import Plan
+
+# An engine sets aside memory for its longest prompt, so a context of 128,000 has to be asked for.
+LONGEST_DEFAULT_SEQUENCE = 8192
+FIRST_WITH_QWEN3 = (1, 0)
+
+_NEWEST_GPU = (99, 9)
+# The least and the greatest compute capability, by quant_algo and by format of the KV cache.
+_CAPABILITIES = {
+    "FP8": ((8, 9), _NEWEST_GPU),
+    "FP8_PER_CHANNEL_PER_TOKEN": ((8, 9), (9, 0)),
+    "W8A8_SQ_PER_CHANNEL": ((8, 0), (9, 0)),
+    "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN": ((8, 0), (9, 0)),
+    "W4A16_AWQ": ((8, 0), (9, 0)),
+    "W4A8_AWQ": ((8, 9), (9, 0)),
+    "an FP8 KV cache": ((8, 9), _NEWEST_GPU),
+    "an INT8 KV cache": ((8, 0), (9, 0)),
+    "an engine": ((8, 0), _NEWEST_GPU),
+}
+
+
+def default_length(config: ModelConfig) -> int:
+    return min(context_length(config), config.sliding_window or LONGEST_DEFAULT_SEQUENCE, LONGEST_DEFAULT_SEQUENCE)
+
+
+def runs_per_token(config: ModelConfig) -> bool:
+    return _lost_per_token(config) is None
+
+
+def _lost_per_token(config: ModelConfig) -> str | None:
+    """Per-token algorithms replace whole modules by simpler ones. This is what the model would lose to that."""
+    family = config.architecture.family if config.architecture else None
+    rope = config.raw.get("rope_scaling") or config.raw.get("rope_parameters")
+    if family == "phi3" and isinstance(rope, dict) and "long_factor" in rope:
+        return "long-context RoPE"
+    return {"qwen3": "norms of Q and K", "gemma2": "query scaling and soft cap", "mixtral": "experts"}.get(family or "")
+
+
+def check(plan: Plan) -> None:
+    _check_version(plan.config)
+    read_scheme(plan.config)  # refuses what only vLLM can serve
+    user_flags(plan.settings)
+    _check_shapes(plan)
+    if plan.dtype == "float32":
+        raise InputError("TensorRT-LLM checkpoints are float16 or bfloat16; set option.dtype=bf16 or fp16.")
+    if plan.scheme:
+        _check_scheme(plan.scheme, plan.config)
+    if plan.native_recipe:
+        _check_native(plan, plan.native_recipe)
+    else:
+        family_fields(plan.config)
+        if plan.scheme and plan.excluded:
+            engine_exclusions(plan.config, plan.excluded, quant_algo(plan.scheme), plan.pipeline_parallel)
+
+
+def _check_version(config: ModelConfig) -> None:
+    installed = version.installed_version()
+    if installed is None:
+        return
+    if installed > version.NEWEST:
+        raise InputError(
+            f"TensorRT-LLM {dotted(installed)} builds no engines; use an image with TensorRT-LLM "
+            f"{dotted(version.OLDEST)} to {dotted(version.NEWEST)}, or the vLLM image with option.runtime=vllm."
+        )
+    if installed < version.OLDEST:
+        raise InputError(
+            f"TensorRT-LLM {dotted(installed)} belongs to LMI 0.32 or older; use an image of version 0.33 or later."
+        )
+    if config.architecture_name == "Qwen3ForCausalLM" and installed < FIRST_WITH_QWEN3:
+        raise InputError(
+            f"TensorRT-LLM {dotted(installed)} has no Qwen3, which came with {dotted(FIRST_WITH_QWEN3)}; "
+            "use LMI 0.36, or the vLLM image with option.runtime=vllm."
+        )
+
+
+def _check_shapes(plan: Plan) -> None:
+    settings, config, limits = plan.settings, plan.config, plan.limits
+    stages = settings.spell("pipeline_parallel_degree")
+    if plan.pipeline_parallel > 1 and config.architecture_name == "Phi3ForCausalLM":
+        raise InputError(f"{stages} cannot work: TensorRT-LLM runs Phi-3 on one GPU only. Set it to 1.")
+    if config.layers % plan.pipeline_parallel:
+        fitting = ", ".join(str(count) for count in range(1, 9) if config.layers % count == 0)
+        raise InputError(f"{stages} does not divide the model's {config.layers} layers; these do: {fitting}.")
+    # The builder would lower the other limit to this one.
+    for field, needed in (("max_input_len", limits.max_input_len), ("max_rolling_batch_size", limits.max_batch_size)):
+        if needed > limits.max_num_tokens:
+            raise InputError(
+                f"{settings.spell('max_num_tokens')} is below {settings.spell(field)}, which must fit in one step of "
+                f"the engine; raise it to {needed}, or remove it."
+            )
+
+
+def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
+    if config.experts and scheme.weights == "int8":
+        raise InputError("TensorRT-LLM has no INT8 SmoothQuant for Mixtral's experts.")
+    if scheme.per_token and (lost := _lost_per_token(config)):
+        raise InputError(
+            f"TensorRT-LLM cannot run {config.architecture_name} with activations scaled per token, which would drop "
+            f"its {lost}; remove option.smoothquant_per_token=true or option.fp8_scheme=FP8_DYNAMIC."
+        )
+    quant_algo(scheme)
+
+
+def _check_native(plan: Plan, recipe: Recipe) -> None:
+    settings = plan.settings
+    if recipe.method == "smoothquant_fp8":
+        raise InputError(f"{settings.spell('quantizer')} has no SmoothQuant with FP8.")
+    lacking = {
+        "exclude_modules": "takes no list of modules",
+        "rounding": "has one way of rounding",
+        "max_kl": "measures no quality",
+        "max_perplexity_increase": "measures no quality",
+    }
+    if recipe.scheme.weights == "int8" and not recipe.scheme.per_token and recipe.smoothing != "search":
+        lacking["smoothquant_alpha"] = "drops alpha when activations are static"
+    for field, reason in lacking.items():
+        if field in settings.written:
+            raise InputError(f"{settings.spell(field)} cannot be honoured: NVIDIA's quantizer {reason}. Remove it.")
+
+
+def check_split(plan: Plan, degree: int) -> None:
+    config = plan.config
+    if degree > 1 and config.architecture_name == "Phi3ForCausalLM":
+        raise InputError("TensorRT-LLM runs Phi-3 on one GPU only")
+    if plan.scheme is None or plan.scheme.group_size is None:
+        return
+    if plan.scheme.group_size not in ((128,) if plan.scheme.activations else (64, 128)):
+        raise InputError(f"TensorRT-LLM has no kernel for {plan.method} in groups of {plan.group_size}")
+    # Its 4-bit layers pad any other size, on both axes, and then reject the checkpoint's shapes.
+    queries = config.heads * config.head_size
+    qkv = queries + 2 * max(config.kv_heads, degree) * config.head_size
+    for width in (config.intermediate_size, config.hidden_size, queries, qkv):
+        if width % (plan.scheme.group_size * degree):
+            raise InputError(f"a width of {width} is no multiple of {degree} times the group size of {plan.group_size}")
+
+
+def check_gpu(plan: Plan, capability: Capability) -> None:
+    needs = ["an engine"]
+    if plan.scheme:
+        needs = [str(quant_algo(plan.scheme))]
+        needs += [f"an {plan.scheme.kv_cache.upper()} KV cache"] if plan.scheme.kv_cache else []
+    for need in needs:
+        least, greatest = _CAPABILITIES[need]
+        if not least <= capability <= greatest:
+            span = "and up" if greatest == _NEWEST_GPU else f"to {dotted(greatest)}"
+            raise InputError(f"TensorRT-LLM runs {need} on compute capability {dotted(least)} {span}")
+
+
+def warnings(plan: Plan) -> Iterator[str]:
+    if plan.native_recipe:
+        yield f"With {plan.settings.spell('quantizer')}, quality goes unmeasured and no quality limit applies."
+    window = plan.config.sliding_window
+    if window and plan.limits.max_seq_len > window:
+        yield (
+            f"{plan.spell_length()} passes the model's sliding window of {window} tokens, which an engine does not "
+            "record; beyond it, answers may differ from the original's."
+        )

@@ -1,0 +1,1 @@
+"""The runtime that hands the checkpoint to LMI's vLLM handler."""

@@ -1,0 +1,115 @@
+"""Warnings: options that do nothing in this combination, and plans that work but may surprise."""
+
+from collections.abc import Iterator
+
+from djl_neo.settings import names
+from djl_neo.settings.checks import listed, serving_memory
+from djl_neo.settings.decisions import Plan
+from djl_neo.settings.estimates import USABLE_MEMORY, gpu_bytes
+from djl_neo.settings.limits import context_length
+from djl_neo.settings.sources import PREFIX
+
+_SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
+_CALIBRATION = (
+    *("calib_dataset", "calib_column", "calib_split", "calib_config"),
+    *("calib_size", "calib_max_seq_length", "calib_batch_size", "random_seed"),
+)
+_QUALITY_LIMITS = ("max_kl", "max_perplexity_increase")
+_QUANTIZING = (
+    *("fp8_scheme", "q_format", "awq_block_size", "rounding", "exclude_modules", "quantizer", "eval_dataset"),
+    *("eval_size", *_SMOOTHQUANT, *_CALIBRATION, *_QUALITY_LIMITS),
+)
+
+
+def collect_warnings(plan: Plan) -> tuple[str, ...]:
+    from_data = [warning for data in (plan.data, plan.eval_data) if data for warning in data.warnings]
+    found = [*plan.settings.warnings, *_without_effect(plan), *_surprises(plan), *plan.rules.warnings(plan), *from_data]
+    return tuple(dict.fromkeys(found))
+
+
+def _without_effect(plan: Plan) -> Iterator[str]:
+    settings = plan.settings
+    reasons: dict[str, str] = {}
+    for fields, reason in _idle_options(plan):
+        reasons = dict.fromkeys(fields, reason) | reasons
+    for field, given in settings.written.items():
+        if field in reasons and given.name != "quant_algo":
+            yield f"{given} has no effect: {reasons[field]}."
+    if plan.runtime != "trtllm":
+        for name in sorted(name for name in names.TRTLLM_ONLY if PREFIX + name in settings.passthrough):
+            yield f"{PREFIX}{name} has no effect: it is TensorRT-LLM's, and the runtime is {plan.runtime}."
+
+
+def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Groups of options that this plan does not read, each with the reason. The first reason for an option counts."""
+    options = plan.settings.options
+    methods = {plan.method, *(fallback.method for fallback in plan.fallbacks)}
+    if plan.prequantized:
+        yield _QUANTIZING, "the model is already quantized, and is served as it is"
+    elif plan.method == "none":
+        yield _QUANTIZING, "nothing is quantized without option.quantize"
+    for family, fields in (
+        ("smoothquant", _SMOOTHQUANT),
+        ("awq", ("awq_block_size", "q_format")),
+        ("fp8", ("fp8_scheme",)),
+    ):
+        if not any(method.startswith(family) for method in methods):
+            yield fields, f"it belongs to option.quantize={family}, and the method is {plan.method}"
+    if plan.native_recipe:
+        yield ("eval_dataset", "eval_size"), "NVIDIA's quantizer measures no quality"
+    if options.eval_size == 0:
+        yield ("eval_dataset", *_QUALITY_LIMITS), "option.eval_size=0 turns the quality check off"
+    if plan.data is None:
+        yield _CALIBRATION, "this recipe needs no calibration, and option.eval_size=0 turns the quality check off"
+    if plan.runtime != "embedded":
+        yield ("bucket_size", "bucket_internal"), f"the paged attention of {plan.runtime} reads only the filled cache"
+    elif options.bucket_size <= 0:
+        yield ("bucket_internal",), "option.bucket_size turns buckets off"
+    if plan.runtime == "embedded":
+        yield ("max_num_tokens",), "the embedded runtime runs one request at a time"
+    if "model_id" not in plan.settings.written or plan.settings.source.local:
+        yield ("revision",), "the model is a folder, not a Hub id"
+
+
+def _surprises(plan: Plan) -> Iterator[str]:
+    settings, options, config = plan.settings, plan.settings.options, plan.config
+    if plan.dtype != config.dtype and options.dtype in ("auto", "fp8"):
+        yield f"The model is {config.dtype}, and the kernels of {plan.runtime} are 16-bit, so it becomes {plan.dtype}."
+    recipe = plan.recipe or plan.native_recipe
+    if recipe and plan.method.startswith("smoothquant") and options.smoothquant_per_token != recipe.scheme.per_token:
+        yield (
+            f"option.smoothquant_per_token is unset, and TensorRT-LLM cannot run {config.architecture_name} per "
+            "token this way, so activation scales are static."
+        )
+    if plan.data and "calib_max_seq_length" in settings.written and plan.window_length < options.calib_max_seq_length:
+        given = settings.spell("calib_max_seq_length")
+        yield f"{given} passes the model's context, so windows have {plan.window_length} tokens."
+    if plan.limits.max_seq_len > context_length(config):
+        yield (
+            f"{plan.spell_length()} needs {plan.limits.max_seq_len} positions, and the model knows "
+            f"{context_length(config)}; answers beyond them will be poor."
+        )
+    if plan.reason and options.eval_size == 0:
+        yield "With option.eval_size=0, option.quantize=auto takes its first method without measuring it."
+    yield from _hardware(plan)
+
+
+def _hardware(plan: Plan) -> Iterator[str]:
+    memory, degree, length = serving_memory(plan), plan.tensor_parallel, plan.limits.max_seq_len
+    endpoint_chooses = plan.settings.neo_job and not plan.tensor_parallel_given
+    if memory and gpu_bytes(plan, degree, length) > USABLE_MEMORY * memory and not endpoint_chooses:
+        yield (
+            f"{plan.gpu} has no room for a KV cache of {length} tokens beside the weights, so the runtime may refuse "
+            "to start; set option.max_seq_len to what your requests need."
+        )
+    count = plan.gpu.count if plan.gpu else None
+    if count is None or plan.runtime == "embedded" or plan.settings.neo_job:
+        return
+    needed = degree * plan.pipeline_parallel
+    if needed > count:
+        yield f"Serving takes {needed} GPUs, and this host shows {count}; the result can be built here, but not served."
+    elif not plan.tensor_parallel_given and needed + plan.pipeline_parallel <= count:
+        yield (
+            f"option.tensor_parallel_degree is {degree}, which leaves some of the {count} GPUs idle: this model allows "
+            f"{listed(plan.valid_tensor_parallel_degrees)}. Set it, and the server fills the rest with replicas."
+        )

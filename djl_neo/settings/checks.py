@@ -1,0 +1,152 @@
+"""The refusals that all runtimes share. Each says what cannot work and, having tried it, what can."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from djl_neo.errors import InputError
+from djl_neo.settings.decisions import Plan
+from djl_neo.settings.estimates import USABLE_MEMORY, estimate, gpu_bytes, weight_bytes
+from djl_neo.settings.hardware import KNOWN_GPUS, MOST_GPUS_IN_A_HOST, gigabytes
+from djl_neo.settings.splitting import check_heads
+
+HIGHEST_DEGREE = 128
+# A GPU without room for this many tokens beside the weights serves nobody, whatever the limits are set to.
+SHORTEST_USEFUL_SEQUENCE = 2048
+
+
+def refusal(check: Callable[..., Any], *arguments: Any) -> str | None:
+    """What a check objects to, if anything."""
+    try:
+        check(*arguments)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def check_plan(plan: Plan) -> None:
+    plan.rules.check(plan)
+    _check_adapters(plan)
+    _check_degree(plan)
+    _check_gpu(plan)
+    _check_memory(plan)
+
+
+def valid_degrees(plan: Plan) -> tuple[int, ...]:
+    degrees = range(1, min(plan.config.heads, HIGHEST_DEGREE) + 1)
+    return tuple(degree for degree in degrees if not refusal(_check_split, plan, degree))
+
+
+def gpus_that_run(plan: Plan) -> list[str]:
+    """The known GPUs that compute in the plan's formats, and that can hold the model in one host.
+
+    The embedded runtime is a rehearsal, so its plans are judged by what either GPU runtime would make of them.
+    """
+    runtimes = ("trtllm", "vllm") if plan.runtime == "embedded" else (plan.runtime,)
+    names = set()
+    for runtime in runtimes:
+        moved = replace(plan, runtime=runtime)
+        degrees = [degree for degree in valid_degrees(moved) if degree <= MOST_GPUS_IN_A_HOST]
+        if refusal(moved.rules.check, moved) or not degrees:
+            continue
+        for gpu in KNOWN_GPUS:
+            assert gpu.compute_capability and gpu.memory_bytes
+            native = not moved.emulates_fp8(gpu.compute_capability)
+            runs = native and not refusal(moved.rules.check_gpu, moved, gpu.compute_capability)
+            if runs and _fits(moved, degrees[-1], gpu.memory_bytes):
+                names.add(gpu.name)
+    return [gpu.name for gpu in KNOWN_GPUS if gpu.name in names]
+
+
+def check_disk(plan: Plan, cache: Path, needed: int | None = None) -> None:
+    """Not part of `check_plan`, because a start that finds its result in the cache needs no room."""
+    needed = estimate(plan).disk_bytes if needed is None else needed
+    free = shutil.disk_usage(next(path for path in (cache, *cache.absolute().parents) if os.path.exists(path))).free
+    if needed > free:
+        parts = "checkpoint, rank files and engine" if plan.runtime == "trtllm" else "checkpoint"
+        raise InputError(
+            f"The build needs about {gigabytes(needed)} of disk for its {parts}, and {cache} has {gigabytes(free)} "
+            "free; make room, or set option.build_cache_dir to a larger disk."
+        )
+
+
+def _check_adapters(plan: Plan) -> None:
+    if plan.smoothed and plan.settings.options.enable_lora:
+        raise InputError(
+            f"{plan.settings.spell('enable_lora')} cannot work with {plan.method}: smoothing rescales the weights "
+            "that the adapters were trained against. Plain option.quantize=fp8, from the original model, keeps them."
+        )
+
+
+def _check_split(plan: Plan, degree: int) -> None:
+    check_heads(plan.config, degree)
+    plan.rules.check_split(plan, degree)
+
+
+def _check_degree(plan: Plan) -> None:
+    degree, valid = plan.tensor_parallel, plan.valid_tensor_parallel_degrees
+    reason = refusal(_check_split, plan, degree)
+    if reason is None:
+        return
+    if valid:
+        message = (
+            f"{plan.settings.spell('tensor_parallel_degree')} cannot work: {reason}; valid degrees: {listed(valid)}."
+        )
+    else:
+        message = f"{plan.method} cannot work for this model at any option.tensor_parallel_degree: {reason}."
+    if plan.scheme and plan.group_size and not plan.prequantized:
+        for size in (128, 64):
+            if not refusal(_check_split, replace(plan, scheme=replace(plan.scheme, group_size=size)), degree):
+                raise InputError(f"{message} Groups of {size} would fit: set option.awq_block_size={size}.")
+    raise InputError(message)
+
+
+def _check_gpu(plan: Plan) -> None:
+    capability = plan.gpu.compute_capability if plan.gpu else None
+    if capability and (reason := refusal(plan.rules.check_gpu, plan, capability)):
+        others = gpus_that_run(plan)
+        elsewhere = f"; it runs on {listed(others)}" if others else ""
+        raise InputError(f"{plan.method} cannot run on {plan.gpu}: {reason}{elsewhere}.")
+
+
+def _check_memory(plan: Plan) -> None:
+    memory = serving_memory(plan)
+    if memory is None or _fits(plan, plan.tensor_parallel, memory):
+        return
+    fitting = [degree for degree in plan.valid_tensor_parallel_degrees if _fits(plan, degree, memory)]
+    if fitting and plan.settings.neo_job and not plan.tensor_parallel_given:
+        return  # The endpoint chooses the degree.
+    tokens = _required_tokens(plan)
+    remedies = [f"set option.tensor_parallel_degree={fitting[0]}"] if fitting else []
+    if gpu_bytes(plan, plan.tensor_parallel, min(tokens, SHORTEST_USEFUL_SEQUENCE)) <= USABLE_MEMORY * memory:
+        remedies.append(f"lower {plan.spell_length()}")
+    needed = gpu_bytes(plan, plan.tensor_parallel, tokens)
+    raise InputError(
+        f"The model is too large for {plan.gpu}: as {plan.method}, its {gigabytes(weight_bytes(plan))} of weights "
+        f"and a KV cache of {tokens} tokens take {gigabytes(needed)} a GPU at TP {plan.tensor_parallel}, where "
+        f"{gigabytes(USABLE_MEMORY * memory)} are usable; {', or '.join([*remedies, 'use a larger GPU'])}."
+    )
+
+
+def serving_memory(plan: Plan) -> int | None:
+    """The memory of one serving GPU. The embedded runtime needs none, unless it rehearses for a named one."""
+    if plan.gpu is None or (plan.runtime == "embedded" and plan.settings.options.target_gpu_memory_gb is None):
+        return None
+    return plan.gpu.memory_bytes
+
+
+def _required_tokens(plan: Plan) -> int:
+    """A limit that the user asked for must fit. A default that does not is only worth a warning."""
+    asked = plan.settings.written.keys() & {"max_seq_len", "max_input_len", "max_output_len"}
+    return plan.limits.max_seq_len if asked else min(plan.limits.max_seq_len, SHORTEST_USEFUL_SEQUENCE)
+
+
+def _fits(plan: Plan, degree: int, memory: int) -> bool:
+    return gpu_bytes(plan, degree, _required_tokens(plan)) <= USABLE_MEMORY * memory
+
+
+def listed(items: Any) -> str:
+    return ", ".join(map(str, items))

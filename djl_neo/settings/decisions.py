@@ -1,0 +1,98 @@
+"""A plan as a value. `settings.plan` makes and checks one; the rest of the package only reads it."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from djl_neo.calibration.source import DataSource
+from djl_neo.model.config import ModelConfig
+from djl_neo.quantize.recipe import Recipe, Scheme
+from djl_neo.settings import summary
+from djl_neo.settings.hardware import Capability, Gpu
+from djl_neo.settings.limits import Limits
+from djl_neo.settings.sources import Settings
+
+DEFAULT_MAX_KL = {"fp8": 0.1, "int8": 0.1, "int4": 0.3}
+FIRST_GPU_WITH_FP8 = (8, 9)
+
+
+def runtime_rules(runtime: str) -> ModuleType:
+    """The module with that runtime's `check`, `check_split`, `check_gpu`, `warnings` and defaults."""
+    return importlib.import_module(f"djl_neo.runtimes.{runtime}.rules")
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    config: ModelConfig
+    runtime: str
+    dtype: str  # of whatever is not quantized
+    limits: Limits
+    gpu: Gpu | None
+    method: str = "none"
+    scheme: Scheme | None = None  # of what is served; None if that is unquantized, or if only vLLM understands it
+    recipe: Recipe | None = None  # for our quantizer
+    native_recipe: Recipe | None = None  # for TensorRT-LLM's
+    prequantized: bool = False
+    smoothed: bool = False
+    excluded: tuple[str, ...] = ()  # the layers' linears that stay unquantized, by full name
+    tensor_parallel: int = 1
+    valid_tensor_parallel_degrees: tuple[int, ...] = ()
+    data: DataSource | None = None
+    eval_data: DataSource | None = None
+    warnings: tuple[str, ...] = ()
+    fallbacks: tuple[Plan, ...] = ()  # what `quantize=auto` tries next if this one misses its quality limit
+    reason: str | None = None  # why `quantize=auto` came to this one
+
+    @property
+    def rules(self) -> ModuleType:
+        return runtime_rules(self.runtime)
+
+    @property
+    def pipeline_parallel(self) -> int:
+        return self.settings.options.pipeline_parallel_degree
+
+    @property
+    def tensor_parallel_given(self) -> bool:
+        """Whether the user named a number. `max` names none: it depends on the host that serves."""
+        return self.settings.options.tensor_parallel_degree is not None
+
+    @property
+    def group_size(self) -> int | None:
+        return self.scheme.group_size if self.scheme else None
+
+    @property
+    def window_length(self) -> int:
+        """Positions that the model does not know would spoil the statistics."""
+        return min(self.settings.options.calib_max_seq_length, self.config.max_positions)
+
+    @property
+    def max_kl(self) -> float | None:
+        if self.recipe is None:
+            return None
+        given = self.settings.options.max_kl
+        return DEFAULT_MAX_KL[self.recipe.scheme.weights] if given is None else given
+
+    @property
+    def max_perplexity_increase(self) -> float | None:
+        return self.settings.options.max_perplexity_increase if self.recipe else None
+
+    def emulates_fp8(self, capability: Capability) -> bool:
+        return self.scheme is not None and self.scheme.activations == "fp8" and capability < FIRST_GPU_WITH_FP8
+
+    def spell_length(self) -> str:
+        """The options behind the sequence limit, as a message should name them."""
+        written = self.settings.written
+        if "max_seq_len" in written:
+            return str(written["max_seq_len"])
+        halves = [str(written[half]) for half in ("max_input_len", "max_output_len") if half in written]
+        return " with ".join(halves) or "option.max_seq_len"
+
+    def describe(self) -> dict[str, Any]:
+        return summary.describe(self)
+
+    def summary(self) -> str:
+        return summary.as_text(self)

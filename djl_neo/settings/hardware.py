@@ -1,0 +1,115 @@
+"""The GPU that will serve. It is asked of nvidia-smi, because asking torch takes seconds and claims GPU memory."""
+
+import csv
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+
+from djl_neo.settings.options import Options
+
+GB = 10**9
+MOST_GPUS_IN_A_HOST = 8
+
+Capability = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What is unknown is None, as is the count of a GPU that the options describe."""
+
+    name: str
+    compute_capability: Capability | None
+    memory_bytes: int | None
+    count: int | None = None
+
+    def __str__(self) -> str:
+        facts = []
+        if self.compute_capability:
+            facts.append(f"compute capability {dotted(self.compute_capability)}")
+        if self.memory_bytes:
+            facts.append(gigabytes(self.memory_bytes))
+        return f"{self.name} ({', '.join(facts)})" if facts else self.name
+
+
+# The GPUs of SageMaker's instance families.
+KNOWN_GPUS = (
+    Gpu("T4", (7, 5), 16 * GB),
+    Gpu("A10G", (8, 6), 24 * GB),
+    Gpu("A100", (8, 0), 40 * GB),
+    Gpu("L4", (8, 9), 24 * GB),
+    Gpu("L40S", (8, 9), 48 * GB),
+    Gpu("H100", (9, 0), 80 * GB),
+    Gpu("H200", (9, 0), 141 * GB),
+    Gpu("B200", (10, 0), 180 * GB),
+)
+
+
+def dotted(version: tuple[int, int]) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / GB:,.1f} GB" if size >= GB else f"{size / 10**6:,.1f} MB"
+
+
+def serving_gpu(options: Options, local: Gpu | None) -> Gpu | None:
+    """The local GPU, but for what the target options say."""
+    capability, memory_gb = options.target_compute_capability, options.target_gpu_memory_gb
+    if capability is None and memory_gb is None:
+        return local
+    # The local GPU's memory says nothing about a GPU of another kind.
+    if local and capability not in (None, local.compute_capability):
+        local = None
+    return Gpu(
+        "the target GPU",
+        capability or (local.compute_capability if local else None),
+        round(memory_gb * GB) if memory_gb else local.memory_bytes if local else None,
+    )
+
+
+def local_gpu() -> Gpu | None:
+    """The first GPU that CUDA would see, with the smallest memory among those it would see, and their number."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible.strip() in ("", "-1"):
+        return None
+    rows = _query_gpus()
+    if visible is not None:
+        rows = _visible_rows(rows, visible)
+    if not rows:
+        return None
+    capability = re.fullmatch(r"(\d+)\.(\d)", rows[0]["compute_cap"])
+    mebibytes = [int(row["memory.total"]) for row in rows if row["memory.total"].isdecimal()]
+    return Gpu(
+        rows[0]["name"],
+        (int(capability[1]), int(capability[2])) if capability else None,
+        min(mebibytes) * 2**20 if mebibytes else None,
+        len(rows),
+    )
+
+
+def _query_gpus() -> list[dict[str, str]]:
+    fields = ("index", "uuid", "name", "compute_cap", "memory.total")
+    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = csv.reader(result.stdout.splitlines(), skipinitialspace=True)
+    return [dict(zip(fields, row, strict=True)) for row in rows if len(row) == len(fields)]
+
+
+def _visible_rows(rows: list[dict[str, str]], visible: str) -> list[dict[str, str]]:
+    """CUDA takes indices and the beginnings of UUIDs, and stops at the first entry that names no device."""
+    chosen = []
+    for entry in map(str.strip, visible.split(",")):
+        if entry.startswith("MIG-") and rows:
+            # A process gets one slice, whose share of the memory this query does not tell.
+            return [rows[0] | {"memory.total": ""}]
+        named = [
+            row for row in rows if entry == row["index"] or (entry[:4] == "GPU-" and row["uuid"].startswith(entry))
+        ]
+        if len(named) != 1:
+            break
+        chosen += named
+    return chosen

@@ -1,0 +1,80 @@
+"""What the surrounding LMI image decides: which runtime is there, and whether the model reached us untouched."""
+
+import os
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from djl_neo.errors import InputError
+from djl_neo.model.files import read_json
+from djl_neo.settings.sources import Settings
+
+# In the order of preference, with the package that each needs.
+GPU_RUNTIMES = {"trtllm": "tensorrt_llm", "vllm": "vllm"}
+OLDEST_IMAGE = (0, 33)
+# `backend=pytorch` is the only way past the server's own engine build; the other two pin the async protocol.
+TRTLLM_IMAGE_LINES = {"option.backend": "pytorch", "option.rolling_batch": "disable", "option.async_mode": "true"}
+
+
+def choose_runtime(settings: Settings) -> str:
+    features = {feature.strip() for feature in os.environ.get("SERVING_FEATURES", "").split(",")}
+    _refuse_old_image(features)
+    installed = [runtime for runtime, package in GPU_RUNTIMES.items() if _is_installed(package)]
+    runtime = settings.options.runtime
+    if runtime == "auto":
+        if not installed and (promised := features & GPU_RUNTIMES.keys()):
+            raise InputError(
+                f"This is an LMI GPU image, but {sys.executable} cannot import {GPU_RUNTIMES[promised.pop()]}; use the "
+                "image's own Python, or set option.runtime=embedded if you mean to serve without it."
+            )
+        return installed[0] if installed else "embedded"
+    if settings.under_server and runtime in GPU_RUNTIMES and runtime not in installed:
+        raise InputError(
+            f"{settings.spell('runtime')} needs the package {GPU_RUNTIMES[runtime]}, which {sys.executable} cannot "
+            f"import; use the LMI image that has it, or set option.runtime={next(iter(installed), 'embedded')}."
+        )
+    return runtime
+
+
+def refuse_engine(settings: Settings) -> None:
+    """An engine in the model's place has no weights left to quantize."""
+    folder = settings.source.local
+    if folder is None or not _holds_engine(folder):
+        return
+    lacking = [
+        f"{key}={value}"
+        for key, value in TRTLLM_IMAGE_LINES.items()
+        if settings.properties.get(key, "").lower() != value
+    ]
+    if settings.under_server and lacking:
+        raise InputError(
+            f"DJL Serving ran its own TensorRT-LLM build first and handed over an unquantized engine ({folder}) in "
+            f"place of the model; add these lines to serving.properties: {', '.join(lacking)}"
+        )
+    raise InputError(
+        f"{folder} holds a TensorRT-LLM engine, which cannot be quantized or rebuilt; set option.model_id to the "
+        "original model, or serve the engine with LMI's own handler."
+    )
+
+
+def _holds_engine(folder: Path) -> bool:
+    config = folder / "config.json"
+    if config.is_file():
+        return "build_config" in read_json(config)
+    return any(folder.glob("*/config.pbtxt"))  # the layout of image 0.32 and older
+
+
+def _refuse_old_image(features: set[str]) -> None:
+    worker = re.match(r"(\d+)\.(\d+)", str(getattr(sys.modules.get("djl_python"), "__version__", "")))
+    old_worker = worker is not None and (int(worker[1]), int(worker[2])) < OLDEST_IMAGE
+    # Outside a worker, as in a Neo job, the old images still show by what only they carry.
+    if old_worker or "lmi-dist" in features or _is_installed("tensorrt_llm_toolkit"):
+        raise InputError(
+            "This is LMI 0.32 or older, whose handlers and libraries predate what djl_neo needs; "
+            "use an image of version 0.33 or later."
+        )
+
+
+def _is_installed(package: str) -> bool:
+    return sys.modules.get(package) is not None or find_spec(package) is not None

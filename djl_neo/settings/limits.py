@@ -1,0 +1,68 @@
+"""LMI's request limits in the runtimes' terms. Defaults give way to what the user wrote, never the reverse."""
+
+from dataclasses import dataclass
+
+from djl_neo.errors import InputError
+from djl_neo.model.config import ModelConfig
+from djl_neo.settings.options import Options
+from djl_neo.settings.sources import Settings
+
+# The server's own default in async mode, so that a build made ahead of time is the one that it will ask for.
+DEFAULT_BATCH_SIZE = 32
+DEFAULT_NUM_TOKENS = 8192
+# LMI's defaults for whichever half of a sequence the user left out.
+DEFAULT_INPUT_LEN = 1024
+DEFAULT_OUTPUT_LEN = 512
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    max_input_len: int
+    max_seq_len: int  # prompt and answer together
+    max_num_tokens: int  # in one step of the engine, over the whole batch
+
+
+def context_length(config: ModelConfig) -> int:
+    """How many positions the model knows. Only these kinds of RoPE scaling leave their factor out of that count."""
+    rope = config.raw.get("rope_scaling") or config.raw.get("rope_parameters")
+    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in ("linear", "dynamic", "yarn"):
+        return config.max_positions
+    trained, factor = rope.get("original_max_position_embeddings", config.max_positions), rope.get("factor")
+    if not all(isinstance(number, int | float) and 0 < number < 2**31 for number in (trained, factor)):
+        return config.max_positions
+    return max(config.max_positions, int(trained * factor))
+
+
+def make_limits(settings: Settings, config: ModelConfig, default_length: int) -> Limits:
+    """`default_length` is the runtime's sequence limit where the user gives none."""
+    options = settings.options
+    prompt, answer = options.max_input_len, options.max_output_len
+    length = sequence_length(options, default_length, context_length(config))
+    if (prompt or 0) + (answer or 0) > length:
+        parts = " and ".join(
+            settings.spell(name) for name in ("max_input_len", "max_output_len") if getattr(options, name)
+        )
+        raise InputError(
+            f"{settings.spell('max_seq_len')} counts prompt and answer together, and leaves no room for {parts}; "
+            f"raise it to {(prompt or 1) + (answer or 1)}, or remove it."
+        )
+    prompt = prompt or min(max(length - (answer or 1), 1), options.max_num_tokens or length)
+    batch = options.max_rolling_batch_size or min(DEFAULT_BATCH_SIZE, options.max_num_tokens or DEFAULT_BATCH_SIZE)
+    # No step can hold more than a full batch of full sequences.
+    tokens = options.max_num_tokens or max(min(DEFAULT_NUM_TOKENS, batch * length), prompt, batch)
+    return Limits(batch, prompt, length, tokens)
+
+
+def sequence_length(options: Options, default: int, context: int) -> int:
+    """The limit on prompt and answer together: the user's, or one with room for what they said of either half."""
+    prompt, answer = options.max_input_len, options.max_output_len
+    if options.max_seq_len:
+        return options.max_seq_len
+    if prompt and answer:
+        return prompt + answer
+    half = prompt or answer
+    if half is None:
+        return default
+    other_half = DEFAULT_OUTPUT_LEN if prompt else DEFAULT_INPUT_LEN
+    return max(default, half + other_half if half >= context else min(half + other_half, context))

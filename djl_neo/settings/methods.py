@@ -1,0 +1,121 @@
+"""The methods, the options that select each, and the recipe that each becomes for a given model."""
+
+from dataclasses import replace
+from typing import Literal
+
+from djl_neo.errors import InputError
+from djl_neo.model.architectures import layer_prefix
+from djl_neo.model.config import ModelConfig
+from djl_neo.quantize.recipe import Recipe, Scheme
+from djl_neo.settings.sources import Settings
+
+METHODS = ("fp8", "fp8_dynamic", "smoothquant_fp8", "smoothquant_int8", "awq_w4a16", "awq_w4a8")
+DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+
+def requested_method(settings: Settings, default: str = "none") -> str:
+    """One of `METHODS`, `auto`, `none` or `compressed-tensors`. `default` stands for an unset `quantize`."""
+    options = settings.options
+    fp8 = options.dtype == "fp8"
+    quantize = options.quantize or ("awq" if options.q_format else "fp8" if fp8 else default)
+    int8_by_name = "quantize" in settings.written and settings.written["quantize"].name == "quant_algo"
+    if fp8 and (quantize == "none" or (quantize == "smoothquant" and int8_by_name)):
+        raise _contradiction(settings, "quantize")
+    if fp8 and quantize == "awq" and options.q_format == "int4_awq":
+        raise _contradiction(settings, "q_format")
+    match quantize:
+        case "fp8":
+            return options.fp8_scheme
+        case "smoothquant":
+            return "smoothquant_fp8" if fp8 else "smoothquant_int8"
+        case "awq":
+            return "awq_w4a8" if fp8 or options.q_format == "w4a8_awq" else "awq_w4a16"
+    return quantize
+
+
+def _contradiction(settings: Settings, field: str) -> InputError:
+    return InputError(
+        f"{settings.spell('dtype')} asks for FP8 activations, which {settings.spell(field)} rules out; "
+        "remove one of them."
+    )
+
+
+def spell_method(method: str, settings: Settings | None = None) -> str:
+    """The options that select a method, with those that it takes to overrule the user's present ones."""
+    options = settings.options if settings else None
+    lines = {"quantize": method.partition("_")[0]}
+    if method == "fp8_dynamic":
+        lines["fp8_scheme"] = "FP8_DYNAMIC"
+    elif method in ("smoothquant_fp8", "awq_w4a8"):
+        lines["dtype"] = "fp8"
+    elif method == "fp8":
+        lines |= {"fp8_scheme": "FP8"} if options and options.fp8_scheme != "fp8" else {}
+    elif options and options.dtype == "fp8":
+        lines["dtype"] = "auto"
+    if options and options.q_format and method.startswith("awq"):
+        lines["q_format"] = "w4a8_awq" if method == "awq_w4a8" else "int4_awq"
+    return " with ".join(f"option.{name}={value}" for name, value in lines.items())
+
+
+def method_of(scheme: Scheme) -> str:
+    """The method whose formats a checkpoint has, for one that does not say how it was made."""
+    if scheme.weights == "int4":
+        return {None: "awq_w4a16", "fp8": "awq_w4a8"}.get(scheme.activations, "compressed-tensors")
+    if scheme.activations != scheme.weights:
+        return "compressed-tensors"
+    return "smoothquant_int8" if scheme.weights == "int8" else "fp8_dynamic" if scheme.per_token else "fp8"
+
+
+def make_recipe(method: str, settings: Settings, config: ModelConfig, dtype: str, prefer_static: bool) -> Recipe:
+    """`prefer_static` says that the runtime cannot run this model per token, which decides what the user left unset."""
+    options = settings.options
+    smoothing: Literal["search"] | float | None = None
+    if method.startswith("smoothquant"):
+        scheme = _smoothquant_scheme("fp8" if method == "smoothquant_fp8" else "int8", settings, prefer_static)
+        smoothing = "search" if options.smoothquant_alpha is None else options.smoothquant_alpha
+    elif method.startswith("awq"):
+        scheme = Scheme("int4", "group", activations="fp8" if method == "awq_w4a8" else None)
+        smoothing = "search"
+    else:
+        dynamic = method == "fp8_dynamic"
+        scheme = Scheme("fp8", "channel" if dynamic else "tensor", activations="fp8", per_token=dynamic)
+    scheme = replace(scheme, kv_cache=options.kv_cache_quant_algo)
+    recipe = Recipe(method, scheme, dtype, smoothing, options.rounding, options.exclude_modules)
+    widths = _quantized_widths(recipe, config)
+    if scheme.weights == "int4":
+        return replace(recipe, scheme=replace(scheme, group_size=_group_size(settings, widths)))
+    return recipe
+
+
+def _smoothquant_scheme(numbers: Literal["fp8", "int8"], settings: Settings, prefer_static: bool) -> Scheme:
+    per_channel, per_token = settings.options.smoothquant_per_channel, settings.options.smoothquant_per_token
+    if prefer_static and "smoothquant_per_token" not in settings.written:
+        per_token = False
+    # TensorRT-LLM's static FP8 has one scale a tensor, while its static INT8 keeps one a channel.
+    if prefer_static and not per_token and numbers == "fp8" and "smoothquant_per_channel" not in settings.written:
+        per_channel = False
+    return Scheme(numbers, "channel" if per_channel else "tensor", activations=numbers, per_token=per_token)
+
+
+def _quantized_widths(recipe: Recipe, config: ModelConfig) -> set[int]:
+    """The input widths of the linears that the recipe quantizes. Globs that match nothing are refused on the way."""
+    if not recipe.exclude or config.architecture is None:
+        return {width for _, width in config.linears.values()}
+    excluded = set(recipe.excluded(config))
+    return {
+        width
+        for name, (_, width) in config.linears.items()
+        if any(layer_prefix(layer) + name not in excluded for layer in range(config.layers))
+    }
+
+
+def _group_size(settings: Settings, widths: set[int]) -> int:
+    fitting = [size for size in (128, 64, 32) if not any(width % size for width in widths)]
+    size = settings.options.awq_block_size or (128 if 128 in fitting else 64)
+    if misfits := sorted(width for width in widths if width % size):
+        remedy = f"set option.awq_block_size={fitting[0]}" if fitting else "use option.quantize=fp8 or smoothquant"
+        raise InputError(
+            f"Groups of {size} do not divide this model's width of {misfits[0]}, so "
+            f"{settings.spell('awq_block_size')} cannot work; {remedy}."
+        )
+    return size

@@ -1,0 +1,203 @@
+"""Makes the plan: all that the options, config.json and the GPU decide, checked before a weight is read."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from djl_neo.calibration.source import find_data
+from djl_neo.errors import InputError
+from djl_neo.model.architectures import ARCHITECTURES
+from djl_neo.model.config import ModelConfig
+from djl_neo.settings.advice import collect_warnings
+from djl_neo.settings.checks import check_disk, check_plan, gpus_that_run, listed, refusal, valid_degrees
+from djl_neo.settings.decisions import Plan, runtime_rules
+from djl_neo.settings.hardware import local_gpu, serving_gpu
+from djl_neo.settings.image import choose_runtime, refuse_engine
+from djl_neo.settings.limits import make_limits
+from djl_neo.settings.methods import DTYPES, METHODS, make_recipe, requested_method, spell_method
+from djl_neo.settings.prequantized import plan_checkpoint
+from djl_neo.settings.sources import Settings
+
+__all__ = ["Plan", "check_disk", "comparable_plans", "gpus_that_run", "make_plan"]
+
+
+def make_plan(settings: Settings) -> Plan:
+    """The plan for these settings, or an InputError that says why there is none and what would work."""
+    base = _unquantized_plan(settings)
+    if base.config.quantization:
+        plan = _with_degree(plan_checkpoint(base))
+        check_plan(plan)
+        return _finished(plan)
+
+    # AWQ is the default of the stock Neo job.
+    method = requested_method(settings, default="awq" if settings.neo_job else "none")
+    _check_request(base, method)
+    if method == "auto":
+        return _automatic(base)
+    try:
+        return _finished(_with_data(_checked(base, method)))
+    except _MethodRefused as error:
+        working = [spell_method(other, settings) for other in METHODS if not refusal(_checked, base, other)]
+        raise InputError(f"{error} Methods that work here: {'; '.join(working)}." if working else str(error)) from None
+
+
+def comparable_plans(settings: Settings) -> list[Plan]:
+    """One plan for each method that the model's shapes allow, whatever the runtime and the GPU would say to it."""
+    base = replace(_unquantized_plan(settings), gpu=None)
+    if base.config.quantization:
+        raise InputError("The model is already quantized, so there is nothing to compare; name the original model.")
+    if settings.options.quantizer != "djl_neo":
+        raise InputError(f"{settings.spell('quantizer')} measures no quality, so it cannot compare; remove it.")
+    _check_request(base, "auto")
+    plans = [_with_method(base, "fp8")]  # What is wrong with the simplest method is wrong with all.
+    for method in METHODS[1:]:
+        with suppress(InputError):
+            plans.append(_with_method(base, method))
+    first = _with_data(plans[0])
+    warnings = (*settings.warnings, *(text for data in (first.data, first.eval_data) if data for text in data.warnings))
+    return [replace(plan, data=first.data, eval_data=first.eval_data, warnings=warnings) for plan in plans]
+
+
+class _MethodRefused(InputError):
+    """A refusal that another method might avoid."""
+
+
+def _unquantized_plan(settings: Settings) -> Plan:
+    runtime = choose_runtime(settings)
+    refuse_engine(settings)
+    config = settings.source.config()
+    limits = make_limits(settings, config, runtime_rules(runtime).default_length(config))
+    gpu = serving_gpu(settings.options, local_gpu())
+    return Plan(settings, config, runtime, _dtype(settings, config, runtime), limits, gpu)
+
+
+def _dtype(settings: Settings, config: ModelConfig, runtime: str) -> str:
+    if settings.options.dtype in DTYPES:
+        return DTYPES[settings.options.dtype]
+    # The GPU runtimes' kernels are 16-bit, and bfloat16 is the type with the range of float32.
+    return "bfloat16" if config.dtype == "float32" and runtime != "embedded" else config.dtype
+
+
+def _check_request(base: Plan, method: str) -> None:
+    settings, options = base.settings, base.settings.options
+    if method == "compressed-tensors":
+        raise InputError(
+            f"{settings.spell('quantize')} says that the model is already quantized, and its config.json says that it "
+            "is not; set fp8, smoothquant, awq, auto or none."
+        )
+    if method == "none" and options.kv_cache_quant_algo:
+        raise InputError(
+            f"{settings.spell('kv_cache_quant_algo')} needs scales, which are calibrated along with the weights; "
+            "set option.quantize too, or remove it."
+        )
+    if options.quantizer == "tensorrt_llm" and method != "none":
+        _check_native_request(base, method)
+    elif base.config.architecture is None:
+        raise InputError(
+            f"The architecture {base.config.architecture_name} is not one of {listed(ARCHITECTURES)}; for others, set "
+            "option.quantizer=tensorrt_llm, option.runtime=trtllm, option.trust_remote_code=true and option.quantize."
+        )
+
+
+def _check_native_request(base: Plan, method: str) -> None:
+    settings = base.settings
+    given = settings.spell("quantizer")
+    if base.runtime != "trtllm":
+        raise InputError(f"{given} makes an engine, which {base.runtime} cannot load; set option.runtime=trtllm.")
+    if not settings.options.trust_remote_code:
+        raise InputError(
+            f"{given} always runs any code that comes with the model; set option.trust_remote_code=true if you "
+            "trust it."
+        )
+    if method == "auto":
+        raise InputError(f"{given} measures no quality, which option.quantize=auto needs; name a method.")
+
+
+def _with_method(base: Plan, method: str) -> Plan:
+    if method == "none":
+        return _with_degree(base)
+    native = base.settings.options.quantizer == "tensorrt_llm"
+    # NVIDIA's quantizer has per-token SmoothQuant for a few families only, and static for all.
+    prefer_static = native or not base.rules.runs_per_token(base.config)
+    recipe = make_recipe(method, base.settings, base.config, base.dtype, prefer_static)
+    plan = replace(base, method=method, scheme=recipe.scheme, smoothed=recipe.smoothing is not None)
+    if native:
+        return _with_degree(replace(plan, native_recipe=recipe))
+    return _with_degree(replace(plan, recipe=recipe, excluded=tuple(recipe.excluded(base.config))))
+
+
+def _with_degree(plan: Plan) -> Plan:
+    """The user's degree; or else as the server does, all the GPUs, as far as the model divides among them."""
+    settings, valid = plan.settings, valid_degrees(plan)
+    available = 1
+    if plan.runtime != "embedded" and not settings.neo_job:
+        count = plan.gpu.count if plan.gpu else None
+        available = settings.server_degree or (count or 1) // plan.pipeline_parallel
+    degree = settings.options.tensor_parallel_degree or max((d for d in valid if d <= available), default=1)
+    return replace(plan, tensor_parallel=degree, valid_tensor_parallel_degrees=valid)
+
+
+def _checked(base: Plan, method: str) -> Plan:
+    try:
+        plan = _with_method(base, method)
+        check_plan(plan)
+    except InputError as error:
+        raise _MethodRefused(error) from None
+    return plan
+
+
+def _with_data(plan: Plan) -> Plan:
+    settings, options = plan.settings, plan.settings.options
+    scored = plan.recipe is not None and options.eval_size > 0
+    if not (scored or plan.native_recipe or (plan.recipe and plan.recipe.needs_data)):
+        return plan
+    folders = settings.home, settings.source.local
+    part = options.calib_column, options.calib_split, options.calib_config
+    data = find_data(options.calib_dataset, *folders, "option.calib_dataset", *part)
+    if scored and options.eval_dataset:
+        return replace(plan, data=data, eval_data=find_data(options.eval_dataset, *folders, "option.eval_dataset"))
+    return replace(plan, data=data)
+
+
+def _finished(plan: Plan) -> Plan:
+    return replace(plan, warnings=collect_warnings(plan))
+
+
+def _automatic(base: Plan) -> Plan:
+    """FP8, then INT8, then INT4, of those that can be served. The pipeline takes the first to meet its limit."""
+    outcomes = dict(_try_candidates(base))
+    plans = [outcome for outcome in outcomes.values() if isinstance(outcome, Plan)]
+    if not plans:
+        reasons = " ".join(dict.fromkeys(map(str, outcomes.values())))
+        raise InputError(f"{base.settings.spell('quantize')} finds no method that works here. {reasons}")
+
+    passed_over = []
+    chain: list[Plan] = []
+    for method, outcome in outcomes.items():
+        if isinstance(outcome, str):
+            passed_over.append(f"Not {method}: {outcome}")
+            continue
+        where = f"{base.runtime} runs" + (f" on {base.gpu}" if base.gpu else "")
+        reason = f"{method} is the {'next' if chain else 'first'} of FP8, INT8 and INT4 that {where}."
+        chain.append(replace(_with_data(outcome), reason=" ".join([reason, *passed_over])))
+    for index in reversed(range(len(chain))):
+        chain[index] = _finished(replace(chain[index], fallbacks=tuple(chain[index + 1 :])))
+    return chain[0]
+
+
+def _try_candidates(base: Plan) -> Iterator[tuple[str, Plan | str]]:
+    """Each candidate of `auto` with its plan, or with the reason why it has none."""
+    options = base.settings.options
+    capability = base.gpu.compute_capability if base.gpu else None
+    for method in (
+        options.fp8_scheme,
+        "smoothquant_int8",
+        "awq_w4a8" if options.q_format == "w4a8_awq" else "awq_w4a16",
+    ):
+        try:
+            plan = _checked(base, method)
+        except InputError as error:
+            yield method, str(error)
+            continue
+        emulated = capability is not None and plan.emulates_fp8(capability)
+        yield method, f"{base.gpu} has no FP8 arithmetic." if emulated else plan

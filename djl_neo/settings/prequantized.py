@@ -1,0 +1,73 @@
+"""The plan for a model that is already a compressed-tensors checkpoint. Nothing is ever quantized twice."""
+
+import re
+from dataclasses import replace
+
+from djl_neo.checkpoint.schema import UnsupportedScheme, read_manifest, read_scheme
+from djl_neo.errors import InputError
+from djl_neo.model.architectures import layer_prefix
+from djl_neo.model.config import ModelConfig
+from djl_neo.quantize.recipe import Scheme
+from djl_neo.settings.decisions import Plan
+from djl_neo.settings.methods import METHODS, method_of, requested_method
+
+
+def plan_checkpoint(base: Plan) -> Plan:
+    settings, config = base.settings, base.config
+    try:
+        scheme = read_scheme(config)
+    except UnsupportedScheme:
+        scheme = None  # Each runtime's rules say whether it can do without one.
+    if base.runtime != "vllm":
+        _ = config.layout  # refuses an architecture whose tensors we could not lay out
+
+    manifest = (read_manifest(settings.source.local) if settings.source.local else None) or {}
+    recipe = manifest.get("recipe")
+    method = recipe.get("method") if isinstance(recipe, dict) else None
+    if method not in METHODS:
+        method = method_of(scheme) if scheme else "compressed-tensors"
+    plan = replace(
+        base,
+        method=method,
+        scheme=scheme,
+        prequantized=True,
+        smoothed=bool(manifest.get("smoothed")),
+        excluded=_ignored_linears(config),
+    )
+    _check_agreement(plan)
+    return plan
+
+
+def _check_agreement(plan: Plan) -> None:
+    """The options that made a checkpoint may stay in place. Options that ask for something else may not."""
+    settings, scheme = plan.settings, plan.scheme
+    remedy = "Nothing is quantized twice: remove that option, or set option.model_id to the original model."
+    asked = requested_method(settings)
+    if asked in METHODS and not (scheme and _has_formats_of(scheme, asked)):
+        given = settings.spell(next(name for name in ("quantize", "q_format", "dtype") if name in settings.written))
+        raise InputError(f"{given} asks for {asked}, but the model is already quantized as {plan.method}. {remedy}")
+    for field, stored in (("kv_cache_quant_algo", scheme and scheme.kv_cache), ("awq_block_size", plan.group_size)):
+        wanted = getattr(settings.options, field)
+        if wanted and wanted != stored and (field == "kv_cache_quant_algo" or stored):
+            raise InputError(
+                f"{settings.spell(field)} cannot be honoured: the model is already quantized, with "
+                f"{stored or 'none'}. {remedy}"
+            )
+
+
+def _has_formats_of(scheme: Scheme, method: str) -> bool:
+    """Smoothing and granularity leave no choice to make at serving time, so only the number formats are compared."""
+    formats = {"smoothquant_int8": ("int8", "int8"), "awq_w4a16": ("int4", None), "awq_w4a8": ("int4", "fp8")}
+    return (scheme.weights, scheme.activations) == formats.get(method, ("fp8", "fp8"))
+
+
+def _ignored_linears(config: ModelConfig) -> tuple[str, ...]:
+    """compressed-tensors lists them by full name, or by a pattern after `re:` that matches from the start."""
+    ignore = [str(entry) for entry in (config.quantization or {}).get("ignore") or []]
+    try:
+        patterns = [re.compile(entry.removeprefix("re:")) for entry in ignore if entry.startswith("re:")]
+    except re.error as error:
+        raise InputError(f"config.json ignores the malformed pattern {error.pattern!r}; export it again.") from None
+    exact = set(ignore)
+    names = (layer_prefix(layer) + name for layer in range(config.layers) for name in config.linears)
+    return tuple(name for name in names if name in exact or any(pattern.match(name) for pattern in patterns))

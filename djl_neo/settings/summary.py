@@ -1,0 +1,100 @@
+"""A plan as `djl-neo check` shows it, to programs and to people."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from djl_neo.quantize.recipe import Scheme
+from djl_neo.settings.estimates import estimate
+from djl_neo.settings.hardware import dotted, gigabytes
+
+if TYPE_CHECKING:
+    from djl_neo.settings.decisions import Plan
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    options, recipe, gpu = plan.settings.options, plan.recipe or plan.native_recipe, plan.gpu
+    calibration = gpu_facts = None
+    if plan.data:
+        calibration = {
+            "source": plan.data.label,
+            "windows": options.calib_size,
+            "window_length": plan.window_length,
+            "eval_source": (plan.eval_data or plan.data).label if plan.recipe and options.eval_size else None,
+            "eval_windows": options.eval_size if plan.recipe else 0,
+        }
+    if gpu:
+        gpu_facts = asdict(gpu) | {"compute_capability": gpu.compute_capability and dotted(gpu.compute_capability)}
+    return {
+        "method": plan.method,
+        "runtime": plan.runtime,
+        "architecture": plan.config.architecture_name,
+        "dtype": plan.dtype,
+        "scheme": asdict(plan.scheme) if plan.scheme else None,
+        "group_size": plan.group_size,
+        "smoothing": recipe.smoothing if recipe else None,
+        "rounding": plan.recipe.rounding if plan.recipe else None,
+        "quantizer": options.quantizer if recipe else None,
+        "already_quantized": plan.prequantized,
+        "excluded": list(plan.excluded),
+        "calibration": calibration,
+        "max_kl": plan.max_kl,
+        "max_perplexity_increase": plan.max_perplexity_increase,
+        "tensor_parallel_degree": plan.tensor_parallel,
+        "pipeline_parallel_degree": plan.pipeline_parallel,
+        "valid_tensor_parallel_degrees": list(plan.valid_tensor_parallel_degrees),
+        "limits": asdict(plan.limits),
+        "gpu": gpu_facts,
+        "estimates": asdict(estimate(plan)),
+        "reason": plan.reason,
+        "fallbacks": [fallback.method for fallback in plan.fallbacks],
+        "warnings": list(plan.warnings),
+    }
+
+
+def as_text(plan: Plan) -> str:
+    """The plan without its warnings, which belong in the log."""
+    options, limits, sizes = plan.settings.options, plan.limits, estimate(plan)
+    formats = _formats(plan.scheme) if plan.scheme else "as stored" if plan.prequantized else "not quantized"
+    degrees = ", ".join(map(str, plan.valid_tensor_parallel_degrees))
+    rows = {
+        "Model": f"{plan.config.architecture_name}, {sizes.parameters / 1e6:,.0f} million parameters, {plan.dtype}",
+        "Method": f"{plan.method}: {formats}" + ("; already quantized" if plan.prequantized else ""),
+        "Why": plan.reason,
+        "Excluded": plan.excluded and f"{len(plan.excluded)} linears, such as {plan.excluded[0]}",
+        "Calibration": plan.data
+        and f"{plan.data.label}, up to {options.calib_size} windows of {plan.window_length} tokens",
+        "Quality": plan.recipe and _quality_check(plan),
+        "Runtime": plan.runtime + (f", on {plan.gpu}" if plan.gpu else ", no GPU known"),
+        "Parallelism": f"TP {plan.tensor_parallel} (valid: {degrees}), PP {plan.pipeline_parallel}",
+        "Limits": f"{limits.max_batch_size} requests, {limits.max_input_len} tokens of prompt, "
+        f"{limits.max_seq_len} with the answer, {limits.max_num_tokens} in a step",
+        "Size": f"about {gigabytes(sizes.size_bytes)}",
+        "Memory": f"about {gigabytes(sizes.gpu_memory_bytes)} a device to serve one full sequence"
+        + (f", {gigabytes(sizes.build_memory_bytes)} to quantize" if plan.recipe else ""),
+        "Disk": sizes.disk_bytes and f"about {gigabytes(sizes.disk_bytes)} in the cache",
+    }
+    return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)
+
+
+def _formats(scheme: Scheme) -> str:
+    scales = f"in groups of {scheme.group_size}" if scheme.group_size else f"per {scheme.granularity}"
+    parts = [f"{scheme.weights.upper()} weights {scales}"]
+    if scheme.activations:
+        parts.append(
+            f"{scheme.activations.upper()} activations {'per token' if scheme.per_token else 'with static scales'}"
+        )
+    if scheme.kv_cache:
+        parts.append(f"{scheme.kv_cache.upper()} KV cache")
+    return ", ".join(parts)
+
+
+def _quality_check(plan: Plan) -> str:
+    windows = plan.settings.options.eval_size
+    if not windows:
+        return "not checked"
+    text = f"KL at most {plan.max_kl:g}"
+    if plan.max_perplexity_increase is not None:
+        text += f", perplexity up by at most {plan.max_perplexity_increase:g}%"
+    return f"{text}, on {windows} " + (f"windows of {plan.eval_data.label}" if plan.eval_data else "held-out windows")
