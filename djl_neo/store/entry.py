@@ -35,6 +35,19 @@ class Entry:
         return {name: file["sha256"] for name, file in self.files.items()}
 
     @property
+    def model_digests(self) -> dict[str, str]:
+        """Without the reports, whose timings differ between two builds of the same bytes."""
+        return {name: digest for name, digest in self.digests.items() if not name.startswith("report.")}
+
+    @property
+    def original_key(self) -> str:
+        """A variant of a deployment shares the original's engine, under other properties."""
+        match self.inputs:
+            case {"variant": {"of": str(key)}} if KEY_PATTERN.fullmatch(key):
+                return key
+        return self.key
+
+    @property
     def size_bytes(self) -> int:
         return sum(file["size"] for file in self.files.values())
 

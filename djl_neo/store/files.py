@@ -12,7 +12,9 @@ FICLONE = 0x40049409  # Linux: share the blocks until either file is written (XF
 
 
 def list_files(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    """Relative names of everything but real folders."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def place_files(source: Path, names: Iterable[str], target: Path, link: bool = False) -> None:

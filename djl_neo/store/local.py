@@ -108,10 +108,16 @@ class LocalCache:
         self.save_digests()
 
     def remove(self, kind: str, key: str) -> None:
-        with self.locked(f"{kind}-{key}"), self.staged(f"{kind}-{key}") as staging:
+        with self.locked(key), self.staged(key) as staging:
             self._retire(self.folder / kind / key, staging / "old")
+        self.forget_sharing(kind, key)
         if not (self.folder / "current").exists():
             delete(self.folder / "current")
+
+    def forget_sharing(self, kind: str, key: str) -> None:
+        """Drop the receipts which say that a bucket has this entry."""
+        for receipt in self.folder.glob(f"shared/{key}.{kind}.*"):
+            delete(receipt)
 
     def set_current(self, deployment: Path) -> None:
         link = self.folder / "current"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from djl_neo.errors import InputError, NeoError
+from djl_neo.store.entry import MANIFEST
 
 FOLDER_NAME = "djl_neo_cache"
 
@@ -38,6 +39,10 @@ def locate(build_cache_dir: str | Path | None, home: Path | None) -> Location:
     if is_writable(wanted):
         return Location(wanted, bucket=bucket)
     return Location(_scratch(), read_only=wanted, bucket=bucket)
+
+
+def is_cache(folder: Path) -> bool:
+    return any(folder.glob(f"*/*/{MANIFEST}")) or ((folder / "locks").is_dir() and (folder / "staging").is_dir())
 
 
 def is_writable(folder: Path) -> bool:

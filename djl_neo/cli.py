@@ -1,0 +1,178 @@
+"""The command line: what it accepts, where its output goes, and how it ends. `commands` does the work."""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from djl_neo import commands, logs
+from djl_neo.errors import InputError, NeoError
+
+logger = logging.getLogger(__name__)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see {self.prog} --help")
+
+
+def _override(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as quantize=fp8")
+    return key.strip(), value
+
+
+def _number(kind: type, least: int, most: int) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= (value := kind(text)) <= most:
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {least} to {most}")
+
+    return parse
+
+
+def _folder(text: str) -> Path:
+    if not text:  # an unset shell variable would otherwise mean the working directory
+        raise argparse.ArgumentTypeError("the name is empty")
+    return Path(text).expanduser()
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="djl-neo", description="Quantize a language model for DJL Serving.", allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    top = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(run: Callable, name: str, group: argparse._SubParsersAction = top, model: bool = True) -> _Parser:
+        command = group.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        command.set_defaults(run=run)
+        if model:
+            command.add_argument(
+                "model", metavar="MODEL", help="a folder (serving.properties, weights or both) or Hub id"
+            )
+        if run is not commands.neo:
+            command.add_argument(
+                "-o",
+                "--option",
+                dest="overrides",
+                metavar="KEY=VALUE",
+                type=_override,
+                action="append",
+                default=[],
+                help="an option, without its prefix; beats serving.properties; repeatable",
+            )
+        command.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object, and nothing else"
+        )
+        return command
+
+    add(commands.check, "check")
+
+    build = add(commands.build, "build")
+    build.add_argument("--output", metavar="DIR", type=_folder, help="also copy the deployment to this folder")
+    build.add_argument("--no-engine", action="store_true", help="stop at TensorRT-LLM's rank files; print the command")
+
+    generate = add(commands.generate, "generate")
+    generate.add_argument("--prompt", metavar="TEXT", required=True)
+    generate.add_argument(
+        "--max-new-tokens", metavar="N", type=_number(int, 1, 1_000_000), default=30, help="default 30"
+    )
+
+    serve = add(commands.serve, "serve")
+    serve.add_argument("--port", metavar="N", type=_number(int, 1, 65_535), default=8080, help="default 8080")
+    serve.add_argument("--djl-home", metavar="DIR", type=_folder, help="use this DJL Serving installation")
+
+    pack = add(commands.pack, "pack")
+    pack.add_argument("--output", metavar="DIR", type=_folder, required=True)
+    pack.add_argument("--built", action="store_true", help="pack the quantized checkpoint, not the weights and text")
+
+    add(commands.compare, "compare")
+    add(commands.neo, "neo", model=False)
+
+    prebuild = add(commands.prebuild, "prebuild", model=False)
+    prebuild.add_argument("matrix", metavar="MATRIX.json", type=Path, help="models, each with a list of configurations")
+    prebuild.add_argument("--dry-run", action="store_true", help="plan every entry and build none")
+
+    cache = top.add_parser("cache", help="List or prune the build cache.").add_subparsers(
+        required=True, metavar="ACTION"
+    )
+    listing = add(commands.cache_list, "list", cache, model=False)
+    prune = add(commands.cache_prune, "prune", cache, model=False)
+    for command in (listing, prune):
+        command.add_argument(
+            "model", metavar="MODEL", nargs="?", default=".", help="a model, a cache folder or s3://...; default ."
+        )
+    choice = prune.add_mutually_exclusive_group()
+    choice.add_argument("--all", action="store_true", help="every entry, the current one and the bucket's included")
+    choice.add_argument("--older-than", metavar="DAYS", type=_number(float, 0, 100_000), help="the bucket's included")
+    choice.add_argument("--key", action="append", default=[], help="this entry, by the start of its key; repeatable")
+    prune.add_argument("--dry-run", action="store_true", help="show what would go")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. 0: done; 2: the request or its input is wrong; 3: the quality limit was missed; 1: the rest."""
+    logs.configure()
+    argv = list(sys.argv[1:] if argv is None else argv)
+    as_json = "--json" in argv
+    try:
+        arguments = make_parser().parse_args(argv)
+        as_json = arguments.json
+        with _interrupted_by_sigterm(), _stdout_to_stderr() if as_json else contextlib.nullcontext():
+            result = commands.run(arguments)
+    except KeyboardInterrupt:
+        result = _failure("Interrupted; finished steps stay in the cache, and nothing partial does", 1)
+    except Exception as error:
+        if not logs.is_explained(error):
+            logger.exception("Unexpected failure")
+        result = _failure(logs.one_line(error), error.exit_status if isinstance(error, NeoError) else 1)
+    if result is None:
+        return 0
+    # A reader such as `head` may have left already.
+    with contextlib.suppress(BrokenPipeError):
+        if text := json.dumps(result.data, indent=2) if as_json else result.text:
+            encoding = sys.stdout.encoding or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    if result.error:
+        logger.error("%s", result.error)
+    return result.status
+
+
+def _failure(message: str, status: int) -> commands.Result:
+    return commands.Result({"error": message, "exit_status": status}, "", status, message)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep stdout for the JSON, whatever a library or a child process prints meanwhile."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextlib.contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """`docker stop` should clean up as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

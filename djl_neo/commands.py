@@ -1,0 +1,217 @@
+"""What each command does. A docstring here is the command's help.
+
+Each imports what it needs itself: `check` must stay quick, and `neo` must report even a failed import.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from djl_neo.errors import InputError
+from djl_neo.report import figures
+
+if TYPE_CHECKING:
+    from djl_neo.settings.sources import Settings
+    from djl_neo.store.cache import Cache
+    from djl_neo.store.upkeep import Stored
+
+
+@dataclass(frozen=True)
+class Result:
+    data: dict[str, Any]  # for --json
+    text: str
+    status: int = 0
+    error: str = ""  # the log's last line
+
+
+def run(arguments: Namespace) -> Result | None:
+    """Under torchrun, rank 0 runs the command. The others help it to calibrate and have no result."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return arguments.run(arguments)
+    from djl_neo.checkpoint import devices
+
+    if devices.is_assistant():
+        devices.assist()
+        return None
+    with devices.leading():
+        return arguments.run(arguments)
+
+
+def check(arguments: Namespace) -> Result:
+    """Show the plan, from config.json alone."""
+    from djl_neo.settings.plan import make_plan
+    from djl_neo.steps.marker import is_deployment
+
+    settings = _settings(arguments)
+    if (folder := settings.source.local) and is_deployment(folder):
+        return _check_deployment(folder, settings)
+    plan = make_plan(settings)
+    return Result(plan.describe(), plan.summary())
+
+
+def build(arguments: Namespace) -> Result:
+    """Do the startup build ahead of time."""
+    from djl_neo import pipeline
+    from djl_neo.report.files import REPORT_HTML
+
+    built = pipeline.build(_settings(arguments), arguments.output, engine=not arguments.no_engine)
+    report = built.report
+    rows = [
+        ["method", f"{report['method']}, {figures.size(report['size_bytes'])}"],
+        ["quality", figures.summary(report["quality"]) if report["quality"] else report["verdict"]],
+        ["checkpoint", f"{built.checkpoint}"],
+        ["deployment", f"{built.deployment}"],
+        ["report", f"{built.deployment / REPORT_HTML}"],
+    ]
+    if "build_command" in built.extras:
+        rows += [["rank files", built.extras["trtllm_checkpoint"]], ["next", shlex.join(built.extras["build_command"])]]
+    return Result(built.describe(), figures.table(rows))
+
+
+def generate(arguments: Namespace) -> Result:
+    """Build if needed, then continue a prompt greedily with the embedded runtime."""
+    from djl_neo import pipeline
+
+    if not arguments.prompt:
+        raise InputError("--prompt is empty; give the text to continue")
+    settings = _settings(arguments)
+    folder = pipeline.build_for_embedded(settings)
+
+    from djl_neo.runtimes.embedded.generate import generate_text
+
+    generated = generate_text(folder, arguments.prompt, arguments.max_new_tokens, settings.options)
+    return Result(generated, generated["generated_text"])
+
+
+def serve(arguments: Namespace) -> Result:
+    """Run DJL Serving on loopback, without Docker."""
+    from djl_neo.server import launch
+
+    status = launch.serve(arguments.model, dict(arguments.overrides), arguments.port, arguments.djl_home)
+    return Result({"exit_status": status}, "", status)
+
+
+def pack(arguments: Namespace) -> Result:
+    """Make a folder that an LMI container serves with no install and no network."""
+    from djl_neo.pack import pack
+
+    packed = pack(_settings(arguments), arguments.output, arguments.built)
+    return Result(packed, f"Packed {arguments.output}")
+
+
+def compare(arguments: Namespace) -> Result:
+    """Measure the quality, size and GPU support of every method on your text."""
+    from djl_neo.compare import compare, summary
+
+    comparison = compare(_settings(arguments))
+    return Result(comparison, summary(comparison))
+
+
+def neo(arguments: Namespace) -> Result:
+    """Run the SageMaker Neo job that the SM_NEO_* variables describe."""
+    from djl_neo.neo import run
+
+    status = run()
+    return Result({"exit_status": status}, "", status)
+
+
+def prebuild(arguments: Namespace) -> Result:
+    """Fill the cache from a list of configurations."""
+    from djl_neo.prebuild import prebuild
+
+    outcome = prebuild(arguments.matrix, dict(arguments.overrides), arguments.dry_run)
+    entries = outcome["entries"]
+    text = figures.table([[str(entry[name] or "") for name in ("model", "status", "reason")] for entry in entries])
+    unbuilt = [entry for entry in entries if entry["status"] in ("refused", "failed")]
+    if not unbuilt:
+        return Result(outcome, text)
+    status = 1 if any(entry["status"] == "failed" for entry in unbuilt) else InputError.exit_status
+    error = f"{len(unbuilt)} of {len(entries)} entries were refused or failed; the first: {unbuilt[0]['reason']}"
+    return Result(outcome, text, status, error)
+
+
+def cache_list(arguments: Namespace) -> Result:
+    """Show what is stored, on this host and in the bucket."""
+    from djl_neo.store.upkeep import stored
+
+    cache = _cache(arguments)
+    entries = stored(cache, on_disk=not _names_bucket(arguments))
+    url = cache.bucket.url if cache.bucket else None
+    folders = [] if _names_bucket(arguments) else cache.local.searched
+    places = " and ".join(str(place) for place in (*folders, url) if place)
+    data = {
+        "folders": [str(folder) for folder in folders],
+        "bucket": url,
+        "entries": [entry.describe() for entry in entries],
+    }
+    return Result(data, f"{_entry_table(entries)}{_count(entries)} in {places}")
+
+
+def cache_prune(arguments: Namespace) -> Result:
+    """Remove entries: by default, all on this host that the latest deployment does not use."""
+    from djl_neo.store.upkeep import choose, remove, stored
+
+    cache = _cache(arguments)
+    entries = stored(cache, on_disk=not _names_bucket(arguments))
+    removed = choose(entries, arguments.key, arguments.older_than, arguments.all)
+    if not arguments.dry_run:
+        remove(cache, removed)
+    data = {"removed": [entry.describe() for entry in removed], "dry_run": arguments.dry_run}
+    return Result(
+        data, f"{_entry_table(removed)}{'Would remove' if arguments.dry_run else 'Removed'} {_count(removed)}"
+    )
+
+
+def _settings(arguments: Namespace) -> Settings:
+    from djl_neo.settings.sources import load_settings
+
+    return load_settings(arguments.model, dict(arguments.overrides))
+
+
+def _check_deployment(folder: Path, settings: Settings) -> Result:
+    from djl_neo.steps.finished import take_up
+
+    report = take_up(folder, settings)
+    data = {name: report.get(name) for name in ("method", "runtime", "valid_tensor_parallel_degrees")}
+    data |= {"group_size": report["settings"].get("group_size"), "warnings": list(settings.warnings)}
+    return Result(data, f"A finished {data['method']} deployment for the {data['runtime']} runtime: nothing to build.")
+
+
+def _names_bucket(arguments: Namespace) -> bool:
+    return arguments.model.startswith("s3://")
+
+
+def _cache(arguments: Namespace) -> Cache:
+    from djl_neo.store.cache import Cache
+    from djl_neo.store.location import is_cache, locate
+
+    if _names_bucket(arguments):
+        return Cache(locate(arguments.model, None))
+    if is_cache(Path(arguments.model)):
+        return Cache(locate(os.path.abspath(arguments.model), None))
+    settings = _settings(arguments)
+    return Cache(locate(settings.options.build_cache_dir, settings.home))
+
+
+def _entry_table(entries: list[Stored]) -> str:
+    rows = [
+        [
+            entry.key[:12],
+            entry.kind.removesuffix("s"),
+            " ".join(filter(None, (entry.method, entry.runtime))),
+            figures.size(entry.size_bytes),
+            entry.describe()["modified"],
+            entry.where + ", current" * entry.current + ", incomplete" * (not entry.complete),
+        ]
+        for entry in entries
+    ]
+    return figures.table([["key", "kind", "for", "size", "made", "where"], *rows]) + "\n" if rows else ""
+
+
+def _count(entries: list[Stored]) -> str:
+    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}"

@@ -1,0 +1,87 @@
+"""The one way through, behind the handler, the Neo job and the commands: settings, plan, checkpoint, deployment.
+
+A warm start passes through here without importing torch or transformers.
+"""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from djl_neo.errors import InputError
+from djl_neo.report.files import Report
+from djl_neo.settings.plan import Plan, make_plan
+from djl_neo.settings.sources import Settings
+from djl_neo.steps.checkpoint import BuiltCheckpoint
+from djl_neo.steps.choice import first_that_passes
+from djl_neo.steps.deployment import deployed
+from djl_neo.steps.finished import export, take_up
+from djl_neo.steps.marker import HERE, is_deployment, reroot
+from djl_neo.store.cache import open_cache
+from djl_neo.store.output import check_output
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Build:
+    plan: Plan | None  # the one that was carried out; None for a folder that was a deployment already
+    checkpoint: Path
+    deployment: Path
+    cached: dict[str, bool]
+    report: Report
+    extras: dict[str, Any]
+
+    def describe(self) -> dict[str, Any]:
+        paths = {"deployment": str(self.deployment), "checkpoint": str(self.checkpoint)}
+        return {**paths, "cached": self.cached, "report": self.report, **self.extras}
+
+
+def build(settings: Settings, output: Path | None = None, engine: bool = True) -> Build:
+    """A folder that is ready to serve: in the cache, or copied to `output`."""
+    if output:
+        check_output(output)
+    if (folder := settings.source.local) and is_deployment(folder):
+        report = take_up(folder, settings)
+        cached = {"checkpoint": True, "deployment": True}
+        return Build(None, folder, export(folder, output) if output else folder, cached, report, {})
+
+    plan = make_plan(settings)
+    for warning in plan.warnings:
+        logger.warning("%s", warning)
+    if not engine and plan.runtime != "trtllm":
+        logger.warning("--no-engine has no effect on the %s runtime; did you mean -o runtime=trtllm?", plan.runtime)
+        engine = True
+
+    cache = open_cache(settings.options.build_cache_dir, settings.home)
+    checkpoint = first_that_passes(plan, cache)
+    deployment = deployed(checkpoint, cache, engine)
+
+    folder = export(deployment.folder, output) if output else deployment.folder
+    logger.info("The deployment%s is %s", ", which was cached," if deployment.cached else "", folder)
+    cached = {"checkpoint": checkpoint.cached, "deployment": deployment.cached}
+    extras = reroot(deployment.marker.extras, HERE, str(folder))
+    return Build(checkpoint.plan, checkpoint.folder, folder, cached, deployment.report, extras)
+
+
+def build_checkpoint(plan: Plan) -> BuiltCheckpoint:
+    """The checkpoint step alone. Under `option.quantize=auto`, the result's plan may be one of the fallbacks."""
+    return first_that_passes(plan, open_cache(plan.settings.options.build_cache_dir, plan.settings.home))
+
+
+def build_for_embedded(settings: Settings) -> Path:
+    """A folder that the embedded runtime loads. Settings for a GPU runtime give their checkpoint, and no engine."""
+    folder = settings.source.local
+    if folder and is_deployment(folder):
+        if take_up(folder, settings)["runtime"] == "trtllm":
+            raise InputError(f"{folder} holds a TensorRT engine, which only a GPU runs; name the original model")
+        return folder
+    plan = make_plan(settings)
+    if plan.native_recipe:
+        raise InputError(f"{settings.spell('quantizer')} makes no checkpoint to generate from; serve it on a GPU")
+    return build(settings).deployment if plan.runtime == "embedded" else build_checkpoint(plan).folder
+
+
+def discard(deployment: Path, settings: Settings) -> None:
+    """Drop a deployment that failed its self-test, here and in the bucket. A folder of the user's is left alone."""
+    open_cache(settings.options.build_cache_dir, settings.home).discard(deployment)

@@ -1,0 +1,1 @@
+"""What a build measured: the quality gate, report.json and report.html."""

@@ -1,0 +1,79 @@
+"""What a report says. It names the calibration text by its digest and never quotes it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from djl_neo.checkpoint.schema import read_manifest
+from djl_neo.report.files import FORMAT_VERSION, REPORT_JSON, Report, plain, read_report
+
+if TYPE_CHECKING:
+    from djl_neo.settings.plan import Plan
+    from djl_neo.steps.marker import Marker
+
+
+def measured_report(plan: Plan, calibration: dict[str, Any] | None, result: dict[str, Any]) -> Report:
+    """For a checkpoint that we have just made. `result` is the quantizer's."""
+    report = _outline(plan) | {"calibration": calibration} | result
+    if result["quality"] is None:
+        turned_off = plan.settings.options.eval_size == 0
+        report["note"] = f"Quality went unmeasured: {'option.eval_size is 0' if turned_off else 'too little text'}."
+    else:
+        report["evaluation"] = plan.eval_data.label if plan.eval_data else "held out from the calibration data"
+    return plain(report)
+
+
+def source_report(plan: Plan, folder: Path, size_bytes: int) -> Report:
+    """For weights that we take as they are. A checkpoint of ours brings its own measurements along."""
+    report = _outline(plan) | {"size_bytes": size_bytes}
+    if plan.prequantized:
+        report["prequantized"] = True
+    if plan.native_recipe:
+        report["note"] = "Quality went unmeasured: TensorRT-LLM's own quantizer (option.quantizer) made this model."
+    elif plan.prequantized and read_manifest(folder) and (folder / REPORT_JSON).exists():
+        carried = read_report(folder)
+        report |= {name: carried[name] for name in carried.keys() & {*report, "evaluation", "device", "note"}}
+    elif plan.prequantized:
+        report["note"] = "Quality went unmeasured: the model came already quantized, without its original."
+    return plain(report)
+
+
+def deployment_report(checkpoint_report: Report, plan: Plan, marker: Marker) -> Report:
+    report = checkpoint_report | {
+        "runtime": plan.runtime,
+        "valid_tensor_parallel_degrees": plan.valid_tensor_parallel_degrees,
+        "deployment_seconds": marker.seconds,
+    }
+    if report["seconds"] is None:  # laying it out was the whole build
+        report |= {"seconds": marker.seconds, "peak_memory_bytes": marker.peak_memory_bytes}
+    if plan.native_recipe and plan.data:
+        # TensorRT-LLM does not say how much of the text it used.
+        report["calibration"] = {"source": plan.data.label, "sha256": plan.data.digest(), "rows": None, "tokens": None}
+    return plain(report)
+
+
+def _outline(plan: Plan) -> Report:
+    return {
+        "format_version": FORMAT_VERSION,
+        "method": plan.method,
+        "model": {"architecture": plan.config.architecture_name, "layers": plan.config.layers},
+        "settings": _settings(plan),
+        "calibration": None,
+        "quality": None,
+        "size_bytes": None,
+        "seconds": None,
+        "peak_memory_bytes": None,
+    }
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    recipe = plan.recipe or plan.native_recipe
+    scheme = recipe.scheme if recipe else plan.scheme
+    settings = {"dtype": plan.dtype, **(asdict(scheme) if scheme else {})}
+    if recipe:
+        settings |= {"smoothing": recipe.smoothing, "exclude_modules": recipe.exclude}
+    if plan.recipe:
+        settings["rounding"] = plan.recipe.rounding
+    return settings

@@ -1,0 +1,102 @@
+"""The quality gate. Limits are no part of a cache key, so every start judges the stored figures by its own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from djl_neo.report import figures
+
+if TYPE_CHECKING:
+    from djl_neo.report.files import Report
+    from djl_neo.settings.plan import Plan
+
+PASSED, FAILED, UNMEASURED, UNQUANTIZED = "passed", "failed", "unmeasured", "unquantized"
+
+# Each limit's figure in the report.
+LIMITS = {"max_kl": "kl", "max_perplexity_increase": "perplexity_increase"}
+# A layer stands out when it loses this many times what the median layer does.
+OUTSTANDING = 4
+# With fewer calibration tokens than this, more text is worth suggesting.
+AMPLE_TOKENS = 16_384
+
+
+def judge(report: Report, plan: Plan) -> Report:
+    """The report with this plan's limits, and the verdict under them."""
+    limits = {"max_kl": plan.max_kl, "max_perplexity_increase": plan.max_perplexity_increase}
+    return judge_by(report, limits, demanded=any(name in plan.settings.written for name in LIMITS))
+
+
+def judge_by(report: Report, limits: dict[str, float | None], demanded: bool) -> Report:
+    """`demanded` says that the user set a limit. A default one yields where nothing was measured; theirs does not."""
+    report = report | {"quality_limits": limits}
+    if report["method"] == "none":
+        verdict = UNQUANTIZED
+    elif report["quality"] is None:
+        verdict = FAILED if demanded else UNMEASURED
+    else:
+        verdict = FAILED if exceeded(report) else PASSED
+    return report | {"verdict": verdict}
+
+
+def exceeded(report: Report) -> list[str]:
+    """The limits that the figures pass. A figure that was not finite passes every limit."""
+    return [
+        f"option.{name}={limit:g}"
+        for name, limit in report["quality_limits"].items()
+        if limit is not None and ((figure := report["quality"].get(LIMITS[name])) is None or figure > limit)
+    ]
+
+
+def explain_failure(report: Report) -> str:
+    """The figures, where the loss arises, and the next thing to try."""
+    method, quality = report["method"], report["quality"]
+    rebuildable = not report.get("prequantized")
+    if quality is None:
+        limits = " and ".join(f"option.{name}" for name, limit in report["quality_limits"].items() if limit is not None)
+        remedy = "give it held-out text (option.eval_dataset, and option.eval_size above 0)"
+        return (
+            f"The quality of this {method} model was never measured, so it cannot be shown to meet {limits}; "
+            f"{remedy if rebuildable else 'build it from the original weights'}, or remove the limit"
+        )
+    layers = ", ".join(map(str, quality["worst_layers"]))
+    remedies = _remedies(report) if rebuildable else ["another build from the original weights"]
+    return (
+        f"{method} misses the quality limit {' and '.join(exceeded(report))}: {figures.summary(quality)}. "
+        f"The layers that lose most: {layers}. Try {', or '.join(remedies)}; if this loss is acceptable, raise the limit"
+    )
+
+
+def _remedies(report: Report) -> list[str]:
+    """At most two changes, the likeliest to help first."""
+    recipe, calibration = report["settings"], report["calibration"]
+    activations = recipe.get("activations")
+    candidates = [
+        (_outstanding_layer(report) is not None, f"option.exclude_modules=*.layers.{_outstanding_layer(report)}.*"),
+        (recipe.get("rounding") == "nearest", "option.rounding=compensated"),
+        (recipe.get("kv_cache"), "option.kv_cache_quant_algo=none"),
+        (isinstance(recipe.get("smoothing"), int | float), "option.smoothquant_alpha=auto"),
+        (
+            report["method"].startswith("smoothquant") and not recipe.get("per_token"),
+            "option.smoothquant_per_token=true",
+        ),
+        (
+            report["method"].startswith("smoothquant") and recipe.get("granularity") == "tensor",
+            "option.smoothquant_per_channel=true",
+        ),
+        (report["method"] == "fp8", "option.fp8_scheme=FP8_DYNAMIC"),
+        (recipe.get("weights") == "int4" and activations, "awq without FP8 activations"),
+        (calibration and calibration["tokens"] < AMPLE_TOKENS, "more calibration text"),
+        (recipe.get("weights") == "int4", "8-bit weights (option.quantize=fp8 or smoothquant)"),
+        (True, "djl-neo compare, which measures every method"),
+    ]
+    return [remedy for applies, remedy in candidates if applies][:2]
+
+
+def _outstanding_layer(report: Report) -> int | None:
+    quality = report["quality"]
+    if not quality["worst_layers"] or len(quality["layers"]) < 2:
+        return None
+    losses = {row["layer"]: float("inf") if row["loss"] is None else row["loss"] for row in quality["layers"]}
+    worst = quality["worst_layers"][0]
+    median = sorted(losses.values())[(len(losses) - 1) // 2]
+    return worst if losses.get(worst, 0) > OUTSTANDING * median else None

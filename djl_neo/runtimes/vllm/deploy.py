@@ -1,0 +1,51 @@
+"""A deployment for vLLM: the checkpoint itself, and the properties with which LMI's stock handler serves it."""
+
+from pathlib import Path
+from typing import Any
+
+from djl_neo.runtimes import LMI_DTYPES, Layout
+from djl_neo.settings.plan import Plan
+
+HANDLER = "djl_python.lmi_vllm.vllm_async_service"
+
+
+def key_inputs(plan: Plan) -> dict[str, Any]:
+    return {"properties": _properties(plan)}
+
+
+def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:
+    return Layout(_properties(plan), loads_checkpoint=True)
+
+
+def _properties(plan: Plan) -> dict[str, str | None]:
+    properties: dict[str, str | None] = {
+        "engine": "Python",
+        "option.entryPoint": HANDLER,
+        "option.rolling_batch": "disable",
+        "option.async_mode": "true",
+        "option.backend": None,
+        "option.mpi_mode": None,
+        # Stated, not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE.
+        "option.quantize": None if plan.method == "none" else "compressed-tensors",
+        "option.dtype": LMI_DTYPES[plan.dtype],
+    }
+    if plan.scheme and plan.scheme.kv_cache:
+        properties["option.kv_cache_dtype"] = "fp8"
+
+    # The handler ignores names that it does not know, so what the user gave is restated in its own.
+    # What they did not give stays out, for the server and vLLM to choose.
+    options, limits = plan.settings.options, plan.limits
+    restated = {
+        "tensor_parallel_degree": ("tensor_parallel_degree", options.tensor_parallel_degree or "max"),
+        "pipeline_parallel_degree": ("pipeline_parallel_degree", plan.pipeline_parallel),
+        "max_rolling_batch_size": ("max_rolling_batch_size", limits.max_batch_size),
+        "max_num_tokens": ("max_num_batched_tokens", limits.max_num_tokens),
+        "max_seq_len": ("max_model_len", limits.max_seq_len),
+        "max_input_len": ("max_model_len", limits.max_seq_len),
+        "max_output_len": ("max_model_len", limits.max_seq_len),
+    }
+    for field, (name, value) in restated.items():
+        if written := plan.settings.written.get(field):
+            properties[f"option.{written.name}"] = None
+            properties[f"option.{name}"] = str(value)
+    return properties

@@ -1,0 +1,1 @@
+"""The details of the pipeline's two cached steps, the checkpoint and the deployment."""

@@ -1,0 +1,174 @@
+"""The checkpoint step: find the quantized weights in the cache, or calibrate, and judge them either way."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from djl_neo.errors import InputError, NeoError
+from djl_neo.report import gate
+from djl_neo.report.contents import measured_report, source_report
+from djl_neo.report.files import REPORT_HTML, Report, read_report, write_report
+from djl_neo.settings.plan import Plan
+from djl_neo.steps.forecast import forecaster, loading_timeout
+from djl_neo.steps.inputs import checkpoint_inputs, model_digests, require_unchanged
+from djl_neo.store.cache import Cache
+from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, Entry, make_key
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BuiltCheckpoint:
+    plan: Plan
+    folder: Path  # the user's own where there was nothing to quantize; after a failed gate, the report's alone
+    files: dict[str, str]  # the digests of the model's files in it, which leaves out the reports
+    report: Report
+    cached: bool  # nothing was calibrated
+    entry: Entry | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.report["verdict"] != gate.FAILED
+
+
+def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
+    """The weights as they came: unquantized by request, already quantized, or left to TensorRT-LLM's quantizer."""
+    folder = plan.settings.source.folder()
+    files = model_digests(folder, cache.local)
+    report = source_report(plan, folder, sum((folder / name).stat().st_size for name in files))
+    return BuiltCheckpoint(plan, folder, files, gate.judge(report, plan), cached=True)
+
+
+def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
+    """A checkpoint for each plan of one model. Those that the cache lacks share one calibration pass."""
+    started = time.monotonic()
+    source = plans[0].settings.source.folder()
+    model = model_digests(source, cache.local)
+    requests = [_Request(plan, checkpoint_inputs(plan, model)) for plan in plans]
+    for request in requests:
+        request.look_up(cache, locked=False)
+    with ExitStack() as locks:
+        waiting = [request for request in requests if not request.result]
+        for request in sorted(waiting, key=lambda request: request.key):  # one order, so that no two starts deadlock
+            locks.enter_context(cache.building(request.key))
+            request.look_up(cache, locked=True)
+        if missing := [request for request in waiting if not request.result]:
+            _calibrate(missing, source, cache, started)
+    results = [request.result for request in requests if request.result]
+    for result in results:
+        if result.entry:
+            cache.share(result.entry, fresh=not result.cached)
+    return results
+
+
+def keep_report(checkpoint: BuiltCheckpoint, cache: Cache) -> Path:
+    """The page of a checkpoint that failed the gate. One that came from the cache has been judged anew."""
+    inputs = checkpoint.entry.inputs if checkpoint.entry else {"model": checkpoint.files}
+    key = make_key(inputs)
+    with cache.building(key):
+        entry = cache.local.find(REJECTIONS, key, warn=False)
+        if not entry or read_report(entry.folder) != checkpoint.report:
+            entry = _reject(checkpoint.report, inputs, cache)
+    return entry.folder / REPORT_HTML
+
+
+class _Request:
+    def __init__(self, plan: Plan, inputs: dict[str, Any]) -> None:
+        self.plan = plan
+        self.inputs = inputs
+        self.key = make_key(inputs)
+        self.result: BuiltCheckpoint | None = None
+
+    def look_up(self, cache: Cache, locked: bool) -> None:
+        """A rejection answers too, for as long as its figures miss the limits: measuring again would not change them."""
+        for kind in (CHECKPOINTS, REJECTIONS):
+            entry = cache.fetch(kind, self.key) if locked else cache.local.find(kind, self.key)
+            if entry:
+                found = self.settle(entry, cached=True)
+                if kind == CHECKPOINTS or not found.passed:
+                    logger.info("Found the %s checkpoint's %s", self.plan.method, _whereabouts(entry))
+                    self.result = found
+                    return
+
+    def settle(self, entry: Entry, cached: bool) -> BuiltCheckpoint:
+        report = gate.judge(read_report(entry.folder), self.plan)
+        return BuiltCheckpoint(self.plan, entry.folder, entry.model_digests, report, cached, entry)
+
+
+def _whereabouts(entry: Entry) -> str:
+    return f"{'files' if entry.kind == CHECKPOINTS else 'earlier rejection'} in the cache: {entry.folder}"
+
+
+def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None:
+    """Called before any calibration, which `option.require_cached` forbids."""
+    if not plan.settings.options.require_cached:
+        return
+    start = f"{plan.settings.spell('require_cached')} forbids calibrating, and"
+    if cache.bucket_failure:
+        raise NeoError(f"{start} the bucket failed: {cache.bucket_failure}; repair that, or remove the option")
+    raise InputError(
+        f"{start} the cache has no {plan.method} {kind} for these inputs ({reason}); "
+        "fill it with djl-neo build or prebuild, or remove the option"
+    )
+
+
+def _calibrate(requests: list[_Request], source: Path, cache: Cache, started: float) -> None:
+    for request in requests:
+        reason = cache.explain_miss(CHECKPOINTS, request.inputs)
+        refuse_calibration(request.plan, "checkpoint", reason, cache)
+        logger.info("No cached %s checkpoint: %s", request.plan.method, reason)
+
+    with ExitStack() as stack:
+        folders = [stack.enter_context(cache.local.staged(request.key)) for request in requests]
+        reports = _quantize([request.plan for request in requests], source, folders, started)
+        require_unchanged(source, requests[0].inputs["model"], cache.local)
+        for request, folder, report in zip(requests, folders, reports, strict=True):
+            report = gate.judge(report, request.plan)
+            if report["verdict"] == gate.FAILED:
+                entry = _reject(report, request.inputs, cache)
+            else:
+                write_report(folder, report)
+                entry = cache.commit(folder, CHECKPOINTS, request.inputs)
+                logger.info("Stored the %s checkpoint in %s", request.plan.method, entry.folder)
+            request.result = request.settle(entry, cached=False)
+
+
+def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: float) -> list[Report]:
+    from djl_neo.calibration.windows import make_windows, probe_prompts
+    from djl_neo.checkpoint.build import build_checkpoints
+
+    plan = plans[0]
+    settings, options = plan.settings, plan.settings.options
+    tokenizer = settings.source.tokenizer()
+    assert plan.data
+    windows = make_windows(
+        plan.data,
+        tokenizer,
+        options.calib_size,
+        options.calib_max_seq_length,
+        options.random_seed,
+        options.eval_size,
+        plan.eval_data,
+    )
+    results = build_checkpoints(
+        source,
+        [(plan.recipe, folder) for plan, folder in zip(plans, folders, strict=True) if plan.recipe],
+        windows.calibration,
+        windows.held_out,
+        probe_prompts(tokenizer),
+        options.calib_batch_size,
+        forecaster(loading_timeout(settings.properties), started, builds_engine=plan.runtime == "trtllm"),
+    )
+    return [measured_report(plan, windows.report, result) for plan, result in zip(plans, results, strict=True)]
+
+
+def _reject(report: Report, inputs: dict[str, Any], cache: Cache) -> Entry:
+    """Keep the report and none of the weights. The caller holds the key's lock."""
+    name = f"rejection-{make_key(inputs)}"
+    with cache.local.locked(name), cache.local.staged(name) as staging:
+        write_report(staging, report)
+        return cache.commit(staging, REJECTIONS, inputs)

@@ -1,0 +1,152 @@
+"""The deployment step: the checkpoint laid out for one runtime, with its properties and its report."""
+
+import logging
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from djl_neo.checkpoint.schema import read_manifest
+from djl_neo.report.contents import deployment_report
+from djl_neo.report.files import REPORT_HTML, REPORT_JSON, Report, read_report, write_report
+from djl_neo.runtimes import deployer
+from djl_neo.settings.plan import Plan
+from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
+from djl_neo.steps import marker as marker_format
+from djl_neo.steps.checkpoint import BuiltCheckpoint, refuse_calibration
+from djl_neo.steps.inputs import require_unchanged, text_inputs
+from djl_neo.steps.marker import HERE, MARKER, Marker, read_marker, reroot
+from djl_neo.store.cache import Cache
+from djl_neo.store.entry import DEPLOYMENTS, Entry, digest_of, make_key
+from djl_neo.store.files import delete, place_files
+
+logger = logging.getLogger(__name__)
+
+# What differs between two deployments of one engine.
+PAPERS = (PROPERTIES_FILE, REPORT_JSON, REPORT_HTML)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    folder: Path
+    marker: Marker
+    report: Report
+    cached: bool
+
+
+def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deployment:
+    plan = checkpoint.plan
+    inputs = _inputs(checkpoint, engine)
+    key = make_key(inputs)
+    # Only an engine is worth a transfer. Any other deployment is the checkpoint's files under a second name.
+    shared = plan.runtime == "trtllm" and engine
+    entry, cached = cache.local.find(DEPLOYMENTS, key), True
+    if not entry:
+        with cache.building(key):
+            entry = cache.fetch(DEPLOYMENTS, key) if shared else cache.local.find(DEPLOYMENTS, key, warn=False)
+            if not entry:
+                reason = cache.explain_miss(DEPLOYMENTS, inputs)
+                if plan.native_recipe:
+                    refuse_calibration(plan, "engine", reason, cache)
+                logger.info("No cached %s deployment: %s", plan.runtime, reason)
+                entry, cached = _lay_out(checkpoint, inputs, cache, engine), False
+    if shared:
+        cache.share(entry, fresh=not cached)
+
+    marker = read_marker(entry.folder)
+    properties, report = _papers(checkpoint, marker)
+    if (read_properties(entry.folder / PROPERTIES_FILE), read_report(entry.folder)) != (properties, report):
+        entry = _variant(entry, properties, report, cache)
+    if engine:
+        cache.local.set_current(entry.folder)
+    return Deployment(entry.folder, marker, report, cached)
+
+
+def _inputs(checkpoint: BuiltCheckpoint, engine: bool) -> dict[str, Any]:
+    plan = checkpoint.plan
+    inputs = {
+        "runtime": plan.runtime,
+        "method": plan.method,
+        "checkpoint": digest_of(checkpoint.files),
+        "layout": deployer(plan.runtime).key_inputs(plan),
+        "servable": engine,
+        "marker_format": marker_format.FORMAT_VERSION,
+    }
+    if plan.native_recipe:
+        inputs |= {"recipe": plan.native_recipe.key(), **text_inputs(plan)}
+    return inputs
+
+
+def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, engine: bool) -> Entry:
+    plan, started = checkpoint.plan, time.monotonic()
+    with cache.local.staged(make_key(inputs)) as staging:
+        layout = deployer(plan.runtime).deploy(plan, checkpoint.folder, staging, engine)
+        known = checkpoint.files if layout.loads_checkpoint else {}
+        place_files(checkpoint.folder, known, staging, link=checkpoint.entry is not None)
+        if checkpoint.entry:
+            cache.local.remember(checkpoint.entry)
+        manifest = read_manifest(checkpoint.folder) or {}
+        marker = Marker(
+            runtime=plan.runtime,
+            method=plan.method,
+            smoothed=bool(manifest.get("smoothed")),
+            probes=manifest.get("probes") or _probes(plan, checkpoint.folder),
+            servable=engine,
+            properties=layout.properties,
+            extras=reroot(layout.extras, str(staging), HERE),
+            seconds=round(time.monotonic() - started, 2),
+            peak_memory_bytes=_peak_memory(),
+        )
+        if not checkpoint.entry:
+            require_unchanged(checkpoint.folder, checkpoint.files, cache.local)
+        for name in (MARKER, *PAPERS):
+            delete(staging / name)  # if a runtime linked one in, writing to it would change the checkpoint's
+        marker.write(staging)
+        _write_papers(staging, *_papers(checkpoint, marker))
+        return cache.commit(staging, DEPLOYMENTS, inputs, known)
+
+
+def _variant(base: Entry, properties: dict[str, str], report: Report, cache: Cache) -> Entry:
+    """The same files under other properties or limits, so that a new timeout never costs a new engine."""
+    known = {name: digest for name, digest in base.digests.items() if name not in PAPERS}
+    inputs = base.inputs | {"variant": {"of": base.key, "content": digest_of([known, properties, report])}}
+    key = make_key(inputs)
+    if entry := cache.local.find(DEPLOYMENTS, key):
+        return entry
+    with cache.building(key), cache.local.staged(key) as staging:
+        if entry := cache.local.find(DEPLOYMENTS, key, warn=False):
+            return entry
+        place_files(base.folder, known, staging, link=base.folder.is_relative_to(cache.local.folder))
+        cache.local.remember(base)
+        _write_papers(staging, properties, report)
+        return cache.commit(staging, DEPLOYMENTS, inputs, known)
+
+
+def _papers(checkpoint: BuiltCheckpoint, marker: Marker) -> tuple[dict[str, str], Report]:
+    plan = checkpoint.plan
+    properties = {**plan.settings.passthrough, **marker.properties}
+    kept = {name: value for name, value in properties.items() if value is not None}
+    return kept, deployment_report(checkpoint.report, plan, marker)
+
+
+def _write_papers(folder: Path, properties: dict[str, str], report: Report) -> None:
+    write_properties(folder / PROPERTIES_FILE, properties)
+    write_report(folder, report)
+
+
+def _probes(plan: Plan, folder: Path) -> list[dict[str, Any]]:
+    """For weights that we did not quantize. The embedded runtime would only be compared with itself."""
+    readable = plan.config.architecture is not None and (plan.scheme is not None or not plan.prequantized)
+    if plan.runtime == "embedded" or not readable:
+        return []
+    from djl_neo.calibration.windows import probe_prompts
+    from djl_neo.checkpoint.probes import compute_probes
+
+    return compute_probes(folder, probe_prompts(plan.settings.source.tokenizer()))
+
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))

@@ -1,0 +1,44 @@
+"""A finished deployment outside the cache: writing one to `--output`, and taking one up again."""
+
+import logging
+from pathlib import Path
+
+from djl_neo.errors import InputError, QualityError
+from djl_neo.report import gate
+from djl_neo.report.files import Report, read_report
+from djl_neo.settings.sources import Settings
+from djl_neo.steps.marker import read_marker
+from djl_neo.store.entry import MANIFEST
+from djl_neo.store.files import list_files, place_files
+from djl_neo.store.output import INVENTORY, filled
+
+logger = logging.getLogger(__name__)
+
+
+def export(deployment: Path, output: Path) -> Path:
+    """Copies, not links: the folder is the user's to edit."""
+    if output.resolve() != deployment.resolve():
+        names = [name for name in list_files(deployment) if name not in (MANIFEST, INVENTORY)]
+        with filled(output) as staging:
+            place_files(deployment, names, staging)
+    return output.absolute()
+
+
+def take_up(folder: Path, settings: Settings) -> Report:
+    """Check that a deployment is what the settings ask for. Nothing is built: its weights are past changing."""
+    marker, report = read_marker(folder), read_report(folder)
+    options = settings.options
+    again = "run the command on the original model instead"
+    if not marker.servable:
+        raise InputError(f"{folder} was made with --no-engine and cannot be served; {again}")
+    if options.runtime not in ("auto", marker.runtime):
+        raise InputError(f"{settings.spell('runtime')} cannot serve {folder}, a {marker.runtime} deployment; {again}")
+    if options.quantize not in (None, "auto", "compressed-tensors") and not marker.method.startswith(options.quantize):
+        raise InputError(f"{settings.spell('quantize')} cannot change {folder}, a {marker.method} deployment; {again}")
+    limits = {name: getattr(options, name) for name in gate.LIMITS}
+    if any(limit is not None for limit in limits.values()):
+        report = gate.judge_by(report, limits, demanded=True)
+        if report["verdict"] == gate.FAILED:
+            raise QualityError(gate.explain_failure(report | {"prequantized": True}))
+    logger.info("%s is a finished %s deployment for the %s runtime", folder, marker.method, marker.runtime)
+    return report

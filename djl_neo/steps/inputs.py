@@ -1,0 +1,63 @@
+"""What a cache key is made from: content and settings, and never a path, a host's name or a file's time."""
+
+from pathlib import Path
+from typing import Any
+
+from djl_neo.calibration.source import WINDOWS_VERSION, DataSource
+from djl_neo.checkpoint.schema import MANIFEST
+from djl_neo.errors import InputError
+from djl_neo.model.source import companion_files, weight_files
+from djl_neo.settings.plan import Plan
+from djl_neo.store.local import LocalCache
+
+INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
+
+
+def model_files(folder: Path) -> list[str]:
+    """Everything in a folder that belongs to the model, and so not its old weights, its data or its reports."""
+    weights = weight_files(folder)
+    paths = [folder / "config.json", *weights, *companion_files(folder)]
+    optional = [MANIFEST]
+    if [path.name for path in weights] not in (["model.safetensors"], ["pytorch_model.bin"]):
+        optional.append(INDEXES.get(weights[0].suffix, INDEXES[".safetensors"]))
+    paths += [folder / name for name in optional if (folder / name).is_file()]
+    return sorted({path.relative_to(folder).as_posix() for path in paths})
+
+
+def model_digests(folder: Path, cache: LocalCache) -> dict[str, str]:
+    names = model_files(folder)
+    digests = cache.digests.of(folder / name for name in names)
+    cache.save_digests()
+    return {name: digests[folder / name] for name in names}
+
+
+def require_unchanged(folder: Path, digests: dict[str, str], cache: LocalCache) -> None:
+    """A result made from other bytes than its key names would be a wrong hit for ever after."""
+    now = model_digests(folder, cache)
+    if changed := sorted(name for name in now.keys() | digests.keys() if now.get(name) != digests.get(name)):
+        raise InputError(f"{folder / changed[0]} changed during the build; start again once it is complete")
+
+
+def checkpoint_inputs(plan: Plan, model: dict[str, str]) -> dict[str, Any]:
+    """Not the runtime, the GPU, the degrees or the limits: one checkpoint serves them all."""
+    assert plan.recipe
+    return {"model": model, "recipe": plan.recipe.key(), **text_inputs(plan)}
+
+
+def text_inputs(plan: Plan) -> dict[str, Any]:
+    options = plan.settings.options
+    return {
+        "calibration": _data_inputs(plan.data),
+        "evaluation": _data_inputs(plan.eval_data),
+        "windows": {
+            "version": WINDOWS_VERSION,
+            "calib_size": options.calib_size,
+            "calib_max_seq_length": options.calib_max_seq_length,
+            "random_seed": options.random_seed,
+            "eval_size": options.eval_size,
+        },
+    }
+
+
+def _data_inputs(data: DataSource | None) -> str | None:
+    return data.digest() if data else None

@@ -1,0 +1,156 @@
+"""The whole cache: this host's disk first, then the fleet's bucket. Trouble with the bucket costs a warning."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from djl_neo.store.bucket import Bucket, BucketError
+from djl_neo.store.entry import (
+    DEPLOYMENTS,
+    MANIFEST,
+    DamagedEntry,
+    Entry,
+    changed_inputs,
+    digest_of,
+    make_key,
+    read_entry,
+)
+from djl_neo.store.files import delete, place_files
+from djl_neo.store.local import LocalCache
+from djl_neo.store.location import Location, locate
+
+logger = logging.getLogger(__name__)
+
+CHANGES_SHOWN = 6
+
+
+class Cache:
+    def __init__(self, location: Location) -> None:
+        self.local = LocalCache(location)
+        self.bucket = Bucket(location.bucket) if location.bucket else None
+        self.bucket_failure: BucketError | None = None
+        self._reachable = True
+
+    def building(self, key: str) -> contextlib.AbstractContextManager[bool]:
+        """The lock under which an entry is fetched or built, so that of several starts only one does it."""
+        return self.local.locked(key, announce=f"Waiting for another process, which is building {key}")
+
+    def fetch(self, kind: str, key: str) -> Entry | None:
+        """Under the key's lock: the entry that the lock's last holder made, else the bucket's."""
+        if entry := self.local.find(kind, key, warn=False):
+            return entry
+        if self.bucket and self._reachable:
+            with self._tolerating_bucket(), self.local.staged(key) as staging:
+                if self.bucket.download(kind, key, staging):
+                    entry = self.local.publish(self._downloaded(staging, key))
+                    self._note_shared(entry)
+        return entry
+
+    def commit(self, staging: Path, kind: str, inputs: dict[str, Any], known: Mapping[str, str] | None = None) -> Entry:
+        """Under the key's lock: make a filled staging folder the entry for those inputs."""
+        return self.local.publish(self.local.seal(staging, kind, inputs, known or {}))
+
+    def share(self, entry: Entry, fresh: bool) -> None:
+        """Upload an entry. One that was not built just now goes up only if the bucket lacks it."""
+        if not self.bucket or not self._reachable or (not fresh and self._receipt(entry).exists()):
+            return
+        with self.local.locked(f"upload-{entry.key}", wait=False) as alone, self._tolerating_bucket():
+            if alone:
+                if fresh or entry.key not in {listed["key"] for listed in self._in_bucket(entry.kind)}:
+                    self.bucket.upload(entry.kind, entry.key, entry.folder)
+                self._note_shared(entry)
+
+    def discard(self, deployment: Path) -> None:
+        """Remove a deployment with every other that shares its engine, so that no start finds it again."""
+        folders = self.local.folders(DEPLOYMENTS)
+        if deployment.resolve() not in [folder.resolve() for folder in folders]:
+            return
+        key = _original_key(deployment.resolve())
+        for folder in folders:
+            if _original_key(folder) == key:
+                self.local.remove(DEPLOYMENTS, folder.name)
+        if self.bucket:
+            with self._tolerating_bucket():
+                self.bucket.remove(DEPLOYMENTS, key)
+        logger.info("Discarded the deployment %s", key)
+
+    def explain_miss(self, kind: str, inputs: dict[str, Any]) -> str:
+        """How the nearest stored entry differs from the one that is wanted."""
+        stored = {}
+        if self.bucket and self._reachable:
+            with contextlib.suppress(BucketError):  # a role may be allowed to read objects but not to list them
+                stored = {listed["key"]: listed["inputs"] for listed in self._in_bucket(kind)}
+        for folder in self.local.folders(kind):
+            with contextlib.suppress(DamagedEntry):
+                stored[folder.name] = read_entry(folder).inputs
+        if make_key(inputs) in stored:
+            return "the stored one cannot be used"
+        if not stored:
+            return "none is stored"
+        key, changes = min(((key, changed_inputs(old, inputs)) for key, old in stored.items()), key=lambda c: len(c[1]))
+        more = f" and {len(changes) - CHANGES_SHOWN} more" if len(changes) > CHANGES_SHOWN else ""
+        return f"the nearest, {key[:12]}, differs in {', '.join(changes[:CHANGES_SHOWN]) or 'its format'}{more}"
+
+    def _in_bucket(self, kind: str) -> list[dict[str, Any]]:
+        listing = self.bucket.entries() if self.bucket else []
+        return [listed for listed in listing if listed["kind"] == kind and listed["complete"]]
+
+    @staticmethod
+    def _downloaded(staging: Path, key: str) -> Entry:
+        entry = read_entry(staging)
+        if make_key(entry.inputs) != key:
+            raise DamagedEntry(f"The bucket's entry {key} was built from other inputs than its key says")
+        return entry
+
+    def _receipt(self, entry: Entry) -> Path:
+        """Says that this bucket has the entry, so that a warm start need not ask it."""
+        url = self.bucket.url if self.bucket else ""
+        return self.local.folder / "shared" / f"{entry.key}.{entry.kind}.{digest_of(url)[:16]}"
+
+    def _note_shared(self, entry: Entry) -> None:
+        self._receipt(entry).parent.mkdir(exist_ok=True)
+        self._receipt(entry).touch()
+
+    @contextlib.contextmanager
+    def _tolerating_bucket(self) -> Iterator[None]:
+        from botocore import exceptions
+
+        try:
+            yield
+        except (BucketError, DamagedEntry) as error:
+            logger.warning("%s. Going on without it", str(error).rstrip("."))
+            self.bucket_failure = BucketError(str(error))
+            # Every further request would wait as long again for the same answer.
+            if isinstance(error.__cause__, exceptions.ConnectionError | exceptions.NoCredentialsError):
+                self._reachable = False
+
+
+def open_cache(build_cache_dir: str | None, home: Path | None) -> Cache:
+    """The cache that the option names, less what killed builds left in it."""
+    location = locate(build_cache_dir, home)
+    if location.read_only:
+        # Beside a model that is the rule, as on SageMaker. A folder that the user named was meant to be written.
+        level = logging.WARNING if build_cache_dir and not location.bucket else logging.INFO
+        logger.log(level, "%s cannot be written, so new results go to %s", location.read_only, location.folder)
+    cache = Cache(location)
+    cache.local.sweep()
+    return cache
+
+
+def _original_key(deployment: Path) -> str:
+    with contextlib.suppress(DamagedEntry):
+        return read_entry(deployment).original_key
+    return deployment.name
+
+
+def copy_entry(folder: Path, other_cache: Path) -> Path:
+    """Copy an entry into a cache folder that nobody is using yet, such as one that ships beside a model."""
+    # Look-ups reach a variant only through its original, so that is the one to ship.
+    original = folder.with_name(_original_key(folder))
+    entry = read_entry(original)
+    target = other_cache / entry.kind / entry.key
+    delete(target)
+    place_files(original, [*entry.files, MANIFEST], target)
+    return target

@@ -1,0 +1,125 @@
+"""`cache list` and `cache prune`, on this host's disk and in the bucket."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+from djl_neo.errors import InputError
+from djl_neo.store.cache import Cache
+from djl_neo.store.entry import CHECKPOINTS, KINDS, MANIFEST, DamagedEntry, digest_of, read_entry
+
+DAY = 86_400
+# An upload under way looks just like one that was cut short.
+UPLOAD_GRACE = DAY
+SHORTEST_KEY = 6
+
+
+@dataclass(frozen=True)
+class Stored:
+    kind: str
+    key: str
+    location: str
+    where: str  # local, read-only or bucket
+    method: str | None
+    runtime: str | None
+    size_bytes: int
+    modified: float
+    complete: bool
+    current: bool = False  # the latest deployment, or part of what it was made from
+
+    def describe(self) -> dict[str, Any]:
+        modified = datetime.fromtimestamp(self.modified, timezone.utc).isoformat(timespec="seconds")
+        return asdict(self) | {"modified": modified}
+
+
+def stored(cache: Cache, on_disk: bool = True) -> list[Stored]:
+    """Every entry, the newest first. Sizes are checked here, and digests when an entry is used."""
+    entries = (_on_disk(cache) if on_disk else []) + _in_bucket(cache)
+    return sorted(entries, key=lambda entry: -entry.modified)
+
+
+def choose(entries: Sequence[Stored], keys: Sequence[str], days: float | None, everything: bool) -> list[Stored]:
+    """The entries to prune: those that are named, old enough, or all. With no such choice, what is not current.
+
+    Other hosts' needs cannot be seen from here, so only an explicit choice takes a complete entry from the bucket.
+    """
+    entries = [entry for entry in entries if entry.where != "read-only"]
+    for key in keys:
+        if len(key) < SHORTEST_KEY or len({entry.key for entry in entries if entry.key.startswith(key)}) != 1:
+            raise InputError(
+                f"--key {key} does not name one removable entry; "
+                f"give at least {SHORTEST_KEY} characters of a key that djl-neo cache list shows"
+            )
+
+    def is_chosen(entry: Stored) -> bool:
+        age = time.time() - entry.modified
+        if everything or keys:
+            return everything or entry.key.startswith(tuple(keys))
+        if not entry.complete:
+            return entry.where == "local" or age > UPLOAD_GRACE
+        return not entry.current and (entry.where == "local" if days is None else age >= days * DAY)
+
+    return [entry for entry in entries if is_chosen(entry)]
+
+
+def remove(cache: Cache, entries: Sequence[Stored]) -> None:
+    cache.local.sweep()
+    for entry in entries:
+        if entry.where == "bucket" and cache.bucket:
+            cache.bucket.remove(entry.kind, entry.key)
+            cache.local.forget_sharing(entry.kind, entry.key)
+        else:
+            cache.local.remove(entry.kind, entry.key)
+
+
+def _on_disk(cache: Cache) -> list[Stored]:
+    entries, current = [], _current_keys(cache)
+    for kind in KINDS:
+        for folder in cache.local.folders(kind):
+            inputs, size, complete = {}, 0, False
+            with contextlib.suppress(DamagedEntry, OSError):
+                entry = read_entry(folder)
+                inputs, size = entry.inputs, entry.size_bytes
+                complete = all((folder / name).stat().st_size == file["size"] for name, file in entry.files.items())
+            where = "local" if folder.parent.parent == cache.local.folder else "read-only"
+            modified = (folder / MANIFEST if complete else folder).lstat().st_mtime
+            facts = (*_purpose(inputs), size, modified, complete, folder.name in current)
+            entries.append(Stored(kind, folder.name, str(folder), where, *facts))
+    return entries
+
+
+def _in_bucket(cache: Cache) -> list[Stored]:
+    if not cache.bucket:
+        return []
+    entries, current = [], _current_keys(cache)
+    for listed in cache.bucket.entries():
+        kind, key = listed["kind"], listed["key"]
+        facts = (*_purpose(listed["inputs"]), listed["size_bytes"], listed["modified"], listed["complete"])
+        entries.append(Stored(kind, key, cache.bucket.location(kind, key), "bucket", *facts, key in current))
+    return entries
+
+
+def _purpose(inputs: dict[str, Any]) -> tuple[str | None, str | None]:
+    match inputs:
+        case {"method": str(method), "runtime": str(runtime)}:
+            return method, runtime
+        case {"recipe": {"method": str(method)}}:
+            return method, None
+    return None, None
+
+
+def _current_keys(cache: Cache) -> set[str]:
+    """The latest deployment, the original of which it is a variant, and its checkpoint."""
+    try:
+        deployment = read_entry(cache.local.folder / "current")
+    except DamagedEntry:
+        return set()
+    keys = {deployment.key, deployment.original_key}
+    for folder in cache.local.folders(CHECKPOINTS):
+        with contextlib.suppress(DamagedEntry):
+            if digest_of(read_entry(folder).model_digests) == deployment.inputs.get("checkpoint"):
+                keys.add(folder.name)
+    return keys
