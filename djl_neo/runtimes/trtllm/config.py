@@ -6,6 +6,7 @@ from djl_neo.errors import InputError
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.recipe import Scheme
 from djl_neo.runtimes.trtllm.algorithm import kv_cache_quant_algo, quant_algo
+from djl_neo.settings.limits import context_length
 
 # TensorRT-LLM's gelu is the tanh form.
 _ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(("gelu", "gelu_new", "gelu_pytorch_tanh"), "gelu")
@@ -127,7 +128,9 @@ def _rotary_fields(config: ModelConfig) -> dict[str, Any]:
     if family != "phi3":
         # TensorRT-LLM assumes 4,096 where yarn leaves the original length out.
         assumed = {key: config.max_positions} if kind == "yarn" else {}
-        return fields | {"rotary_scaling": assumed | rope | {"type": kind, "rope_type": kind}}
+        fields["rotary_scaling"] = assumed | rope | {"type": kind, "rope_type": kind}
+        # The engine's table of angles has this many rows. Only dynamic scaling reads more into the number.
+        return fields | ({} if kind == "dynamic" else {"max_position_embeddings": context_length(config)})
     if not all(rope.get(name) for name in ("short_factor", "long_factor")):
         raise InputError(
             f"config.json has RoPE scaling of type {kind!r} without short_factor and long_factor; add them."

@@ -1,4 +1,4 @@
-"""Linears left unquantized, as TensorRT-LLM's `exclude_modules`. It can leave out fewer things than a checkpoint can."""
+"""Linears left unquantized, as TensorRT-LLM's `exclude_modules`, which can say less than a checkpoint can."""
 
 from collections.abc import Collection
 

@@ -1,0 +1,96 @@
+"""A TensorRT-LLM deployment: rank files, the engine built from them, and the tokenizer beside it."""
+
+from __future__ import annotations
+
+import logging
+import platform
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from djl_neo.errors import InputError
+from djl_neo.model.files import companion_files
+from djl_neo.runtimes import Layout
+from djl_neo.runtimes.trtllm.engine import BUILDER, build_command, find_builder, verify_engine
+from djl_neo.runtimes.trtllm.flags import WITHOUT_EFFECT, user_flags
+from djl_neo.runtimes.trtllm.native import is_native, native_key, write_native_rank_files
+from djl_neo.runtimes.trtllm.properties import engine_properties
+from djl_neo.runtimes.trtllm.version import installed_release, tensorrt_release
+from djl_neo.settings.hardware import Gpu, dotted, local_gpu
+from djl_neo.store.files import place_files
+
+if TYPE_CHECKING:
+    from djl_neo.settings.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+# Part of every engine's cache key. Raise it when the rank files or the default flags change.
+LAYOUT_VERSION = 1
+RANK_FOLDER = "trtllm_checkpoint"
+
+
+def key_inputs(plan: Plan) -> dict[str, Any]:
+    """An engine loads only on the kind of GPU, and under the very library versions, that built it."""
+    gpu = local_gpu() or plan.gpu
+    inputs = {
+        "layout_version": LAYOUT_VERSION,
+        "tensorrt_llm": installed_release(),
+        "tensorrt": tensorrt_release(),
+        "machine": platform.machine(),
+        "gpu": gpu.name if gpu else None,
+        "compute_capability": dotted(gpu.compute_capability) if gpu and gpu.compute_capability else None,
+        "dtype": plan.dtype,
+        "tensor_parallel_degree": plan.tensor_parallel,
+        "pipeline_parallel_degree": plan.pipeline_parallel,
+        **asdict(plan.limits),
+        "build_flags": {name: value for name, value in user_flags(plan.settings).items() if name not in WITHOUT_EFFECT},
+    }
+    return inputs | ({"native_quantizer": native_key(plan)} if is_native(plan) else {})
+
+
+def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:
+    """Without `engine` it stops at the rank files, and the command in `extras` completes the folder."""
+    from djl_neo.runtimes.trtllm.process import run_tool
+
+    folder, gpu = folder.absolute(), local_gpu()
+    ranks, world_size = folder / RANK_FOLDER, plan.tensor_parallel * plan.pipeline_parallel
+    builder = _builder_for(plan, gpu) if engine else None
+
+    config, extras = _write_ranks(plan, checkpoint, ranks)
+    place_files(checkpoint, [file.relative_to(checkpoint).as_posix() for file in companion_files(checkpoint)], folder)
+    # Each worker builds one rank at a time, on a GPU of its own.
+    flags = {"workers": str(min(world_size, gpu.count or 1) if gpu else 1), **user_flags(plan.settings)}
+    command = build_command(ranks, folder, config, plan.limits, flags)
+    if builder is None:
+        extras |= {"trtllm_checkpoint": str(ranks), "build_command": command}
+        return Layout(engine_properties(plan, plan.limits), extras)
+
+    run_tool(BUILDER, [builder, *command[1:]], ranks)
+    limits = verify_engine(folder, world_size, plan.limits)
+    shutil.rmtree(ranks)
+    return Layout(engine_properties(plan, limits), extras)
+
+
+def _builder_for(plan: Plan, local: Gpu | None) -> str:
+    here, target = (gpu.compute_capability if gpu else None for gpu in (local, plan.gpu))
+    if here and target and here != target:
+        raise InputError(
+            f"{plan.settings.spell('target_compute_capability')} is not this host's {local}, and an engine runs only "
+            "on the kind of GPU that built it; use `djl-neo pack --built`, whose endpoint builds only the engine."
+        )
+    return find_builder()
+
+
+def _write_ranks(plan: Plan, checkpoint: Path, ranks: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The rank files' config, and what there is to report about their making."""
+    if is_native(plan):
+        config, calibration = write_native_rank_files(plan, checkpoint, ranks)
+        return config, {"calibration": calibration} if calibration else {}
+
+    from djl_neo.quantize.arithmetic import allowed_cores, using_threads
+    from djl_neo.runtimes.trtllm.ranks import write_rank_files
+
+    logger.info("Writing rank files for TP %d and PP %d", plan.tensor_parallel, plan.pipeline_parallel)
+    with using_threads(allowed_cores()):
+        return write_rank_files(checkpoint, ranks, plan.dtype, plan.tensor_parallel, plan.pipeline_parallel), {}
