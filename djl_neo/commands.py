@@ -5,6 +5,7 @@ Each imports what it needs itself: `check` must stay quick, and `neo` must repor
 
 from __future__ import annotations
 
+import logging
 import os
 import shlex
 from argparse import Namespace
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from djl_neo.settings.sources import Settings
     from djl_neo.store.cache import Cache
     from djl_neo.store.upkeep import Stored
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,17 @@ def run(arguments: Namespace) -> Result | None:
 
 def check(arguments: Namespace) -> Result:
     """Show the plan, from config.json alone."""
-    from djl_neo.settings.plan import make_plan
+    from djl_neo.settings.plan import check_disk, make_plan
     from djl_neo.steps.marker import is_deployment
+    from djl_neo.store.location import locate
 
     settings = _settings(arguments)
     if (folder := settings.source.local) and is_deployment(folder):
         return _check_deployment(folder, settings)
     plan = make_plan(settings)
+    check_disk(plan, locate(settings.options.build_cache_dir, settings.home).folder)
+    for warning in plan.warnings:
+        logger.warning("%s", warning)
     return Result(plan.describe(), plan.summary())
 
 

@@ -8,7 +8,7 @@ from djl_neo.report import figures
 
 if TYPE_CHECKING:
     from djl_neo.report.files import Report
-    from djl_neo.settings.plan import Plan
+    from djl_neo.settings.options import Options
 
 PASSED, FAILED, UNMEASURED, UNQUANTIZED = "passed", "failed", "unmeasured", "unquantized"
 
@@ -20,19 +20,15 @@ OUTSTANDING = 4
 AMPLE_TOKENS = 16_384
 
 
-def judge(report: Report, plan: Plan) -> Report:
-    """The report with this plan's limits, and the verdict under them."""
-    limits = {"max_kl": plan.max_kl, "max_perplexity_increase": plan.max_perplexity_increase}
-    return judge_by(report, limits, demanded=any(name in plan.settings.written for name in LIMITS))
-
-
-def judge_by(report: Report, limits: dict[str, float | None], demanded: bool) -> Report:
-    """`demanded` says that the user set a limit. A default one yields where nothing was measured; theirs does not."""
-    report = report | {"quality_limits": limits}
+def judge(report: Report, options: Options, default_max_kl: float | None = None) -> Report:
+    """The report with the limits that apply now, and the verdict under them."""
+    given = {name: limit for name in LIMITS if (limit := getattr(options, name)) is not None}
+    report = report | {"quality_limits": dict.fromkeys(LIMITS) | {"max_kl": default_max_kl} | given}
     if report["method"] == "none":
         verdict = UNQUANTIZED
     elif report["quality"] is None:
-        verdict = FAILED if demanded else UNMEASURED
+        # A default limit yields where nothing was measured. The user's own does not, unless they turned the check off.
+        verdict = FAILED if given and options.eval_size else UNMEASURED
     else:
         verdict = FAILED if exceeded(report) else PASSED
     return report | {"verdict": verdict}
@@ -52,17 +48,18 @@ def explain_failure(report: Report) -> str:
     method, quality = report["method"], report["quality"]
     rebuildable = not report.get("prequantized")
     if quality is None:
-        limits = " and ".join(f"option.{name}" for name, limit in report["quality_limits"].items() if limit is not None)
-        remedy = "give it held-out text (option.eval_dataset, and option.eval_size above 0)"
+        measurable = rebuildable and "rounding" in report["settings"]  # only our own quantizer measures
+        remedy = "give it more text, or option.eval_dataset" if measurable else "let djl_neo quantize the original"
         return (
-            f"The quality of this {method} model was never measured, so it cannot be shown to meet {limits}; "
-            f"{remedy if rebuildable else 'build it from the original weights'}, or remove the limit"
+            f"The quality of this {method} model was never measured, so it cannot be shown to meet option.max_kl or "
+            f"option.max_perplexity_increase; {remedy}, or remove the limit"
         )
     layers = ", ".join(map(str, quality["worst_layers"]))
     remedies = _remedies(report) if rebuildable else ["another build from the original weights"]
     return (
         f"{method} misses the quality limit {' and '.join(exceeded(report))}: {figures.summary(quality)}. "
-        f"The layers that lose most: {layers}. Try {', or '.join(remedies)}; if this loss is acceptable, raise the limit"
+        f"The layers that lose most: {layers}. Try {', or '.join(remedies)}; "
+        "if this loss is acceptable, raise the limit"
     )
 
 

@@ -58,9 +58,10 @@ def quality_against_size(methods: Sequence[Mapping[str, Any]]) -> str:
         # Methods of one width differ little in either figure, so their labels are stacked.
         baseline = max([top + 4] + [above + LINE_HEIGHT for start, above in labels if abs(start - left) < LABEL_WIDTH])
         labels.append((left, baseline))
+        style = "bad" if report["verdict"] == "failed" else "mark"
         parts += [
             f'<line x1="{left:.1f}" y1="{top:.1f}" x2="{left + 18:.1f}" y2="{baseline - 4:.1f}"/>',
-            f'<circle class="{"bad" if report["verdict"] == "failed" else "mark"}" cx="{left:.1f}" cy="{top:.1f}" r="5"/>',
+            f'<circle class="{style}" cx="{left:.1f}" cy="{top:.1f}" r="5"/>',
             _text(left + 21, baseline, report["method"], "start"),
         ]
     return _svg(parts, "size (MB)", "KL (nats per token)")

@@ -12,7 +12,8 @@ from djl_neo.errors import InputError, NeoError
 from djl_neo.report import gate
 from djl_neo.report.contents import measured_report, source_report
 from djl_neo.report.files import REPORT_HTML, Report, read_report, write_report
-from djl_neo.settings.plan import Plan
+from djl_neo.settings.estimates import weight_bytes
+from djl_neo.settings.plan import Plan, check_disk
 from djl_neo.steps.forecast import forecaster, loading_timeout
 from djl_neo.steps.inputs import checkpoint_inputs, model_digests, require_unchanged
 from djl_neo.store.cache import Cache
@@ -40,7 +41,7 @@ def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     folder = plan.settings.source.folder()
     files = model_digests(folder, cache.local)
     report = source_report(plan, folder, sum((folder / name).stat().st_size for name in files))
-    return BuiltCheckpoint(plan, folder, files, gate.judge(report, plan), cached=True)
+    return BuiltCheckpoint(plan, folder, files, _judged(report, plan), cached=True)
 
 
 def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
@@ -48,7 +49,7 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
     started = time.monotonic()
     source = plans[0].settings.source.folder()
     model = model_digests(source, cache.local)
-    requests = [_Request(plan, checkpoint_inputs(plan, model)) for plan in plans]
+    requests = [_Request(plan, checkpoint_inputs(plan, model, cache.local)) for plan in plans]
     for request in requests:
         request.look_up(cache, locked=False)
     with ExitStack() as locks:
@@ -84,7 +85,7 @@ class _Request:
         self.result: BuiltCheckpoint | None = None
 
     def look_up(self, cache: Cache, locked: bool) -> None:
-        """A rejection answers too, for as long as its figures miss the limits: measuring again would not change them."""
+        """A rejection answers too while its figures miss the limits: measuring again would not change them."""
         for kind in (CHECKPOINTS, REJECTIONS):
             entry = cache.fetch(kind, self.key) if locked else cache.local.find(kind, self.key)
             if entry:
@@ -95,8 +96,12 @@ class _Request:
                     return
 
     def settle(self, entry: Entry, cached: bool) -> BuiltCheckpoint:
-        report = gate.judge(read_report(entry.folder), self.plan)
+        report = _judged(read_report(entry.folder), self.plan)
         return BuiltCheckpoint(self.plan, entry.folder, entry.model_digests, report, cached, entry)
+
+
+def _judged(report: Report, plan: Plan) -> Report:
+    return gate.judge(report, plan.settings.options, plan.max_kl)
 
 
 def _whereabouts(entry: Entry) -> str:
@@ -122,12 +127,15 @@ def _calibrate(requests: list[_Request], source: Path, cache: Cache, started: fl
         refuse_calibration(request.plan, "checkpoint", reason, cache)
         logger.info("No cached %s checkpoint: %s", request.plan.method, reason)
 
+    plans = [request.plan for request in requests]
+    # An engine's rank files come later, but finding no room for them after an hour would be too late.
+    check_disk(plans[0], cache.local.folder, None if len(plans) == 1 else sum(map(weight_bytes, plans)))
     with ExitStack() as stack:
         folders = [stack.enter_context(cache.local.staged(request.key)) for request in requests]
-        reports = _quantize([request.plan for request in requests], source, folders, started)
+        reports = _quantize(plans, source, folders, started)
         require_unchanged(source, requests[0].inputs["model"], cache.local)
         for request, folder, report in zip(requests, folders, reports, strict=True):
-            report = gate.judge(report, request.plan)
+            report = _judged(report, request.plan)
             if report["verdict"] == gate.FAILED:
                 entry = _reject(report, request.inputs, cache)
             else:
@@ -138,32 +146,31 @@ def _calibrate(requests: list[_Request], source: Path, cache: Cache, started: fl
 
 
 def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: float) -> list[Report]:
+    import torch
+
     from djl_neo.calibration.windows import make_windows, probe_prompts
     from djl_neo.checkpoint.build import build_checkpoints
 
     plan = plans[0]
     settings, options = plan.settings, plan.settings.options
     tokenizer = settings.source.tokenizer()
-    assert plan.data
-    windows = make_windows(
-        plan.data,
-        tokenizer,
-        options.calib_size,
-        options.calib_max_seq_length,
-        options.random_seed,
-        options.eval_size,
-        plan.eval_data,
-    )
+    if plan.data:
+        sizes = options.calib_size, plan.window_length, options.random_seed, options.eval_size
+        windows = make_windows(plan.data, tokenizer, *sizes, plan.eval_data)
+        calibration, held_out, text = windows.calibration, windows.held_out, windows.report
+    else:
+        calibration = held_out = torch.empty(0, plan.window_length, dtype=torch.int64)
+        text = None
     results = build_checkpoints(
         source,
         [(plan.recipe, folder) for plan, folder in zip(plans, folders, strict=True) if plan.recipe],
-        windows.calibration,
-        windows.held_out,
+        calibration,
+        held_out,
         probe_prompts(tokenizer),
         options.calib_batch_size,
         forecaster(loading_timeout(settings.properties), started, builds_engine=plan.runtime == "trtllm"),
     )
-    return [measured_report(plan, windows.report, result) for plan, result in zip(plans, results, strict=True)]
+    return [measured_report(plan, text, result) for plan, result in zip(plans, results, strict=True)]
 
 
 def _reject(report: Report, inputs: dict[str, Any], cache: Cache) -> Entry:

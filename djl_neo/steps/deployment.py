@@ -12,7 +12,8 @@ from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.report.contents import deployment_report
 from djl_neo.report.files import REPORT_HTML, REPORT_JSON, Report, read_report, write_report
 from djl_neo.runtimes import deployer
-from djl_neo.settings.plan import Plan
+from djl_neo.settings.estimates import weight_bytes
+from djl_neo.settings.plan import Plan, check_disk
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 from djl_neo.steps import marker as marker_format
 from djl_neo.steps.checkpoint import BuiltCheckpoint, refuse_calibration
@@ -38,7 +39,7 @@ class Deployment:
 
 def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deployment:
     plan = checkpoint.plan
-    inputs = _inputs(checkpoint, engine)
+    inputs = _inputs(checkpoint, cache, engine)
     key = make_key(inputs)
     # Only an engine is worth a transfer. Any other deployment is the checkpoint's files under a second name.
     shared = plan.runtime == "trtllm" and engine
@@ -64,7 +65,7 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
     return Deployment(entry.folder, marker, report, cached)
 
 
-def _inputs(checkpoint: BuiltCheckpoint, engine: bool) -> dict[str, Any]:
+def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str, Any]:
     plan = checkpoint.plan
     inputs = {
         "runtime": plan.runtime,
@@ -75,16 +76,20 @@ def _inputs(checkpoint: BuiltCheckpoint, engine: bool) -> dict[str, Any]:
         "marker_format": marker_format.FORMAT_VERSION,
     }
     if plan.native_recipe:
-        inputs |= {"recipe": plan.native_recipe.key(), **text_inputs(plan)}
+        inputs |= {"recipe": plan.native_recipe.key(), **text_inputs(plan, cache.local)}
     return inputs
 
 
 def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, engine: bool) -> Entry:
     plan, started = checkpoint.plan, time.monotonic()
+    # Rank files and engine stand side by side. Only files in our own cache are linked to, which takes no room.
+    linked = checkpoint.folder.is_relative_to(cache.local.folder) and checkpoint.entry is not None
+    copies = 1 + engine if plan.runtime == "trtllm" else 1 - linked
+    check_disk(plan, cache.local.folder, copies * weight_bytes(plan))
     with cache.local.staged(make_key(inputs)) as staging:
         layout = deployer(plan.runtime).deploy(plan, checkpoint.folder, staging, engine)
         known = checkpoint.files if layout.loads_checkpoint else {}
-        place_files(checkpoint.folder, known, staging, link=checkpoint.entry is not None)
+        place_files(checkpoint.folder, known, staging, link=linked)
         if checkpoint.entry:
             cache.local.remember(checkpoint.entry)
         manifest = read_manifest(checkpoint.folder) or {}

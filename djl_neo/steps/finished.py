@@ -35,10 +35,8 @@ def take_up(folder: Path, settings: Settings) -> Report:
         raise InputError(f"{settings.spell('runtime')} cannot serve {folder}, a {marker.runtime} deployment; {again}")
     if options.quantize not in (None, "auto", "compressed-tensors") and not marker.method.startswith(options.quantize):
         raise InputError(f"{settings.spell('quantize')} cannot change {folder}, a {marker.method} deployment; {again}")
-    limits = {name: getattr(options, name) for name in gate.LIMITS}
-    if any(limit is not None for limit in limits.values()):
-        report = gate.judge_by(report, limits, demanded=True)
-        if report["verdict"] == gate.FAILED:
-            raise QualityError(gate.explain_failure(report | {"prequantized": True}))
+    judged = gate.judge(report | {"prequantized": True}, options)
+    if judged["verdict"] == gate.FAILED:
+        raise QualityError(gate.explain_failure(judged))
     logger.info("%s is a finished %s deployment for the %s runtime", folder, marker.method, marker.runtime)
     return report

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from djl_neo.calibration.dataset import LocalData
 from djl_neo.calibration.source import WINDOWS_VERSION, DataSource
 from djl_neo.checkpoint.schema import MANIFEST
 from djl_neo.errors import InputError
@@ -38,26 +39,31 @@ def require_unchanged(folder: Path, digests: dict[str, str], cache: LocalCache) 
         raise InputError(f"{folder / changed[0]} changed during the build; start again once it is complete")
 
 
-def checkpoint_inputs(plan: Plan, model: dict[str, str]) -> dict[str, Any]:
+def checkpoint_inputs(plan: Plan, model: dict[str, str], cache: LocalCache) -> dict[str, Any]:
     """Not the runtime, the GPU, the degrees or the limits: one checkpoint serves them all."""
     assert plan.recipe
-    return {"model": model, "recipe": plan.recipe.key(), **text_inputs(plan)}
+    return {"model": model, "recipe": plan.recipe.key(), **text_inputs(plan, cache)}
 
 
-def text_inputs(plan: Plan) -> dict[str, Any]:
+def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:
+    if plan.data is None:
+        return {}
     options = plan.settings.options
     return {
-        "calibration": _data_inputs(plan.data),
-        "evaluation": _data_inputs(plan.eval_data),
+        "calibration": _data_inputs(plan.data, cache),
+        "evaluation": _data_inputs(plan.eval_data, cache) if plan.eval_data else None,
         "windows": {
             "version": WINDOWS_VERSION,
             "calib_size": options.calib_size,
-            "calib_max_seq_length": options.calib_max_seq_length,
+            "calib_max_seq_length": plan.window_length,
             "random_seed": options.random_seed,
             "eval_size": options.eval_size,
         },
     }
 
 
-def _data_inputs(data: DataSource | None) -> str | None:
-    return data.digest() if data else None
+def _data_inputs(data: DataSource, cache: LocalCache) -> dict[str, Any]:
+    if isinstance(data, LocalData):  # it keeps the digest, so a large file is not read again at every start
+        data.digest(cache.digests.of(data.files).__getitem__)
+        cache.save_digests()
+    return data.key()

@@ -21,6 +21,8 @@ def _properties(plan: Plan) -> dict[str, str | None]:
         "engine": "Python",
         "option.entryPoint": "djl_neo",
         "option.runtime": "embedded",
+        # Stated, not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE.
+        "option.quantize": "none" if plan.method == "none" else "compressed-tensors",
         "option.dtype": LMI_DTYPES[plan.dtype],
     }
     for name in ("bucket_size", "bucket_internal"):
