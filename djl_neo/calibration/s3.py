@@ -54,7 +54,8 @@ class S3Data(DataSource):
         try:
             with self._client() as client, path.open("wb") as file:
                 # IfMatch: what we read is what the digest, and so the cache key, describes.
-                with closing(client.get_object(Bucket=self._bucket, Key=entry.key, IfMatch=entry.etag)["Body"]) as body:
+                reply = client.get_object(Bucket=self._bucket, Key=entry.key, IfMatch=entry.etag)
+                with closing(reply["Body"]) as body:
                     shutil.copyfileobj(body, file, 1 << 20)
         except OSError as error:
             problem = f"{entry.key} ({entry.size:,} bytes) could not be copied to {tempfile.gettempdir()}"
