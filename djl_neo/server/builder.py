@@ -4,9 +4,8 @@ import json
 import os
 import pickle
 import sys
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from djl_neo import logs, pipeline
 from djl_neo.errors import NeoError
@@ -22,18 +21,27 @@ RANK_PREFIXES = ("OMPI_", "PMIX_", "PMI_")
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def build_in_child(settings: Settings) -> Path:
-    """The deployment's folder. The child's output goes to our log, and its failure is raised here."""
+class Built(NamedTuple):
+    deployment: Path
+    tensor_parallel: int | None  # the plan's; None for a folder that was a deployment already
+
+
+def build_here(settings: Settings) -> Built:
+    build = pipeline.build(settings)
+    return Built(build.deployment, build.plan.tensor_parallel if build.plan else None)
+
+
+def build_in_child(settings: Settings) -> Built:
+    """The child's output goes to our log, and its failure is raised here."""
     environment = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(RANK_PREFIXES) and name not in RANK_VARIABLES
     }
     outcome: dict[str, Any] = {}
-    with tethered([sys.executable, "-u", "-c", PROGRAM, *sys.path], environment) as child:
-        assert child.stdin and child.stdout
-        with suppress(BrokenPipeError), child.stdin:  # a child that died at once is reported below
-            child.stdin.write(pickle.dumps((settings, worker_log.logger.getEffectiveLevel())).hex())
+    order = pickle.dumps((settings, worker_log.logger.getEffectiveLevel())).hex()
+    with tethered([sys.executable, "-u", "-c", PROGRAM, *sys.path], environment, given=order) as child:
+        assert child.stdout
         for line in child.stdout:
             if line.startswith(OUTCOME):
                 outcome = json.loads(line.removeprefix(OUTCOME))
@@ -41,7 +49,7 @@ def build_in_child(settings: Settings) -> Path:
                 print(worker_log.defuse(logs.mask(line.rstrip())), flush=True)
         status = child.wait()
     if "deployment" in outcome:
-        return Path(outcome["deployment"])
+        return Built(Path(outcome["deployment"]), outcome["tensor_parallel"])
     if outcome:
         raise worker_log.FAILURES[outcome["failure"]](outcome["message"])
     raise NeoError(
@@ -55,8 +63,8 @@ def main() -> None:
     worker_log.configure()
     worker_log.logger.setLevel(level)
     try:
-        outcome = {"deployment": str(pipeline.build(settings).deployment)}
+        outcome = build_here(settings)._asdict()
     except Exception as error:
         failure = worker_log.explain(error)
         outcome = {"failure": type(failure).__name__, "message": str(failure)}
-    print(f"\n{OUTCOME}{json.dumps(outcome)}")  # a progress bar may have left its line open
+    print(f"\n{OUTCOME}{json.dumps(outcome, default=str)}")  # a progress bar may have left its line open

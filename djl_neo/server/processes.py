@@ -4,7 +4,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,9 +15,12 @@ GUARD = 'read group && { read _; kill -s KILL -- "-$group"; }'
 
 @contextmanager
 def tethered(
-    command: Sequence[str], environment: Mapping[str, str], folder: Path | None = None
+    command: Sequence[str], environment: Mapping[str, str], folder: Path | None = None, given: str = ""
 ) -> Iterator["subprocess.Popen[str]"]:
-    """Run `command`, with both of its outputs in `.stdout`. It and its descendants end with the block, or with us."""
+    """Run `command` on the input `given`, with both of its outputs in `.stdout`.
+
+    The process and its descendants end with the block, or with us.
+    """
     with subprocess.Popen(
         ["/bin/sh", "-c", GUARD],
         stdin=subprocess.PIPE,
@@ -42,6 +45,9 @@ def tethered(
             # Descendants may hold the output open, and would keep its reader waiting after the process has ended.
             threading.Thread(target=_release_after, args=(process, guard.stdin), daemon=True).start()
             try:
+                assert process.stdin
+                with suppress(BrokenPipeError), process.stdin:  # its status will tell why it did not read
+                    process.stdin.write(given)
                 yield process
             finally:
                 guard.stdin.close()

@@ -11,7 +11,7 @@ from typing import Any
 
 from djl_neo import pipeline
 from djl_neo.errors import InputError, NeoError
-from djl_neo.server.builder import build_in_child
+from djl_neo.server.builder import Built, build_here, build_in_child
 from djl_neo.server.runtime import Runtime
 from djl_neo.server.selftest import SelfTestError, self_test
 from djl_neo.settings import image, names
@@ -32,15 +32,11 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtim
     settings = _read_settings(properties)
     name = choose_runtime(settings)
     check_mode(properties, name, async_mode)
-    deployment = _build(settings, name)
+    built = _build(settings, name)
+    deployment = built.deployment
     marker = read_marker(deployment)
-    if not marker.servable:
-        raise InputError(f"{deployment} was built with --no-engine, so it has nothing to serve; build it without")
-
     module = importlib.import_module(f"djl_neo.runtimes.{marker.runtime}.serve")
-    runtime = await module.load(
-        deployment, stock_properties(properties, settings, deployment, marker), settings.options
-    )
+    runtime = await module.load(deployment, stock_properties(properties, settings, built, marker), settings.options)
     try:
         await self_test(marker.probes, runtime.next_token, runtime.longest_prompt)
     except Exception as error:
@@ -96,9 +92,7 @@ def check_mode(properties: Mapping[str, Any], runtime: str, async_mode: bool) ->
         raise InputError("option.use_passive_workers=false sends requests to MPI ranks that hold no model; remove it")
 
 
-def stock_properties(
-    received: Mapping[str, Any], settings: Settings, deployment: Path, marker: Marker
-) -> dict[str, Any]:
+def stock_properties(received: Mapping[str, Any], settings: Settings, built: Built, marker: Marker) -> dict[str, Any]:
     """What LMI's handler would have received, had the server been started on the deployment."""
     consumed = names.OURS - names.SHARED_WITH_LMI
     properties = {name: value for name, value in received.items() if name not in consumed}
@@ -107,10 +101,12 @@ def stock_properties(
         layers.reverse()
     for layer in layers:
         properties |= {key.removeprefix(PREFIX): value for key, value in layer.items()}
-    if properties.get(DEGREE) == "max":  # the server has counted the GPUs, if there are any
+    if built.tensor_parallel:  # where the user left it open, the most GPUs over which this model splits
+        properties[DEGREE] = str(built.tensor_parallel)
+    elif properties.get(DEGREE) == "max":  # the server has counted the GPUs, if there are any
         properties[DEGREE] = received[DEGREE] if str(received.get(DEGREE)).isdecimal() else None
     # model_dir stays the user's folder, where the handlers look for formatters.
-    properties |= {"model_id": str(deployment), "rolling_batch": "disable"}
+    properties |= {"model_id": str(built.deployment), "rolling_batch": "disable"}
     return {name: value for name, value in properties.items() if value is not None}
 
 
@@ -122,10 +118,10 @@ def _read_settings(properties: Mapping[str, Any]) -> Settings:
     return replace(load_settings(model, overrides), under_server=True)
 
 
-def _build(settings: Settings, runtime: str) -> Path:
+def _build(settings: Settings, runtime: str) -> Built:
     """The embedded runtime reuses the build's imports and memory, so a child would only make it wait for them twice."""
     if finished_deployment(settings) or (runtime == "embedded" and RANK_VARIABLE not in os.environ):
-        return pipeline.build(settings).deployment
+        return build_here(settings)
     return build_in_child(settings)
 
 

@@ -3,21 +3,30 @@
 from pathlib import Path
 from typing import Any
 
+from djl_neo.errors import InputError
 from djl_neo.server.runtime import Runtime, StockRuntime, shortest_limit, stock_module
 from djl_neo.settings.options import Options
 
 HANDLER = "djl_python.lmi_trtllm.trtllm_async_service"
+# The names of LMI 0.32 and older, which the handler would ignore.
+TOOLKIT_NAMES = {
+    "kv_cache_free_gpu_mem_fraction": "free_gpu_memory_fraction",
+    "enable_kv_cache_reuse": "enable_block_reuse",
+}
 
 
 async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
     """Do the work of the service's `initialize`, which on LMI 0.36 passes four keywords twice and so cannot run."""
     module = stock_module(HANDLER, "trtllm")
+    renamed = {new: properties[old] for old, new in TOOLKIT_NAMES.items() if old in properties}
     # `backend=pytorch` got us past the server's own build. Here it would select a runtime that loads no engines.
-    configs = module.TensorRtLlmProperties(**{name: value for name, value in properties.items() if name != "backend"})
+    configs = module.TensorRtLlmProperties(**renamed | properties | {"backend": None})
     # Keywords left unset are TensorRT-LLM's own defaults, and later versions refuse some of them even so.
     keywords = {
         name: value for name, value in configs.get_llm_kwargs().items() if value is not None and value is not False
     }
+    if policy := properties.get("batch_scheduler_policy"):
+        keywords["scheduler_config"] = _scheduler(policy)
     llm = module.LLM(configs.model_id_or_path, **keywords)
 
     service = module.service
@@ -26,6 +35,15 @@ async def load(deployment: Path, properties: dict[str, Any], options: Options) -
     service.postproc_worker_enabled = llm.args.num_postprocess_workers > 0
     service.initialized = True
     return TrtllmRuntime(module, shortest_limit([configs.max_input_len, configs.max_num_tokens], configs.max_seq_len))
+
+
+def _scheduler(policy: str) -> Any:
+    from tensorrt_llm.llmapi import CapacitySchedulerPolicy, SchedulerConfig
+
+    policies = {known.name.lower(): known for known in CapacitySchedulerPolicy}
+    if policy.strip().lower() not in policies:
+        raise InputError(f"option.batch_scheduler_policy={policy} is unknown; use one of {', '.join(policies)}")
+    return SchedulerConfig(capacity_scheduler_policy=policies[policy.strip().lower()])
 
 
 class TrtllmRuntime(StockRuntime):
