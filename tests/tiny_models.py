@@ -84,6 +84,8 @@ def make_model(folder, family="llama", dtype="bfloat16", seed=0, **config):
             tensors[name] = (0.3 * noise).exp() - float(gemma)
         else:
             tensors[name] = noise * (0.1 if name.endswith("bias") else 0.8 * parameter.shape[-1] ** -0.5)
+    if gemma:  # its scaled and tied embedding would otherwise predict the input token, whatever the layers do
+        tensors["model.embed_tokens.weight"] /= 4
     if settings["tie_word_embeddings"]:
         del tensors["lm_head.weight"]
     tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in tensors.items()}

@@ -7,7 +7,7 @@ from torch import Tensor
 from djl_neo.checkpoint.packing import unpack_int4
 from djl_neo.checkpoint.schema import read_scheme
 from djl_neo.errors import InputError
-from djl_neo.model.architectures import EMBEDDING, HEAD, layer_prefix
+from djl_neo.model.architectures import layer_prefix
 from djl_neo.model.config import read_config
 from djl_neo.model.weights import Weights
 from djl_neo.quantize.formats import StoredLinear
@@ -26,10 +26,7 @@ class Checkpoint:
         return self.stored_name(name) in self.weights
 
     def stored_name(self, name: str) -> str:
-        """Tied embeddings answer to both of their names, whichever of them was stored."""
-        if self.config.tied_embeddings and name in (EMBEDDING, HEAD):
-            return EMBEDDING if EMBEDDING in self.weights else HEAD
-        return name
+        return self.weights.resolve(name, self.config)
 
     def tensor(self, name: str) -> Tensor:
         return self.weights.read(self.stored_name(name))

@@ -10,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from djl_neo.errors import InputError
+from djl_neo.model.architectures import EMBEDDING, HEAD
+from djl_neo.model.config import ModelConfig
 from djl_neo.model.files import weight_files
 
 _BLOCK_ELEMENTS = 1 << 24
@@ -30,6 +32,12 @@ class Weights:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
+
+    def resolve(self, name: str, config: ModelConfig) -> str:
+        """The name that a tensor is stored by. Tied embeddings answer to both of theirs, whichever was stored."""
+        if config.tied_embeddings and name in (EMBEDDING, HEAD):
+            return EMBEDDING if EMBEDDING in self else HEAD
+        return name
 
     def read(self, name: str) -> Tensor:
         """The tensor as stored, mapped privately: writing to it never changes the file."""

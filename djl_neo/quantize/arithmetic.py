@@ -58,3 +58,15 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def using_the_hardware() -> Iterator[None]:
+    """All allowed cores, TF32 on a GPU and no autograd, for this block only."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        with using_threads(allowed_cores()), torch.no_grad():
+            yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before

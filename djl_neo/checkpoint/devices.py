@@ -1,0 +1,167 @@
+"""Calibrating on several devices: the first process leads and writes, and one assistant a further device helps.
+
+A build starts its own assistants, one for each further GPU that it sees. Under torchrun they are the ranks above 0.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from djl_neo.errors import NeoError
+from djl_neo.quantize.recipe import Recipe
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from djl_neo.quantize.team import Team
+
+_STEP_TIMEOUT = timedelta(minutes=10)  # for a peer that hangs; one that dies is noticed at once
+_IDLE_TIMEOUT = timedelta(days=1)  # assistants wait through the leader's downloads and engine builds
+
+
+@dataclass(frozen=True)
+class Job:
+    model_folder: Path
+    recipes: list[Recipe]
+    windows: "Tensor"
+    batch_size: int | None
+
+
+_orders: Any = None  # the process group that jobs are announced in, while this process belongs to a team
+
+
+def _under_torchrun() -> bool:
+    # DJL's MPI ranks have RANK and WORLD_SIZE too, but they are not a team: one builds while the others wait.
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def is_assistant() -> bool:
+    return _under_torchrun() and os.environ["RANK"] != "0"
+
+
+@contextmanager
+def leading() -> Iterator[None]:
+    """Under torchrun, keeps the other ranks at hand for any builds inside, and dismisses them after."""
+    with ExitStack() as stack:
+        if _under_torchrun():
+            stack.enter_context(_membership("env://", 0, int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])))
+        yield
+
+
+def assist() -> None:
+    """Under torchrun, does this rank's share of each job until the leader is done."""
+    _assist("env://", *(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+
+
+@contextmanager
+def team_for(job: Job, size: int | None = None) -> Iterator["Team"]:
+    """The team that does `job`, with the assistants already at work on their shares."""
+    import torch
+    import torch.distributed as dist
+
+    from djl_neo.quantize.team import ALONE, Team
+
+    size = size or min(torch.cuda.device_count() if torch.cuda.is_available() else 1, len(job.windows))
+    if _orders is None and size <= 1:
+        yield ALONE
+        return
+    with ExitStack() as stack:
+        if _orders is None:
+            stack.enter_context(_own_assistants(size))
+        try:
+            dist.broadcast_object_list([job], 0, _orders)
+            yield Team(0, dist.get_world_size())
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+                raise
+            raise NeoError(
+                "A process that calibrated on another device died or hung; its own error is above. To build on one "
+                "GPU, set CUDA_VISIBLE_DEVICES."
+            ) from error
+
+
+@contextmanager
+def _own_assistants(size: int) -> Iterator[None]:
+    package_parent = str(Path(__file__).parents[2])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [package_parent, os.getenv("PYTHONPATH")]))}
+    with tempfile.TemporaryDirectory(prefix="djl_neo-") as scratch, ExitStack() as stack:
+        address, assistants = f"file://{scratch}/rendezvous", []
+        for rank in range(1, size):
+            command = [sys.executable, "-m", __name__, address, str(rank), str(size)]
+            assistant = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            stack.enter_context(assistant)
+            stack.callback(assistant.kill)
+            assistants.append(assistant)
+        # Joining a group waits blindly, so first hear from each assistant that it got as far as joining.
+        if not all(assistant.stdout and assistant.stdout.readline() for assistant in assistants):
+            raise NeoError("A process for another GPU did not start; to build on one GPU, set CUDA_VISIBLE_DEVICES.")
+        with _membership(address, 0, size, 0):
+            yield
+
+
+@contextmanager
+def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator[None]:
+    global _orders
+    import torch
+    import torch.distributed as dist
+
+    if address.startswith("file:"):  # one host, so nothing needs to listen beyond it
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo")
+    if cuda := torch.cuda.is_available():
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group("nccl" if cuda else "gloo", address, _STEP_TIMEOUT, size, rank)
+    _orders = dist.new_group(timeout=_IDLE_TIMEOUT, backend="gloo")
+    try:
+        yield
+        if rank == 0:
+            dist.broadcast_object_list([None], 0, _orders)
+    finally:
+        _orders = None
+        # After a failure NCCL would wait here for peers that are stuck; the process is ending anyway.
+        if not (cuda and sys.exc_info()[0]):
+            dist.destroy_process_group()
+
+
+def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
+    import torch
+    import torch.distributed as dist
+
+    from djl_neo.quantize.arithmetic import using_the_hardware
+    from djl_neo.quantize.loop import Track, quantize_layers
+    from djl_neo.quantize.running import open_original
+    from djl_neo.quantize.team import Team
+
+    nothing = torch.empty(0, 0, 0)
+    with _membership(address, rank, size, local_rank), using_the_hardware():
+        while True:
+            message: list[Job | None] = [None]
+            with suppress(RuntimeError):  # a leader that failed between jobs reports that itself
+                dist.broadcast_object_list(message, 0, _orders)
+            if (job := message[0]) is None:
+                return
+            tracks = [Track(recipe, None, nothing, nothing) for recipe in job.recipes]
+            parts = open_original(job.model_folder)
+            quantize_layers(parts, tracks, job.windows, nothing, job.batch_size, Team(rank, size), lambda _: None)
+
+
+def _exit_with_the_leader() -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the leader's end of the pipe closes, however it ended
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    import djl_neo.quantize.loop  # noqa: F401  (what can fail to import, before reporting in)
+
+    threading.Thread(target=_exit_with_the_leader, daemon=True).start()
+    print("ready", flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    _assist(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), int(sys.argv[2]))

@@ -1,0 +1,97 @@
+"""Smoothing factors s [K]: inputs are divided by them and weights multiplied, which leaves x W^T as it was."""
+
+import torch
+from torch import Tensor
+
+from djl_neo.quantize.formats import FORMATS
+from djl_neo.quantize.recipe import Scheme
+from djl_neo.quantize.statistics import InputSummary
+
+_FLOOR = 1e-5  # of a magnitude, as a share of the largest: dead channels must not get infinite factors
+SEARCH_ROWS = 2048
+_NORM = 8  # a maximum is followed as this norm, which has a gradient in every channel
+_ITERATIONS = 10
+_ALPHAS = (0.0, 0.25, 0.5, 0.75)
+
+
+def smoothquant(input_maximum: Tensor, weight_maximum: Tensor, alpha: float) -> Tensor:
+    """SmoothQuant's s = max|x|^alpha / max|w|^(1 - alpha), up to a common factor, which changes no code."""
+    return _floored(input_maximum).pow(alpha) / _floored(weight_maximum).pow(1 - alpha)
+
+
+def tie(values: Tensor, shared: Tensor, reduce: str) -> Tensor:
+    """Each channel gets the "amax" or "mean" over the channels whose entry in `shared` [K] equals its own."""
+    return torch.zeros_like(values).scatter_reduce_(0, shared, values, reduce, include_self=False)[shared]
+
+
+def search(weight: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Tensor) -> Tensor:
+    """The factors under which the scheme loses least. `sensitivity` [K] is the cost of a squared weight error."""
+    columns = weight.square().mean(0)  # [K]
+    if scheme.weights == "fp8":
+        return _best_alpha(columns, inputs, scheme, shared)
+    rows = weight.abs().amax(0, keepdim=True) if scheme.granularity == "tensor" else weight.abs()
+    return _balance(rows, columns, inputs, sensitivity, scheme, shared)
+
+
+def _balance(
+    rows: Tensor, columns: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Tensor
+) -> Tensor:
+    """For integers, where rounding noise is a twelfth of the squared step, and the step follows a maximum:
+
+        error(s) = sum over groups of  step(W s)^2 . sum(sensitivity / s^2)   +   step(x / s)^2 . sum(columns s^2)
+
+    Each factor moves until what raising it would cost equals what it would save. No exponent is shared by channels.
+    """
+    start = (_floored(tie(sensitivity, shared, "mean")) / _floored(tie(columns, shared, "mean"))).pow(0.25)
+    weights = _Steps(rows * start, scheme.group_size, FORMATS[scheme.weights].highest)
+    activations = None
+    if scheme.activations == "int8":
+        tokens = inputs.sample.abs() if scheme.per_token else inputs.maximum[None]
+        activations = _Steps(torch.maximum(tokens, inputs.energy.sqrt()) / start, None, FORMATS["int8"].highest)
+    sensitivity, columns = sensitivity / start.square(), columns * start.square()
+    factors = torch.ones_like(start)
+    for _ in range(_ITERATIONS):
+        cost, saving = weights.pulls(factors, sensitivity)
+        if activations is not None:
+            input_saving, input_cost = activations.pulls(1 / factors, columns)
+            cost, saving = cost + input_cost, saving + input_saving
+        balance = (tie(saving, shared, "mean") / tie(cost, shared, "mean")).nan_to_num_(1.0)
+        factors.mul_(balance.clamp_(1e-3, 1e3).pow_(1.5 / (_NORM + 2))).clamp_(1 / 16, 16)
+    return start * factors
+
+
+class _Steps:
+    """The rounding noise of magnitudes [rows, K] whose channels are multiplied by factors, with a step a group."""
+
+    def __init__(self, magnitudes: Tensor, group_size: int | None, highest: float) -> None:
+        groups = magnitudes.unflatten(1, (-1, group_size or magnitudes.shape[1])).transpose(0, 1)  # [groups, rows, G]
+        peaks = groups.amax(2, keepdim=True).clamp_(min=1e-15)
+        self._powers = (groups / peaks).clamp_(min=0.01).square_().square_().square_().contiguous()
+        self._noise = (peaks.mT / highest).square() / len(magnitudes)  # [groups, 1, rows]
+
+    def pulls(self, factors: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
+        """How much error a rise in each log factor adds through larger steps, and removes in its own channel."""
+        raised = factors.pow(_NORM).view(len(self._powers), 1, -1)
+        exposure = (sensitivity / factors.square()).view_as(raised)
+        totals = raised @ self._powers.mT  # [groups, 1, rows]
+        noise = self._noise * totals.pow(2 / _NORM)
+        added = (noise / totals) @ self._powers * raised * exposure.sum(2, keepdim=True)
+        return added.flatten(), (noise.sum(2, keepdim=True) * exposure).flatten()
+
+
+def _best_alpha(columns: Tensor, inputs: InputSummary, scheme: Scheme, shared: Tensor) -> Tensor:
+    """FP8's noise is relative, so factors matter only for which inputs land on a code exactly, and which underflow."""
+    maximum, norms = tie(inputs.maximum, shared, "amax"), tie(columns, shared, "mean").sqrt()
+    candidates = torch.stack([smoothquant(maximum, norms, alpha) for alpha in _ALPHAS])
+    sample = inputs.sample[:: -(-len(inputs.sample) // 256)]
+    errors = []
+    for factors in candidates:
+        smoothed = sample / factors
+        peak = smoothed.abs().amax(1, keepdim=True) if scheme.per_token else (inputs.maximum / factors).max()
+        rounded = FORMATS["fp8"].simulate(smoothed, peak.clamp(min=1e-20) / FORMATS["fp8"].highest)
+        errors.append(rounded.sub_(smoothed).square_().sum(0) @ (columns * factors.square()))
+    return candidates[torch.stack(errors).argmin()]
+
+
+def _floored(magnitudes: Tensor) -> Tensor:
+    return torch.maximum(magnitudes, (magnitudes.max() * _FLOOR).clamp(min=1e-20))

@@ -1,0 +1,108 @@
+"""What one pass remembers of the input that a site's linears share."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from djl_neo.quantize.compensation import Compensation, factorize
+from djl_neo.quantize.team import Team
+
+# Maxima come from every token. Correlations have settled by this many tokens a channel, and cost the most.
+_TOKENS_PER_CHANNEL = 12
+_SAMPLE_ROWS = 1024
+_GRAM_ROWS = 2048  # in one product: fewer are slow, and more lose precision where the result is bfloat16
+_GRAM_STRIPES = 8
+_ENERGY_FLOOR = 0.01
+
+
+@dataclass(frozen=True)
+class InputSummary:
+    maximum: Tensor  # [K] the largest magnitude of each channel
+    energy: Tensor  # [K] each channel's mean square, above zero even for a dead channel
+    sample: Tensor  # [rows, K]
+    compensation: Compensation | None
+
+
+class InputStatistics:
+    def __init__(self, channels: int, windows: tuple[int, int], with_gram: bool, device: torch.device) -> None:
+        """`windows` is the number and length of all the team's windows, which sets how many rows of each are used."""
+        count, length = windows
+        self.tokens = 0
+        self.maximum = torch.zeros(channels, device=device)
+        self.squares = torch.zeros(channels, device=device)
+        self.gram = torch.zeros(channels, channels, device=device) if with_gram else None
+        # The same positions in every window, so that no result depends on how windows are batched or shared out.
+        shuffled = 1 + torch.randperm(length - 1, generator=torch.Generator().manual_seed(0))
+        wanted = max(_TOKENS_PER_CHANNEL * channels if with_gram else 0, 4 * _SAMPLE_ROWS)
+        self._positions = torch.cat([shuffled, shuffled.new_zeros(1)]).roll(1)[: -(-wanted // count)].to(device)
+        self._sampled = -(-_SAMPLE_ROWS // count)
+        self._sample: list[Tensor] = []
+        self._waiting: list[Tensor] = []
+
+    def add(self, inputs: Tensor) -> None:
+        """Windows [B, T, K], or the rows [tokens, K] that were routed to an expert, of which none can be spared."""
+        torch.maximum(self.maximum, inputs.flatten(0, -2).abs().amax(0), out=self.maximum)
+        rows = inputs.index_select(1, self._positions) if inputs.dim() == 3 else inputs[None].clone()
+        if sum(map(len, self._sample)) < _SAMPLE_ROWS:
+            sampled = self._sampled if inputs.dim() == 3 else _SAMPLE_ROWS // 8
+            self._sample.append(rows[:, -sampled:].flatten(0, 1).clone())
+        # Every token counts alike. Otherwise the few with massive activations would be all that rounding cares about.
+        norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).clamp_(min=1e-12)
+        self._waiting.append(rows.mul_(norms.median(1, keepdim=True).values / norms).flatten(0, 1))
+        if sum(map(len, self._waiting)) >= _GRAM_ROWS:
+            self._absorb_waiting_rows()
+
+    def summarize(self, column_energy: Tensor, team: Team) -> InputSummary:
+        """Ends the collection. `column_energy` [K] is the sum of squares of the weights that read each channel."""
+        self._absorb_waiting_rows()
+        tokens = int(team.sum_(torch.tensor(self.tokens, device=self.maximum.device)))
+        gram, self.gram = self.gram, None
+        if gram is not None:
+            self.squares = gram.diagonal().clone()
+            _mirror_lower_(team.sum_(gram).div_(max(tokens, 1)))
+        energy = team.sum_(self.squares) / max(tokens, 1)
+        # A channel that was silent here may not be in service, so its weights must not be treated as free.
+        typical = torch.maximum(energy.median(), energy.mean() * 1e-6).clamp(min=1e-20)
+        energy += _ENERGY_FLOOR * typical
+        compensation = None
+        if gram is not None:
+            compensation = factorize(gram, energy, team.agree_(energy * column_energy), tokens)
+        return InputSummary(team.max_(self.maximum), energy, team.join(self.sample())[:_SAMPLE_ROWS], compensation)
+
+    def sample(self) -> Tensor:
+        """[rows, K] in float32: the input rows kept so far."""
+        return torch.cat([self.maximum.new_empty(0, len(self.maximum)), *(rows.float() for rows in self._sample)])
+
+    def _absorb_waiting_rows(self) -> None:
+        if not self._waiting:
+            return
+        rows, self._waiting = torch.cat(self._waiting), []
+        self.tokens += len(rows)
+        if self.gram is None:
+            self.squares += torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32).square_()
+            return
+        for stripe in _stripes(len(self.gram)):  # the matrix is symmetric, so only the lower stripes are computed
+            _add_product_(self.gram[stripe, : stripe.stop], rows[:, stripe].T, rows[:, : stripe.stop])
+
+
+def _stripes(channels: int) -> list[slice]:
+    height = max(192, -(-channels // (_GRAM_STRIPES * 64)) * 64)
+    return [slice(start, min(start + height, channels)) for start in range(0, channels, height)]
+
+
+def _mirror_lower_(gram: Tensor) -> None:
+    for stripe in _stripes(len(gram)):
+        gram[: stripe.start, stripe] = gram[stripe, : stripe.start].T
+
+
+def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds left @ right to a float32 total, with no rounding to half precision on the way where the device can."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    elif not left.is_cuda:
+        total.add_(left @ right)
+    elif hasattr(torch.ops.aten.mm, "dtype"):  # torch 2.8 and later
+        total.add_(torch.mm(left, right, out_dtype=torch.float32))
+    else:
+        total.addmm_(left.float(), right.float())  # in TF32, which holds bfloat16 exactly
