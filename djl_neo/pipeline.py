@@ -59,7 +59,10 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True) -
 
     folder = export(deployment.folder, output) if output else deployment.folder
     logger.info("The deployment%s is %s", ", which was cached," if deployment.cached else "", folder)
-    cached = {"checkpoint": checkpoint.cached, "deployment": deployment.cached}
+    cached = {
+        "checkpoint": deployment.cached if plan.native_recipe else checkpoint.cached,
+        "deployment": deployment.cached,
+    }
     extras = reroot(deployment.marker.extras, HERE, str(folder))
     return Build(checkpoint.plan, checkpoint.folder, folder, cached, deployment.report, extras)
 

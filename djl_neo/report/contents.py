@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from djl_neo.settings.plan import Plan
     from djl_neo.steps.marker import Marker
 
+# Beyond the keys that every report has.
+CARRIED_TOO = ("evaluation", "device", "note", "quality_limits")
+
 
 def measured_report(plan: Plan, calibration: dict[str, Any] | None, result: dict[str, Any]) -> Report:
     """For a checkpoint that we have just made. `result` is the quantizer's."""
@@ -34,7 +37,7 @@ def source_report(plan: Plan, folder: Path, size_bytes: int) -> Report:
         report["note"] = "Quality went unmeasured: TensorRT-LLM's own quantizer (option.quantizer) made this model."
     elif plan.prequantized and read_manifest(folder) and (folder / REPORT_JSON).exists():
         carried = read_report(folder)
-        report |= {name: carried[name] for name in carried.keys() & {*report, "evaluation", "device", "note"}}
+        report |= {name: value for name, value in carried.items() if name in report or name in CARRIED_TOO}
     elif plan.prequantized:
         report["note"] = "Quality went unmeasured: the model came already quantized, without its original."
     return plain(report)
@@ -48,9 +51,8 @@ def deployment_report(checkpoint_report: Report, plan: Plan, marker: Marker) -> 
     }
     if report["seconds"] is None:  # laying it out was the whole build
         report |= {"seconds": marker.seconds, "peak_memory_bytes": marker.peak_memory_bytes}
-    if plan.native_recipe and plan.data:
-        # TensorRT-LLM does not say how much of the text it used.
-        report["calibration"] = {"source": plan.data.label, "sha256": plan.data.digest(), "rows": None, "tokens": None}
+    if marker.calibration:
+        report["calibration"] = marker.calibration
     return plain(report)
 
 

@@ -45,14 +45,30 @@ def read_report(folder: Path) -> Report:
 
 
 def _is_sound(report: Report) -> bool:
+    """Whether everything that the gate and the page read is there, and is a number where they compute with it."""
     match report:
-        case {"method": str(), "calibration": None | {}, "quality": None}:
-            return True
         case {
             "method": str(),
+            "model": {},
+            "settings": {},
             "calibration": None | {},
-            "quality": {"kl": _, "layers": list(layers), "worst_layers": list(), **figures} as quality,
+            "quality_limits": {"max_kl": max_kl, "max_perplexity_increase": max_increase},
+            "quality": quality,
+            "size_bytes": size,
+            "seconds": seconds,
+            "peak_memory_bytes": memory,
         }:
-            losses = [layer.get("loss", "") if isinstance(layer, dict) and "layer" in layer else "" for layer in layers]
-            return all(isinstance(n, int | float | None) for n in (quality["kl"], *figures.values(), *losses))
+            return _are_numbers(max_kl, max_increase, size, seconds, memory) and _is_sound_quality(quality)
     return False
+
+
+def _is_sound_quality(quality: Any) -> bool:
+    match quality:
+        case {"kl": kl, "layers": list(layers), "worst_layers": list(worst), **others}:
+            rows = (isinstance(row, dict) and _are_numbers(row.get("layer", ""), row.get("loss", "")) for row in layers)
+            return all(rows) and _are_numbers(kl, *worst, *others.values())
+    return quality is None
+
+
+def _are_numbers(*values: Any) -> bool:
+    return all(isinstance(value, int | float | None) for value in values)

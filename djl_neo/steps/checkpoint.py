@@ -15,7 +15,7 @@ from djl_neo.report.files import REPORT_HTML, Report, read_report, write_report
 from djl_neo.settings.estimates import weight_bytes
 from djl_neo.settings.plan import Plan, check_disk
 from djl_neo.steps.forecast import forecaster, loading_timeout
-from djl_neo.steps.inputs import checkpoint_inputs, model_digests, require_unchanged
+from djl_neo.steps.inputs import checkpoint_inputs, model_digests, require_unchanged, text_inputs
 from djl_neo.store.cache import Cache
 from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, Entry, make_key
 
@@ -28,7 +28,7 @@ class BuiltCheckpoint:
     folder: Path  # the user's own where there was nothing to quantize; after a failed gate, the report's alone
     files: dict[str, str]  # the digests of the model's files in it, which leaves out the reports
     report: Report
-    cached: bool  # nothing was calibrated
+    cached: bool  # nothing had to be calibrated
     entry: Entry | None = None
 
     @property
@@ -41,15 +41,18 @@ def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     folder = plan.settings.source.folder()
     files = model_digests(folder, cache.local)
     report = source_report(plan, folder, sum((folder / name).stat().st_size for name in files))
-    return BuiltCheckpoint(plan, folder, files, _judged(report, plan), cached=True)
+    # A checkpoint of ours met the limit that it was built under, which stands until the user sets another.
+    report = gate.judge(report, plan.settings.options, report.get("quality_limits", {}).get("max_kl"))
+    return BuiltCheckpoint(plan, folder, files, report, cached=True)
 
 
 def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
-    """A checkpoint for each plan of one model. Those that the cache lacks share one calibration pass."""
+    """A checkpoint for each plan of one model and text. Those that the cache lacks share one calibration pass."""
     started = time.monotonic()
+    text = text_inputs(plans[0], cache.local)  # first: data that cannot be reached should not wait for a download
     source = plans[0].settings.source.folder()
     model = model_digests(source, cache.local)
-    requests = [_Request(plan, checkpoint_inputs(plan, model, cache.local)) for plan in plans]
+    requests = [_Request(plan, checkpoint_inputs(plan, model, text)) for plan in plans]
     for request in requests:
         request.look_up(cache, locked=False)
     with ExitStack() as locks:

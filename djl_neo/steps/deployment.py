@@ -76,7 +76,8 @@ def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str
         "marker_format": marker_format.FORMAT_VERSION,
     }
     if plan.native_recipe:
-        inputs |= {"recipe": plan.native_recipe.key(), **text_inputs(plan, cache.local)}
+        inputs |= {"recipe": plan.native_recipe.key(), "calib_batch_size": plan.settings.options.calib_batch_size}
+        inputs |= text_inputs(plan, cache.local)
     return inputs
 
 
@@ -93,14 +94,16 @@ def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, 
         if checkpoint.entry:
             cache.local.remember(checkpoint.entry)
         manifest = read_manifest(checkpoint.folder) or {}
+        extras = reroot(layout.extras, str(staging), HERE)
         marker = Marker(
             runtime=plan.runtime,
             method=plan.method,
-            smoothed=bool(manifest.get("smoothed")),
+            smoothed=bool(manifest.get("smoothed", plan.smoothed)),
             probes=manifest.get("probes") or _probes(plan, checkpoint.folder),
             servable=engine,
             properties=layout.properties,
-            extras=reroot(layout.extras, str(staging), HERE),
+            calibration=extras.pop("calibration", None),
+            extras=extras,
             seconds=round(time.monotonic() - started, 2),
             peak_memory_bytes=_peak_memory(),
         )

@@ -29,12 +29,17 @@ def take_up(folder: Path, settings: Settings) -> Report:
     marker, report = read_marker(folder), read_report(folder)
     options = settings.options
     again = "run the command on the original model instead"
-    if not marker.servable:
-        raise InputError(f"{folder} was made with --no-engine and cannot be served; {again}")
+    if not marker.servable and not (folder / "rank0.engine").exists():
+        raise InputError(f"{folder} was made with --no-engine; run the command that was printed then, or build again")
     if options.runtime not in ("auto", marker.runtime):
         raise InputError(f"{settings.spell('runtime')} cannot serve {folder}, a {marker.runtime} deployment; {again}")
-    if options.quantize not in (None, "auto", "compressed-tensors") and not marker.method.startswith(options.quantize):
+    unchanged = (None, "auto", "compressed-tensors", marker.properties.get("option.quantize"))
+    if options.quantize not in unchanged and not marker.method.startswith(str(options.quantize)):
         raise InputError(f"{settings.spell('quantize')} cannot change {folder}, a {marker.method} deployment; {again}")
+    for name in ("tensor_parallel_degree", "pipeline_parallel_degree") if marker.runtime == "trtllm" else ():
+        built_for = marker.properties.get(f"option.{name}")
+        if name in settings.written and str(getattr(options, name) or built_for) != built_for:
+            raise InputError(f"{settings.spell(name)} cannot change {folder}, an engine for {built_for}; {again}")
     judged = gate.judge(report | {"prequantized": True}, options)
     if judged["verdict"] == gate.FAILED:
         raise QualityError(gate.explain_failure(judged))

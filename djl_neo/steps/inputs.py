@@ -39,10 +39,10 @@ def require_unchanged(folder: Path, digests: dict[str, str], cache: LocalCache) 
         raise InputError(f"{folder / changed[0]} changed during the build; start again once it is complete")
 
 
-def checkpoint_inputs(plan: Plan, model: dict[str, str], cache: LocalCache) -> dict[str, Any]:
+def checkpoint_inputs(plan: Plan, model: dict[str, str], text: dict[str, Any]) -> dict[str, Any]:
     """Not the runtime, the GPU, the degrees or the limits: one checkpoint serves them all."""
     assert plan.recipe
-    return {"model": model, "recipe": plan.recipe.key(), **text_inputs(plan, cache)}
+    return {"model": model, "recipe": plan.recipe.key(), **text}
 
 
 def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class Marker:
     servable: bool = True  # false after --no-engine
     properties: dict[str, str | None] = field(default_factory=dict)  # the runtime's lines of serving.properties
     extras: dict[str, Any] = field(default_factory=dict)
+    calibration: dict[str, Any] | None = None  # for the report, where the runtime itself calibrated
     seconds: float = 0
     peak_memory_bytes: int = 0
 

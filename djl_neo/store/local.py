@@ -160,8 +160,8 @@ class LocalCache:
         if (entry.kind, entry.key, make_key(entry.inputs)) != (kind, key, key):
             raise DamagedEntry(f"{MANIFEST} describes another entry")
         for name in list_files(entry.folder):
-            # A runtime would load a stray weights file. Python's own caches appear when a folder is served.
-            if name not in entry.files and name != MANIFEST and "__pycache__" not in name:
+            # vLLM would load stray weights. Other additions, such as a log, do no harm.
+            if name not in entry.files and name.endswith((".safetensors", ".bin")):
                 raise DamagedEntry(f"{name} is not in {MANIFEST}")
         root = entry.folder.resolve()
         for name, listed in entry.files.items():

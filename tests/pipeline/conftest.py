@@ -1,0 +1,3 @@
+from tests.command_line import calibrations, model, run
+
+__all__ = ["calibrations", "model", "run"]

@@ -1,0 +1,98 @@
+"""`option.build_cache_dir=s3://...`, against moto's server."""
+
+import shutil
+import socket
+
+import pytest
+
+from djl_neo import pipeline
+from djl_neo.settings.sources import load_settings
+from tests.command_line import configure
+from tests.s3_server import BUCKET, object_keys, point_boto3_at, running_s3
+from tests.standins import spoiled_scale, trtllm_build
+
+pytestmark = pytest.mark.oracle
+URL = f"s3://{BUCKET}/cache"
+
+
+@pytest.fixture
+def s3(monkeypatch, model):
+    configure(model, build_cache_dir=URL)
+    with running_s3(monkeypatch) as client:
+        yield client
+
+
+def lose_the_disk(model):
+    shutil.rmtree(model / "djl_neo_cache")
+
+
+def test_a_second_host_with_a_read_only_model_builds_nothing(run, model, s3, calibrations, monkeypatch, tmp_path):
+    trtllm_build.activate(monkeypatch, tmp_path / "tensorrt")
+    configure(model, build_cache_dir=URL, runtime="trtllm")
+    engine = (run("build", model).deployment / "rank0.engine").read_bytes()
+    lose_the_disk(model)
+    model.chmod(0o555)
+
+    second = run("build", model, require_cached="true")
+    assert second.json["cached"] == {"checkpoint": True, "deployment": True}
+    assert (second.deployment / "rank0.engine").read_bytes() == engine
+    assert len(calibrations) == len(trtllm_build.calls(tmp_path / "tensorrt")) == 1
+
+    pipeline.discard(second.deployment, load_settings(str(model)))
+    assert object_keys(s3, "cache/checkpoints") and not object_keys(s3, "cache/deployments")
+
+
+def test_a_second_host_skips_the_methods_that_failed_on_the_first(run, model, s3, calibrations, monkeypatch):
+    spoiled_scale.install(monkeypatch.setattr, layer=0, methods=["fp8"])
+    run("build", model, quantize="auto")
+    lose_the_disk(model)
+
+    assert run("build", model, quantize="auto").json["report"]["method"] == "smoothquant_int8"
+    assert len(calibrations) == 2
+    assert not object_keys(s3, "cache/deployments")  # they would hold the same weights again
+    lose_the_disk(model)
+    assert (
+        "differs in windows.calib_size"
+        in run("build", model, status=2, require_cached="true", quantize="smoothquant", calib_size=5).log
+    )
+
+
+def test_a_corrupted_object_is_rebuilt_and_replaced(run, model, s3, calibrations):
+    run("build", model)
+    lose_the_disk(model)
+    s3.put_object(Bucket=BUCKET, Key=next(key for key in object_keys(s3) if "/files/" in key), Body=b"rot")
+
+    assert "damaged" in run("build", model, status=1, require_cached="true").last_line
+    assert "warning: Cannot download" in run("build", model).log
+    lose_the_disk(model)
+    assert run("build", model).json["cached"]["checkpoint"] and len(calibrations) == 2
+
+
+def test_an_unreachable_bucket_costs_one_warning_and_is_filled_later(run, model, s3, monkeypatch):
+    with monkeypatch.context() as patch, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # ours, and not listening
+        point_boto3_at(patch, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        assert "the bucket failed" in run("build", model, status=1, require_cached="true").last_line
+        assert run("build", model).log.count("warning: Cannot") == 1
+
+    assert "Uploading" in run("build", model).log
+    monkeypatch.setattr("boto3.Session", None)  # a warm start does not ask the bucket
+    assert run("build", model).json["cached"]["deployment"]
+
+
+def test_list_and_prune_cover_the_bucket(run, model, s3):
+    old, new = run("build", model).checkpoint.name, run("build", model, calib_size=4).checkpoint.name
+    s3.put_object(Bucket=BUCKET, Key="cache/checkpoints/notes.txt", Body=b"not ours")
+
+    def in_bucket():
+        entries = run("cache", "list", URL).json["entries"]
+        assert all(entry["where"] == "bucket" for entry in entries)
+        return {entry["key"] for entry in entries}
+
+    assert {entry["where"] for entry in run("cache", "prune", model).json["removed"]} == {"local"}
+    assert in_bucket() == {old, new}
+    run("cache", "prune", model, "--older-than", 0)
+    assert in_bucket() == {new}
+    run("cache", "prune", URL, "--all")
+    assert object_keys(s3) == ["cache/checkpoints/notes.txt"]
+    assert run("build", model, calib_size=4).json["cached"]["checkpoint"]

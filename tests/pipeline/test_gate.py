@@ -1,0 +1,126 @@
+"""The quality gate, `option.quantize=auto` and `compare`."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from tests.command_line import configure
+from tests.standins import spoiled_scale
+from tests.tiny_models import make_model
+
+
+def kept_report(outcome):
+    page = Path(re.search(r"The report is (\S+report\.html)$", outcome.last_line)[1])
+    assert "Failed" in page.read_text()
+    return json.loads(page.with_suffix(".json").read_text())
+
+
+def test_a_spoiled_scale_is_stopped_and_traced_to_its_layer(run, model, monkeypatch, calibrations):
+    make_model(model, num_hidden_layers=4)
+    spoiled_scale.install(monkeypatch.setattr, layer=2)
+    failed = run("build", model, status=3)
+
+    report = kept_report(failed)
+    assert report["quality"]["kl"] > 0.1 == report["quality_limits"]["max_kl"]
+    assert report["quality"]["worst_layers"][0] == 2
+    assert f"KL {report['quality']['kl']:.4g}" in failed.last_line and "option.max_kl=0.1" in failed.last_line
+    cache = model / "djl_neo_cache"
+    assert not list(cache.rglob("*.safetensors")) and not (cache / "current").exists()
+
+    assert run("build", model, status=3).last_line == failed.last_line
+    assert len(calibrations) == 1
+    advice = re.search(r"Try option\.exclude_modules=(\S+?),", failed.last_line)[1]
+    assert run("build", model, exclude_modules=advice).json["report"]["verdict"] == "passed"
+
+
+def test_a_cached_checkpoint_is_judged_by_todays_limits(run, model, calibrations):
+    quality = run("build", model).json["report"]["quality"]
+    failed = run("build", model, status=3, max_kl=quality["kl"] * 0.99)
+
+    assert kept_report(failed)["quality"] == quality
+    assert run("build", model, max_kl=quality["kl"]).json["report"]["quality_limits"]["max_kl"] == quality["kl"]
+    run("generate", model, "--prompt", "the", status=3, max_kl=0)
+    assert len(calibrations) == 1
+
+
+def test_a_raised_limit_overcomes_a_rejection(run, model):
+    run("build", model, status=3, max_kl=0)
+    assert run("build", model).json["cached"]["checkpoint"] is False
+
+
+def test_an_unmeasured_checkpoint_cannot_satisfy_a_limit(run, model, tmp_path):
+    unmeasured = run("build", model, eval_size=0)
+    assert "unmeasured" in unmeasured.log
+    run("build", model, status=3, max_kl=0)  # measured now, and not taken from the cache
+
+    copy = shutil.copytree(unmeasured.checkpoint, tmp_path / "copy")
+    assert "never measured" in run("build", copy, status=3, max_kl=1).last_line
+    assert run("build", copy).json["report"]["verdict"] == "unmeasured"
+
+
+def test_a_checkpoint_of_ours_passes_through_with_its_measurements(run, model, tmp_path, calibrations):
+    first = run("build", model)
+    packed = configure(shutil.copytree(first.checkpoint, tmp_path / "packed"))
+    second = run("build", packed)
+
+    assert len(calibrations) == 1
+    assert second.deployment.name == first.deployment.name
+    for name in ("method", "quality", "calibration", "verdict", "quality_limits"):
+        assert second.json["report"][name] == first.json["report"][name]
+    assert "original weights" in run("build", packed, status=3, max_kl=0).last_line
+
+    (packed / "report.json").write_text(json.dumps(first.json["report"] | {"quality": {"kl": "low"}}))
+    assert "report.json" in run("build", packed, status=2).last_line
+
+
+def test_another_tools_checkpoint_gets_probes_and_no_figures(run, model, tmp_path, calibrations):
+    foreign = shutil.copytree(run("build", model).checkpoint, tmp_path / "foreign")
+    ours = json.loads((foreign / "djl_neo.json").read_text())["probes"]
+    (foreign / "djl_neo.json").unlink()
+    outcome = run("build", foreign, runtime="vllm")
+
+    assert (outcome.json["report"]["quality"], len(calibrations)) == (None, 1)
+    probes = json.loads((outcome.deployment / "djl_neo_deployment.json").read_text())["probes"]
+    assert [probe["prompt_ids"] for probe in probes] == [probe["prompt_ids"] for probe in ours] != []
+
+
+def test_auto_takes_the_first_method_that_passes_and_remembers_the_failures(run, model, monkeypatch, calibrations):
+    spoiled_scale.install(monkeypatch.setattr, layer=1, methods=["fp8"])
+    first, second = run("build", model, quantize="auto"), run("build", model, quantize="auto", require_cached="true")
+
+    assert first.json["report"]["method"] == second.json["report"]["method"] == "smoothquant_int8"
+    assert "fp8 misses option.max_kl=0.1" in first.log and "auto chose smoothquant_int8" in first.log
+    assert calibrations == [["fp8"], ["smoothquant_int8"]]
+
+    failed = run("build", model, status=3, quantize="auto", max_kl=0)
+    assert all(method in failed.last_line for method in ("fp8 misses", "smoothquant_int8 misses", "awq_w4a16 misses"))
+    assert calibrations[2:] == [["awq_w4a16"]]
+
+
+def test_compare_measures_every_method_in_one_pass_and_keeps_what_passes(run, model, monkeypatch, calibrations):
+    spoiled_scale.install(monkeypatch.setattr, layer=0, methods=["fp8_dynamic"])
+    comparison = run("compare", model).json
+    methods = {report["method"]: report for report in comparison["methods"]}
+
+    assert calibrations == [list(methods)] and len(methods) == 6
+    assert methods["fp8_dynamic"]["verdict"] == "failed"
+    assert comparison["recommended"] == min(("fp8", "smoothquant_fp8"), key=lambda name: methods[name]["quality"]["kl"])
+    assert methods["awq_w4a16"]["size_bytes"] < methods["fp8"]["size_bytes"]
+    assert "A10G" in methods["awq_w4a16"]["gpus"] and "A10G" not in methods["fp8"]["gpus"]
+    assert Path(comparison["page"]).read_text().count("<circle") == 6
+
+    built = run("build", model, quantize="smoothquant").json
+    assert built["report"]["quality"] == methods["smoothquant_int8"]["quality"]
+    assert run("compare", model, target_compute_capability="8.6").json["recommended"] == "smoothquant_int8"
+    assert run("compare", model, max_kl=0).json["recommended"] is None
+    assert len(calibrations) == 1
+    assert "option.eval_size=0" in run("compare", model, status=2, eval_size=0).last_line
+
+
+def test_a_build_that_would_time_out_is_announced_after_the_first_layer(run, model):
+    log = run("build", model, model_loading_timeout=0).log
+
+    assert log.count("passes option.model_loading_timeout (0 s)") == 1
+    assert "3600 s" in log and "pack --built" in log
+    assert "model_loading_timeout" not in run("build", model, calib_size=4).log
