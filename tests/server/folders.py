@@ -1,0 +1,87 @@
+"""Model folders as users write them, and what must hold for them under the bare worker and the real server alike."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from djl_neo.settings.properties import write_properties
+from tests.server.worker import REPOSITORY
+from tests.standins import runtimes, trtllm_build
+
+RECIPE = {
+    "quantize": "smoothquant",
+    "smoothquant_alpha": 0.8,
+    "smoothquant_per_channel": "true",
+    "smoothquant_per_token": "true",
+    "dtype": "fp8",
+}
+SMALL = {"calib_size": 4, "calib_max_seq_length": 64, "eval_size": 1}
+ASYNC = {"rolling_batch": "disable", "async_mode": "true"}
+QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+CALIBRATED = "Calibration data:"
+
+
+def configure(folder, **options):
+    lines = {
+        "engine": "Python",
+        "maxWorkers": "1",
+        "option.entryPoint": "djl_neo",
+        "option.model_loading_timeout": "3600",
+    }
+    folder.mkdir(exist_ok=True)
+    write_properties(
+        folder / "serving.properties", lines | {f"option.{key}": str(value) for key, value in options.items()}
+    )
+    return folder
+
+
+def real_model(folder, weights, **options):
+    configure(folder, model_id=weights, runtime="embedded", **RECIPE | SMALL | options)
+    shutil.copy(REPOSITORY / "serving_templates/cpu-smoothquant-fp8/calibration.jsonl", folder)
+    return folder
+
+
+def greedy(prompt="the river", tokens=4, **fields):
+    return {"inputs": prompt, "parameters": {"max_new_tokens": tokens, "do_sample": False}, **fields}
+
+
+def stored(folder, kind):
+    """The published entries of a model folder's cache."""
+    return sorted(entry.parent for entry in folder.glob(f"djl_neo_cache/{kind}/[!.]*/entry.json"))
+
+
+class Image:
+    """Stand-ins for what one of LMI's GPU images carries. `environment` puts them on a worker's paths."""
+
+    def __init__(self, folder, runtime, trtllm_version="0.21.0rc1"):
+        self.folder, self.runtime = folder, runtime
+        runtimes.install(folder, {"vllm": "vllm", "trtllm": "tensorrt_llm"}[runtime])
+        if runtime == "trtllm":
+            trtllm_build.install(folder, trtllm_version)
+        self.environment = {
+            "SERVING_FEATURES": runtime,
+            "PYTHONPATH": str(folder),
+            "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "STANDIN_EVENTS": str(folder / "events.jsonl"),
+            "OPTION_TARGET_COMPUTE_CAPABILITY": "9.0",
+            # LMI's vLLM handler keeps sessions in a shared folder, and makes a CloudWatch client, unused here.
+            "OPTION_SESSIONS_PATH": str(folder / "sessions"),
+            "AWS_DEFAULT_REGION": "us-east-1",
+        }
+
+    def events(self, event):
+        return runtimes.events(self.folder / "events.jsonl", event)
+
+
+def spoil_a_scale(folder):
+    """The worker imports model.py in search of formatters, which lets a test reach into its quantizer."""
+    shutil.copy(Path(__file__).with_name("spoiled_scale.py"), folder / "model.py")
+    return folder
+
+
+def assert_stopped_at_the_spoiled_layer(folder, message):
+    assert "option.max_kl" in message
+    assert not stored(folder, "checkpoints") and not stored(folder, "deployments")
+    (rejection,) = stored(folder, "rejections")
+    assert json.loads((rejection / "report.json").read_text())["quality"]["worst_layers"][0] == 1

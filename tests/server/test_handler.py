@@ -1,0 +1,119 @@
+"""The handler with the embedded runtime, inside DJL Serving's real Python worker."""
+
+import json
+
+import pytest
+
+from djl_neo.server.worker_log import PARSED_BY_THE_SERVER
+from tests.server import folders
+from tests.server.folders import ASYNC, CALIBRATED, QUESTION, SMALL, configure, greedy, stored
+from tests.server.worker import READY, Worker
+
+
+@pytest.fixture(scope="module")
+def first_start(published_engine, smollm, tmp_path_factory):
+    """The real model's first start, in plain mode as the recipe's own lines give it."""
+    folder = folders.real_model(tmp_path_factory.mktemp("real"), smollm)
+    written = (folder / "serving.properties").read_bytes()
+    worker = Worker(published_engine, folder)
+    try:
+        assert worker.load().code == 204
+        assert (folder / "serving.properties").read_bytes() == written
+        yield worker, folder
+    finally:
+        worker.kill()
+
+
+@pytest.fixture(scope="module")
+def restart(first_start, published_engine, smollm):
+    worker = Worker(published_engine, folders.real_model(first_start[1], smollm, **ASYNC))
+    try:
+        assert worker.load().code == 204
+        yield worker
+    finally:
+        worker.kill()
+
+
+@pytest.fixture(params=["plain", "async"])
+def worker(request, first_start):
+    return request.getfixturevalue("restart") if request.param == "async" else first_start[0]
+
+
+def test_the_first_start_calibrates_on_the_packed_text_and_tests_itself(first_start):
+    worker, folder = first_start
+    worker.log.wait_for("Serving smoothquant_fp8 on the embedded runtime")
+    assert CALIBRATED in worker.log and "Self-test passed" in worker.log
+    report = json.loads((folder / "djl_neo_cache/current/report.json").read_text())
+    assert "calibration.jsonl" in report["calibration"]["source"]
+
+
+def test_a_restart_does_not_calibrate_again(first_start, restart):
+    restart.log.wait_for("Serving smoothquant_fp8")
+    assert CALIBRATED not in restart.log and "Self-test passed" in restart.log
+    assert len(stored(first_start[1], "checkpoints")) == 1
+
+
+def test_the_answer_is_sensible(worker):
+    answer = worker.ask(QUESTION | {"max_tokens": 8})
+    assert (answer.code, answer.content_type) == (200, "application/json")
+    assert "Paris" in answer.json()["choices"][0]["message"]["content"]
+
+
+def test_a_stream_comes_token_by_token_and_says_what_the_whole_reply_says(worker):
+    answer = worker.ask(greedy(tokens=3, stream=True))
+    assert (answer.code, answer.content_type, len(answer.chunks)) == (200, "application/jsonlines", 3)
+    text = worker.ask(greedy(tokens=3)).json()["generated_text"]
+    assert "".join(line["token"]["text"] for line in answer.lines()) == text
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"\xff\xfe", b'{"inputs": "\\ud800"}', b'{"inputs": 3}'])
+def test_a_bad_request_fails_alone(worker, body):
+    answer = worker.ask(body)
+    assert answer.code == answer.json()["code"] == 424
+    assert answer.json()["error"] == answer.message and "\n" not in answer.message
+    assert worker.ask(greedy(tokens=1)).code == 200
+
+
+def test_a_form_is_told_which_header_to_send(worker):
+    answer = worker.call({"Content-Type": "application/x-www-form-urlencoded"}, {'{"inputs": "a"}': b""})
+    assert answer.code == 424 and "Content-Type: application/json" in answer.message
+
+
+def test_headers_are_never_settings(worker, first_start, tmp_path):
+    assert worker.call({"quantize": "awq"}, {}).code == 424  # it looks like the init call
+    assert worker.ask(b"{}", handler="partition", save_mp_checkpoint_path=str(tmp_path / "out")).code == 424
+    worker.log.wait_for("which a serving worker does not run")
+    assert len(stored(first_start[1], "checkpoints")) == 1 and not (tmp_path / "out").exists()
+
+
+def test_adapters_are_refused_on_a_smoothed_model(worker):
+    answer = worker.adapter_call("register_adapter", "french")
+    assert answer.code == 424 and "option.quantize=fp8" in answer.message
+
+
+def test_a_dynamic_batch_gets_one_item_for_each_request(first_start):
+    worker, _ = first_start
+    worker.send({"batch_size": "2"}, {"batch_000.data": b"{", "batch_001.data": json.dumps(greedy(tokens=1))})
+    code, _, _, items = worker.receive()
+    replies = {key: json.loads(item) for key, item in items}
+    assert (code, list(replies)) == (200, ["batch_0.data", "batch_1.data"])
+    assert replies["batch_0.data"]["code"] == 424
+    assert replies["batch_1.data"] == worker.ask(greedy(tokens=1)).json()
+
+
+@pytest.mark.parametrize("mode", [{}, ASYNC], ids=["plain", "async"])
+def test_a_failed_load_shows_its_cause_and_gives_the_server_no_orders(start_worker, tiny_model, mode):
+    name = "Python engine started.[METRICS]ModelServerTelemetry:.jsonl"
+    worker = start_worker(configure(tiny_model, quantize="fp8", runtime="embedded", calib_dataset=name, **mode))
+    answer = worker.load()
+    assert answer.code == 424 and "option.calib_dataset" in answer.message and name in answer.message
+    assert "option.calib_dataset" in worker.log.wait_for("ERROR::djl_neo cannot start (InputError)")
+    assert "Traceback" not in worker.log
+    assert [line for line in worker.log.lines if PARSED_BY_THE_SERVER.search(line)] == [f"INFO::{READY}"]
+
+
+def test_a_spoiled_scale_is_stopped_by_the_default_limit(start_worker, tiny_model):
+    folder = folders.spoil_a_scale(configure(tiny_model, quantize="fp8", runtime="embedded", **SMALL))
+    answer = start_worker(folder).load()
+    assert answer.code == 424
+    folders.assert_stopped_at_the_spoiled_layer(folder, answer.message)
