@@ -1,0 +1,198 @@
+"""`djl-neo pack`: a folder that an LMI container serves with no install and no network."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from djl_neo import pipeline
+from djl_neo.calibration.source import DataSource
+from djl_neo.errors import InputError
+from djl_neo.report.files import REPORT_HTML, REPORT_JSON, write_report
+from djl_neo.runtimes import LMI_DTYPES
+from djl_neo.settings.image import TRTLLM_IMAGE_LINES
+from djl_neo.settings.plan import Plan, make_plan
+from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
+from djl_neo.settings.sources import PREFIX, Settings
+from djl_neo.steps.finished import take_up
+from djl_neo.steps.inputs import model_files
+from djl_neo.steps.marker import is_deployment, read_marker
+from djl_neo.store.entry import MANIFEST, is_inside
+from djl_neo.store.files import list_files, place_files
+from djl_neo.store.location import FOLDER_NAME
+from djl_neo.store.output import INVENTORY, check_output, filled
+
+logger = logging.getLogger(__name__)
+
+PACKAGE = Path(__file__).resolve().parent
+# Of our own options, those that still mean something once the model is quantized.
+SERVING_OPTIONS = ("runtime", "build_cache_dir", "bucket_size", "bucket_internal")
+# What the server and its handlers look for beside serving.properties.
+SERVER_FILES = ("model.py", "adapters", "requirements.txt", "requirements")
+NEVER_PACKED = (PROPERTIES_FILE, PACKAGE.name, FOLDER_NAME, INVENTORY, MANIFEST)
+LOADING_SECONDS = 3600  # the longest that SageMaker waits for a start
+
+Properties = dict[str, str]
+
+
+def pack(settings: Settings, output: Path, built: bool = False) -> dict[str, Any]:
+    """With `built`, the quantized checkpoint takes the place of the source weights and the calibration text."""
+    check_output(output)
+    if (deployment := settings.source.local) and is_deployment(deployment):
+        method = take_up(deployment, settings)["method"]
+        properties = read_properties(deployment / PROPERTIES_FILE) | dict(settings.properties)
+        with filled(output) as folder:
+            _copy_tree(deployment, [name for name in os.listdir(deployment) if name not in NEVER_PACKED], folder)
+            _finish(folder, settings, properties, read_marker(deployment).runtime)
+    else:
+        plan = make_plan(settings)
+        if built and plan.native_recipe:
+            raise InputError(
+                f"--built packs a checkpoint, and {settings.spell('quantizer')} makes only engines; "
+                "pack without --built, or run `djl-neo build --output` on the GPU that will serve"
+            )
+        with filled(output) as folder:
+            method = fill(folder, plan, built).method
+    size = sum((output / name).stat().st_size for name in list_files(output))
+    return {"output": str(output.absolute()), "built": built, "method": method, "size_bytes": size}
+
+
+def fill(folder: Path, plan: Plan, built: bool) -> Plan:
+    """Packs into an empty folder. Returns the plan that was followed, which `quantize=auto` settles by building."""
+    for warning in plan.warnings:
+        logger.warning("%s", warning)
+    if plan.settings.options.runtime == "auto":
+        logger.warning(
+            "option.runtime is unset, so the container chooses it, and only %s was checked; "
+            "to check for the image that will serve, set it to trtllm or vllm",
+            plan.runtime,
+        )
+    if built:
+        plan, properties = _add_checkpoint(folder, plan)
+    else:
+        properties = _add_source(folder, plan)
+    _finish(folder, plan.settings, properties, plan.settings.options.runtime)
+    return plan
+
+
+def _add_checkpoint(folder: Path, plan: Plan) -> tuple[Plan, Properties]:
+    checkpoint = pipeline.build_checkpoint(plan)
+    plan, settings = checkpoint.plan, plan.settings
+    place_files(checkpoint.folder, checkpoint.files, folder)
+    degrees = list(plan.valid_tensor_parallel_degrees)
+    write_report(folder, checkpoint.report | {"runtime": plan.runtime, "valid_tensor_parallel_degrees": degrees})
+    keys = {*settings.passthrough, *(PREFIX + name for name in SERVING_OPTIONS)}
+    properties = {key: value for key, value in settings.properties.items() if key in keys}
+    # Stated, not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE.
+    properties["option.quantize"] = "none" if plan.method == "none" else "compressed-tensors"
+    properties["option.dtype"] = LMI_DTYPES[plan.dtype]
+    return plan, properties
+
+
+def _add_source(folder: Path, plan: Plan) -> Properties:
+    settings = plan.settings
+    weights = settings.source.folder()
+    reports = [name for name in (REPORT_JSON, REPORT_HTML) if plan.prequantized and (weights / name).is_file()]
+    place_files(weights, [*model_files(weights), *reports], folder)
+    properties = dict(settings.properties)
+    for option, candidates in (
+        ("calib_dataset", [candidate.data for candidate in (plan, *plan.fallbacks)]),
+        ("eval_dataset", [plan.eval_data]),
+    ):
+        data = next(filter(None, candidates), None)
+        if data is None or data.kind == "builtin":
+            properties.pop(PREFIX + option, None)
+        elif data.path:
+            properties[PREFIX + option] = _add_files(folder, data.path, data.files, settings.home, option)
+        else:
+            properties[PREFIX + option] = _add_rows(folder, data, option)
+            if option == "calib_dataset":  # these chose the rows, and do not describe the file that now holds them
+                for name in ("calib_column", "calib_split", "calib_config"):
+                    properties.pop(PREFIX + name, None)
+    return properties
+
+
+def _add_files(folder: Path, data: Path, files: Iterable[Path], home: Path | None, option: str) -> str:
+    """Copies local data unchanged, so that its cache key holds, and returns its path in the packed folder."""
+    place = Path(os.path.relpath(data, home)).as_posix() if home else ""
+    if not is_inside(place) or place.partition("/")[0] in NEVER_PACKED:
+        place = f"{option}/{data.name}" if data.is_file() else option
+    for file in files:
+        target = folder / place / file.relative_to(data)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+    return place
+
+
+def _add_rows(folder: Path, data: DataSource, option: str) -> str:
+    """Data from S3 or the Hub, which the container may have no way to reach."""
+    name = f"{option}.jsonl"
+    logger.info("Copying the rows of %s to %s", data.label, name)
+    with open(folder / name, "w", encoding="ascii") as file:
+        for row in data.rows(logger.warning):
+            record = {"text": row} if isinstance(row, str) else {"messages": row.messages, "tools": row.tools}
+            file.write(json.dumps(record) + "\n")
+    return name
+
+
+def _finish(folder: Path, settings: Settings, properties: Properties, runtime: str) -> None:
+    """Adds this package, the user's files for the server, and serving.properties."""
+    _copy_tree(PACKAGE.parent, [PACKAGE.name], folder)
+    if settings.home:
+        _add_server_files(folder, settings.home, settings.passthrough)
+    for name in ("model_id", "revision"):
+        properties.pop(PREFIX + name, None)
+    cache = settings.written.get("build_cache_dir")
+    # A folder given to this command is one of this host's. One in the file may be meant for the container.
+    if cache and not cache.value.startswith("s3://") and not cache.where.startswith(PROPERTIES_FILE):
+        properties.pop("option.build_cache_dir", None)
+    write_properties(folder / PROPERTIES_FILE, _with_image_lines(properties, runtime))
+
+
+def _with_image_lines(properties: Properties, runtime: str) -> Properties:
+    """The lines with which the server hands the untouched model to our handler, in a protocol that it speaks."""
+    required = {"engine": "Python", "option.entryPoint": "djl_neo", "option.rolling_batch": "disable"}
+    defaults = {"option.model_loading_timeout": str(LOADING_SECONDS)}
+    if runtime == "embedded":
+        defaults |= {"option.async_mode": "true", "maxWorkers": "1"}
+    else:
+        # vLLM's image ignores `backend`, so a folder that names no runtime suits both.
+        required |= {"option.async_mode": "true"} if runtime == "vllm" else TRTLLM_IMAGE_LINES
+    for key, value in required.items():
+        if properties.get(key, value).strip() != value:
+            logger.warning("%s=%s becomes %s in the packed folder, as djl_neo needs", key, properties[key], value)
+    return required | defaults | properties | required
+
+
+def _add_server_files(folder: Path, home: Path, passthrough: Mapping[str, str]) -> None:
+    """An allow-list, since a model's folder may also hold old weights, private data and credentials."""
+    names = {*SERVER_FILES}
+    if (home / "model.py").is_file():  # and whatever it may import
+        names |= {path.name for path in home.glob("*.py")} | {path.parent.name for path in home.glob("*/__init__.py")}
+    # The worker runs in the model's folder, so an option such as chat_template may name a file there.
+    values = [value.strip().removeprefix("./") for value in passthrough.values()]
+    names |= {value for value in values if is_inside(value) and os.path.isfile(home / value)}
+    wanted = [name for name in names - {*NEVER_PACKED} if (home / name).exists() and not (folder / name).exists()]
+    _copy_tree(home, wanted, folder)
+    if "requirements.txt" in wanted and "requirements" not in wanted:
+        logger.warning("The server installs requirements.txt from the network; put its wheels in requirements/")
+    left = [name for name in os.listdir(home) if name[0] != "." and name not in NEVER_PACKED]
+    if left := sorted(name for name in left if not (folder / name).exists()):
+        logger.info("Not packed: %s%s", ", ".join(left[:10]), f" and {len(left) - 10} more" * (len(left) > 10))
+
+
+def _copy_tree(source: Path, names: Iterable[str], target: Path) -> None:
+    """Files and whole folders. Links become copies, since what they lead to will not be in the container."""
+    files = []
+    for name in names:
+        if (source / name).is_file():
+            files.append(name)
+        for parent, folders, found in os.walk(source / name, followlinks=True):
+            folders[:] = [folder for folder in folders if folder not in ("__pycache__", ".git")]
+            files += [os.path.relpath(Path(parent, file), source) for file in found]
+    place_files(source, set(files), target)
