@@ -37,7 +37,9 @@ gpus=${GPUS:-$gpus}
 options=(--rm --shm-size 16g --publish "127.0.0.1:${PORT:-8080}:8080"
   --mount "type=bind,\"source=${folder//\"/\"\"}\",target=/opt/ml/model,readonly"
   --mount "type=volume,source=djl-neo-cache,target=/tmp/.cache"
-  --env OPTION_BUILD_CACHE_DIR=/tmp/.cache/djl_neo --env OPT_OUT_TRACKING=true)
+  --env OPT_OUT_TRACKING=true)
+# A folder that ships a cache, as a Neo job's output does, must go on finding it.
+[[ -d $folder/djl_neo_cache ]] || options+=(--env OPTION_BUILD_CACHE_DIR=/tmp/.cache/djl_neo)
 [[ $gpus == none ]] || options+=(--gpus "$gpus")
 # Passed by name, which keeps the token out of the process list.
 [[ -z ${HF_TOKEN:-} ]] || options+=(--env HF_TOKEN)

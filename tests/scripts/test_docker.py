@@ -56,13 +56,19 @@ def test_a_folder_without_a_runtime_needs_an_image(tmp_path):
     assert run("docker_run.sh", tmp_path, folder, IMAGE="mine").stdout.splitlines()[-2:] == ["mine", "serve"]
 
 
-@pytest.mark.parametrize(("context", "output", "status"), [("1", "python3 -m djl_neo neo", 3), ("", "server", 0)])
+STOCK_ENTRY_POINT = """
+echo "Setting up"; export LD_LIBRARY_PATH=/compat
+[[ -z $SM_NEO_EXECUTION_CONTEXT ]] || { echo stock job; exit; }
+export TENSOR_PARALLEL_DEGREE=$SM_NUM_GPUS
+if [[ $1 = serve ]]; then echo server; else eval "$@"; fi
+"""
+
+
+@pytest.mark.parametrize(
+    ("context", "output", "status"), [("1", "/compat python3 -m djl_neo neo", 3), ("", "Setting up\nserver", 0)]
+)
 def test_the_derived_image_runs_our_job_only_in_a_neo_context(tmp_path, context, output, status):
-    stand_in(tmp_path / "python3", 'echo python3 "$@"; exit 3')
-    branches = (
-        "if [[ -n $SM_NEO_EXECUTION_CONTEXT ]]; then echo stock job; elif [[ $1 = serve ]]; then echo server; "
-        'else eval "$@"; fi'
-    )
-    stock = stand_in(tmp_path / "stock", branches)
-    result = run("docker_entrypoint.sh", tmp_path, "serve", SM_NEO_EXECUTION_CONTEXT=context, LMI_ENTRYPOINT=stock)
+    stand_in(tmp_path / "python3", 'echo $LD_LIBRARY_PATH $TENSOR_PARALLEL_DEGREE python3 "$@"; exit 3')
+    variables = {"LMI_ENTRYPOINT": stand_in(tmp_path / "stock", STOCK_ENTRY_POINT), "SM_NUM_GPUS": "8"}
+    result = run("docker_entrypoint.sh", tmp_path, "serve", SM_NEO_EXECUTION_CONTEXT=context, **variables)
     assert (result.stdout.strip(), result.returncode) == (output, status)

@@ -1,0 +1,53 @@
+import json
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from djl_neo.settings.image import TRTLLM_IMAGE_LINES
+from djl_neo.settings.plan import make_plan
+from djl_neo.settings.sources import load_settings
+
+TEMPLATES = Path(__file__).parents[1] / "serving_templates"
+RUNTIMES = {"trtllm": "trtllm", "vllm": "vllm", "cpu": "embedded"}
+METHODS = {
+    "fp8": "fp8",
+    "smoothquant-int8": "smoothquant_int8",
+    "smoothquant-fp8": "smoothquant_fp8",
+    "awq": "awq_w4a16",
+}
+FIELDS = (
+    *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "vocab_size", "max_position_embeddings"),
+)
+# Stand-ins for the models' config.json.
+SHAPES = {
+    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", 3584, 18944, 28, 28, 4, 152064, 32768),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", 576, 1536, 30, 9, 3, 49152, 8192),
+}
+
+
+@pytest.mark.parametrize(("place", "method"), list(product(RUNTIMES, METHODS)))
+def test_a_template_plans_what_its_name_says_without_a_warning(place, method, tmp_path):
+    folder = TEMPLATES / f"{place}-{method}"
+    config = dict(zip(FIELDS, SHAPES[load_settings(folder).location], strict=True))
+    config |= {"architectures": [f"{config['model_type'].title()}ForCausalLM"], "torch_dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    l4 = {} if place == "cpu" else {"target_compute_capability": "8.9", "target_gpu_memory_gb": "24"}
+
+    plan = make_plan(load_settings(folder, {"model_id": tmp_path, **l4}))
+    assert (plan.runtime, plan.method, plan.warnings) == (RUNTIMES[place], METHODS[method], ())
+    assert plan.data.files == (folder / "calibration.jsonl",)
+    lines = {"engine": "Python", "option.entryPoint": "djl_neo", **TRTLLM_IMAGE_LINES}
+    if place != "trtllm":
+        del lines["option.backend"]
+    assert plan.settings.properties.items() >= lines.items()
+
+
+def test_every_template_has_a_real_copy_of_the_same_text():
+    """A link would break when a template is copied or mounted."""
+    files = list(TEMPLATES.glob("*/calibration.jsonl"))
+    assert len(files) == len(RUNTIMES) * len(METHODS)
+    assert not any(file.is_symlink() for file in files)
+    [content] = {file.read_bytes() for file in files}
+    assert {key for line in content.splitlines() for key in json.loads(line)} == {"text", "messages"}
