@@ -17,6 +17,7 @@ from torch.nn import functional
 FP8 = torch.float8_e4m3fn
 SQ_PLUGIN = "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN"
 ROWWISE = "FP8_PER_CHANNEL_PER_TOKEN"
+ACTIVATIONS = {"silu": torch.nn.SiLU(), "gelu": torch.nn.GELU("tanh"), "gelu_pytorch_tanh": torch.nn.GELU("tanh")}
 
 
 def rounded(x, scale, dtype):
@@ -199,7 +200,7 @@ class Graph:
             assert config["hidden_act"] == "swiglu"
             shares = [swiglu(self.column(x, rank, f"{name}.fc", 2 * width, bias)) for rank in ranks]
         else:
-            activate = {"silu": torch.nn.SiLU(), "gelu": torch.nn.GELU("tanh")}[config["hidden_act"]]
+            activate = ACTIVATIONS[config["hidden_act"]]
             shares = [
                 activate(self.column(x, rank, f"{name}.fc", width, bias))
                 * self.column(x, rank, f"{name}.gate", width, bias)

@@ -14,8 +14,8 @@ from djl_neo.model.files import companion_files
 from djl_neo.runtimes import Layout
 from djl_neo.runtimes.trtllm.engine import BUILDER, build_command, find_builder, verify_engine
 from djl_neo.runtimes.trtllm.flags import WITHOUT_EFFECT, user_flags
-from djl_neo.runtimes.trtllm.native import is_native, native_key, write_native_rank_files
-from djl_neo.runtimes.trtllm.properties import engine_properties
+from djl_neo.runtimes.trtllm.native import is_native, write_native_rank_files
+from djl_neo.runtimes.trtllm.properties import default_windows, engine_properties
 from djl_neo.runtimes.trtllm.version import installed_release, tensorrt_release
 from djl_neo.settings.hardware import Gpu, dotted, local_gpu
 from djl_neo.store.files import place_files
@@ -33,20 +33,21 @@ RANK_FOLDER = "trtllm_checkpoint"
 def key_inputs(plan: Plan) -> dict[str, Any]:
     """An engine loads only on the kind of GPU, and under the very library versions, that built it."""
     gpu = local_gpu() or plan.gpu
-    inputs = {
+    return {
         "layout_version": LAYOUT_VERSION,
         "tensorrt_llm": installed_release(),
         "tensorrt": tensorrt_release(),
         "machine": platform.machine(),
         "gpu": gpu.name if gpu else None,
         "compute_capability": dotted(gpu.compute_capability) if gpu and gpu.compute_capability else None,
+        "quantizer": "tensorrt_llm" if is_native(plan) else "djl_neo",
         "dtype": plan.dtype,
         "tensor_parallel_degree": plan.tensor_parallel,
         "pipeline_parallel_degree": plan.pipeline_parallel,
         **asdict(plan.limits),
+        "attention_windows": default_windows(plan),
         "build_flags": {name: value for name, value in user_flags(plan.settings).items() if name not in WITHOUT_EFFECT},
     }
-    return inputs | ({"native_quantizer": native_key(plan)} if is_native(plan) else {})
 
 
 def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import djl_neo
-from djl_neo.calibration.source import WINDOWS_VERSION
 from djl_neo.errors import InputError, NeoError
 from djl_neo.runtimes.trtllm.algorithm import (
     FP8_PER_TOKEN,
@@ -32,16 +31,6 @@ _SPARE_TOKENS = 16  # text can come back shorter when it is tokenized again
 
 def is_native(plan: Plan) -> bool:
     return plan.settings.options.quantizer == "tensorrt_llm" and not plan.prequantized
-
-
-def native_key(plan: Plan) -> dict[str, Any]:
-    """What the result depends on beyond the source weights, since no checkpoint of ours stands in between."""
-    quantization, options = _quantization(plan), plan.settings.options
-    if not _calibrates(quantization) or plan.data is None:
-        return quantization
-    sizes = {name: getattr(options, name) for name in ("calib_size", "calib_max_seq_length", "random_seed")}
-    data = {"data": plan.data.key(), "windows_version": WINDOWS_VERSION, "batch": options.calib_batch_size}
-    return quantization | sizes | data
 
 
 def write_native_rank_files(plan: Plan, model: Path, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:

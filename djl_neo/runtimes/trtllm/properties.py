@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from typing import TYPE_CHECKING
 
 from djl_neo.runtimes.trtllm.config import attention_windows
@@ -13,17 +12,11 @@ from djl_neo.settings.limits import Limits
 if TYPE_CHECKING:
     from djl_neo.settings.plan import Plan
 
-logger = logging.getLogger(__name__)
-
 STOCK_HANDLER = "djl_python.lmi_trtllm.trtllm_async_service"
 _FIRST_IN_LMI_036 = (1, 0)
-# Names from LMI's guide, and the names that its handler really reads.
-_RENAMED = {"kv_cache_free_gpu_mem_fraction": "free_gpu_memory_fraction", "enable_kv_cache_reuse": "enable_block_reuse"}
-_UNREAD = ("batch_scheduler_policy", "multi_block_mode")
 
 
 def engine_properties(plan: Plan, limits: Limits) -> dict[str, str | None]:
-    given = plan.settings.passthrough
     options: dict[str, object] = {
         **_entry_point(),
         "rolling_batch": "disable",
@@ -41,17 +34,18 @@ def engine_properties(plan: Plan, limits: Limits) -> dict[str, str | None]:
         "max_seq_len": limits.max_seq_len,
         "max_num_tokens": limits.max_num_tokens,
     }
-    if (windows := attention_windows(plan.config, limits.max_seq_len)) and "option.max_attention_window" not in given:
+    if windows := default_windows(plan):
         options["max_attention_window"] = json.dumps(windows)
-    for documented, read in _RENAMED.items():
-        if f"option.{documented}" in given and f"option.{read}" not in given:
-            options[read] = given[f"option.{documented}"].strip()
-    for name in _UNREAD:
-        if f"option.{name}" in given:
-            logger.warning("option.%s has no effect: LMI's TensorRT-LLM handler no longer reads it", name)
     return {"engine": "Python"} | {
         f"option.{name}": None if value is None else str(value) for name, value in options.items()
     }
+
+
+def default_windows(plan: Plan) -> list[int] | None:
+    """The model's sliding windows, unless the user gave the handler their own."""
+    if "option.max_attention_window" in plan.settings.passthrough:
+        return None
+    return attention_windows(plan.config, plan.limits.max_seq_len)
 
 
 def _entry_point() -> dict[str, str | None]:
