@@ -6,8 +6,10 @@ from djl_neo.settings import names
 from djl_neo.settings.checks import listed, serving_memory
 from djl_neo.settings.decisions import Plan
 from djl_neo.settings.estimates import USABLE_MEMORY, gpu_bytes
+from djl_neo.settings.hardware import local_gpu
+from djl_neo.settings.image import lacking_lines
 from djl_neo.settings.limits import context_length
-from djl_neo.settings.sources import PREFIX
+from djl_neo.settings.names import PREFIX
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
 _CALIBRATION = (
@@ -65,6 +67,8 @@ def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("bucket_size", "bucket_internal"), f"the paged attention of {plan.runtime} reads only the filled cache"
     elif options.bucket_size <= 0:
         yield ("bucket_internal",), "option.bucket_size turns buckets off"
+    if plan.runtime != "vllm" and options.enable_lora:
+        yield ("enable_lora",), "only option.runtime=vllm serves adapters"
     if plan.runtime == "embedded":
         yield ("max_num_tokens",), "the embedded runtime runs one request at a time"
     if "model_id" not in plan.settings.written or plan.settings.source.local:
@@ -91,6 +95,9 @@ def _surprises(plan: Plan) -> Iterator[str]:
         )
     if plan.reason and options.eval_size == 0:
         yield "With option.eval_size=0, option.quantize=auto takes its first method without measuring it."
+    headed_for_server = "option.entryPoint" in settings.properties and not (settings.under_server or settings.neo_job)
+    if plan.runtime == "trtllm" and headed_for_server and (lacking := lacking_lines(settings)):
+        yield f"The TensorRT-LLM image needs more lines, which `djl-neo pack` adds: {listed(lacking)}"
     yield from _hardware(plan)
 
 
@@ -101,6 +108,13 @@ def _hardware(plan: Plan) -> Iterator[str]:
         yield (
             f"{plan.gpu} has no room for a KV cache of {length} tokens beside the weights, so the runtime may refuse "
             "to start; set option.max_seq_len to what your requests need."
+        )
+    target = plan.settings.options.target_compute_capability
+    local = local_gpu() if target and (plan.runtime == "trtllm" or plan.settings.under_server) else None
+    if local and local.compute_capability != target:
+        yield (
+            f"{plan.settings.spell('target_compute_capability')} differs from this host's {local}; a checkpoint "
+            "suits both, but an engine is built for the GPU at hand and serves on no other."
         )
     count = plan.gpu.count if plan.gpu else None
     if count is None or plan.runtime == "embedded" or plan.settings.neo_job:

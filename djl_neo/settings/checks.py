@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,8 @@ def refusal(check: Callable[..., Any], *arguments: Any) -> str | None:
 
 
 def check_plan(plan: Plan) -> None:
-    plan.rules.check(plan)
     _check_adapters(plan)
+    plan.rules.check(plan)
     _check_degree(plan)
     _check_gpu(plan)
     _check_memory(plan)
@@ -74,10 +74,15 @@ def check_disk(plan: Plan, cache: Path, needed: int | None = None) -> None:
 
 
 def _check_adapters(plan: Plan) -> None:
-    if plan.smoothed and plan.settings.options.enable_lora:
+    settings = plan.settings
+    # The server registers whatever lies in a folder of this name, beside the properties or beside the weights.
+    folders = [folder / "adapters" for folder in (settings.home, settings.source.local) if folder]
+    packed = any(any(folder.glob("*/adapter_config.json")) for folder in folders)
+    if plan.smoothed and (settings.options.enable_lora or packed):
+        given = settings.spell("enable_lora") if settings.options.enable_lora else "The LoRA folder adapters/"
         raise InputError(
-            f"{plan.settings.spell('enable_lora')} cannot work with {plan.method}: smoothing rescales the weights "
-            "that the adapters were trained against. Plain option.quantize=fp8, from the original model, keeps them."
+            f"{given} cannot work with {plan.method}: smoothing rescales the weights that the adapters were trained "
+            "against. Plain option.quantize=fp8, from the original model, keeps them."
         )
 
 
@@ -148,5 +153,5 @@ def _fits(plan: Plan, degree: int, memory: int) -> bool:
     return gpu_bytes(plan, degree, _required_tokens(plan)) <= USABLE_MEMORY * memory
 
 
-def listed(items: Any) -> str:
+def listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))

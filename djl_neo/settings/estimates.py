@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-from djl_neo.model.architectures import layer_prefix
 
 if TYPE_CHECKING:
     from djl_neo.settings.plan import Plan
@@ -46,13 +45,11 @@ def weight_bytes(plan: Plan) -> int:
     else:
         # A scheme that only vLLM knows gets the benefit of the doubt.
         quantized = _BYTES["int4"] if plan.prequantized else plain
-    excluded, linears = set(plan.excluded), config.linears
-    layers = sum(
-        rows * width * (plain if layer_prefix(layer) + name in excluded else quantized)
-        for layer in range(config.layers if excluded else 1)
-        for name, (rows, width) in linears.items()
-    )
-    return round(layers * (1 if excluded else config.layers) + _embedding_parameters(plan) * plain)
+    linears = config.linears
+    # A full name is `model.layers.<number>.` and the name within the layer.
+    left_out = sum(math.prod(linears[name.split(".", 3)[3]]) for name in plan.excluded)
+    layers = config.layers * _layer_parameters(plan)
+    return round((layers - left_out) * quantized + (left_out + _embedding_parameters(plan)) * plain)
 
 
 def kv_bytes_per_token(plan: Plan) -> int:

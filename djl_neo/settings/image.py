@@ -42,11 +42,7 @@ def refuse_engine(settings: Settings) -> None:
     folder = settings.source.local
     if folder is None or not _holds_engine(folder):
         return
-    lacking = [
-        f"{key}={value}"
-        for key, value in TRTLLM_IMAGE_LINES.items()
-        if settings.properties.get(key, "").lower() != value
-    ]
+    lacking = lacking_lines(settings)
     if settings.under_server and lacking:
         raise InputError(
             f"DJL Serving ran its own TensorRT-LLM build first and handed over an unquantized engine ({folder}) in "
@@ -56,6 +52,11 @@ def refuse_engine(settings: Settings) -> None:
         f"{folder} holds a TensorRT-LLM engine, which cannot be quantized or rebuilt; set option.model_id to the "
         "original model, or serve the engine with LMI's own handler."
     )
+
+
+def lacking_lines(settings: Settings) -> list[str]:
+    present = {key: value.lower() for key, value in settings.properties.items()}
+    return [f"{key}={value}" for key, value in TRTLLM_IMAGE_LINES.items() if present.get(key) != value]
 
 
 def _holds_engine(folder: Path) -> bool:

@@ -39,7 +39,7 @@ def make_limits(settings: Settings, config: ModelConfig, default_length: int) ->
     options = settings.options
     prompt, answer = options.max_input_len, options.max_output_len
     length = sequence_length(options, default_length, context_length(config))
-    if (prompt or 0) + (answer or 0) > length:
+    if (prompt or 1) + (answer or 0) > length:
         parts = " and ".join(
             settings.spell(name) for name in ("max_input_len", "max_output_len") if getattr(options, name)
         )
@@ -47,7 +47,7 @@ def make_limits(settings: Settings, config: ModelConfig, default_length: int) ->
             f"{settings.spell('max_seq_len')} counts prompt and answer together, and leaves no room for {parts}; "
             f"raise it to {(prompt or 1) + (answer or 1)}, or remove it."
         )
-    prompt = prompt or min(max(length - (answer or 1), 1), options.max_num_tokens or length)
+    prompt = prompt or min(length - (answer or 1), options.max_num_tokens or length)
     batch = options.max_rolling_batch_size or min(DEFAULT_BATCH_SIZE, options.max_num_tokens or DEFAULT_BATCH_SIZE)
     # No step can hold more than a full batch of full sequences.
     tokens = options.max_num_tokens or max(min(DEFAULT_NUM_TOKENS, batch * length), prompt, batch)

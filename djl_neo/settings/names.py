@@ -4,9 +4,13 @@ import difflib
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from djl_neo.errors import InputError
+from djl_neo.runtimes.trtllm import flags
 from djl_neo.settings.options import Options, Written, split_list
+
+PREFIX = "option."
 
 # Fields of Options that the stock handlers read too, so that they stay in a rewritten serving.properties.
 SHARED_WITH_LMI = frozenset(
@@ -119,68 +123,38 @@ OBSOLETE = {
     "trtllm_checkpoint_path": "rank files are kept under option.build_cache_dir until the engine stands",
     "tokenizer_max_seq_length": "rows are never cut; option.calib_max_seq_length is the length of a window",
     "use_custom_all_reduce": "TensorRT-LLM now chooses its all-reduce itself",
-    "enable_trt_overlap": "LMI's TensorRT-LLM handler no longer has this switch",
+    **dict.fromkeys(
+        ("enable_trt_overlap", "multi_block_mode", "batch_scheduler_policy"),
+        "LMI's TensorRT-LLM handler no longer has this switch",
+    ),
 }
 
-# Read by the engine build or by LMI's TensorRT-LLM handler, and by no other runtime.
-TRTLLM_ONLY = frozenset(
-    {
-        "batch_scheduler_policy",
-        "context_fmha",
-        "enable_block_reuse",
-        "enable_kv_cache_reuse",
-        "free_gpu_memory_fraction",
-        "gemm_plugin",
-        "gpt_attention_plugin",
-        "kv_cache_free_gpu_mem_fraction",
-        "max_beam_width",
-        "multi_block_mode",
-        "multiple_profiles",
-        "num_engine_workers",
-        "reduce_fusion",
-        "remove_input_padding",
-        "tokens_per_block",
-        "use_fp8_context_fmha",
-        "use_fused_mlp",
-        "use_paged_context_fmha",
-    }
-)
+# LMI's guide documents the first names, and its TensorRT-LLM handler reads only the second.
+RENAMED = {
+    "option.kv_cache_free_gpu_mem_fraction": "option.free_gpu_memory_fraction",
+    "option.enable_kv_cache_reuse": "option.enable_block_reuse",
+}
+
+# Read by the engine build or by that handler, and by no other runtime. The server has a log_level too.
+TRTLLM_ONLY = flags.NAMES - {"log_level"} | {key.removeprefix(PREFIX) for pair in RENAMED.items() for key in pair}
 
 # Common names of the server and of vLLM. We only need them to tell a near miss from somebody else's option.
-_OTHERS = frozenset(
-    {
-        "async_mode",
-        "backend",
-        "block_size",
-        "device_map",
-        "enable_chunked_prefill",
-        "enable_prefix_caching",
-        "enable_streaming",
-        "enforce_eager",
-        "entryPoint",
-        "gpu_memory_utilization",
-        "kv_cache_dtype",
-        "max_lora_rank",
-        "max_loras",
-        "max_rolling_batch_prefill_tokens",
-        "model",
-        "model_loading_timeout",
-        "mpi_mode",
-        "output_formatter",
-        "predict_timeout",
-        "rolling_batch",
-        "seed",
-        "tgi_compat",
-    }
+_OTHERS = re.findall(
+    r"\w+",
+    """async_mode backend block_size chat_template cpu_offload_gb device_map enable_chunked_prefill
+    enable_prefix_caching enable_streaming enforce_eager engine entryPoint gpu_memory_utilization kv_cache_dtype
+    load_format log_level max_lora_rank max_loras max_rolling_batch_prefill_tokens max_tokens model
+    model_loading_timeout mpi_mode output_formatter predict_timeout quantization_config rolling_batch seed tgi_compat
+    tokenizer tokenizer_revision""",
 )
 
+PASSED_ON = TRTLLM_ONLY.union(_OTHERS)
 OURS = frozenset({*Options.model_fields, *ALIASES, *TRANSLATED, *EXCLUSIONS, *FIXED, *OBSOLETE})
 
 
-def translate(name: str, text: str, where: str) -> dict[str, Written]:
+def translate(given: Written) -> dict[str, Written]:
     """What one of `OURS` says, by field of Options. An empty value unsets the field, and so hides a weaker one."""
-    text = _unquote(text)
-    given = Written(name, text, where, text)
+    name, text = given.name, given.text
     if name in OBSOLETE:
         return {}
     if name in FIXED:
@@ -193,27 +167,32 @@ def translate(name: str, text: str, where: str) -> dict[str, Written]:
         word = text.lower().replace(" ", "")
         if word and word not in meanings:
             raise InputError(f"{given} cannot be honoured: it must be one of {', '.join(meanings)}.")
-        return {field: Written(name, text, where, value) for field, value in meanings.get(word, {}).items()}
+        return {field: replace(given, value=value) for field, value in meanings.get(word, {}).items()}
     if name in EXCLUSIONS:
         globs = [EXCLUSIONS[name](item) for item in split_list(text)]
         if None in globs:
-            raise InputError(f"{given} has a pattern that is not a glob in disguise; use option.exclude_modules.")
-        return {"exclude_modules": Written(name, text, where, json.dumps(globs) if globs else "")}
+            raise InputError(f"{given} has a pattern that no glob matches alike; use option.exclude_modules instead.")
+        return {"exclude_modules": replace(given, value=json.dumps(globs) if globs else "")}
     return {ALIASES.get(name, name): given}
 
 
-def near_miss(name: str) -> str | None:
-    """The known name that an unknown one was probably meant to be."""
-    known = OURS | TRTLLM_ONLY | _OTHERS
-    if name in known or len(name) > 64:
+def name_problem(key: str) -> str | None:
+    """What is wrong with a key's name, if anything, as the end of a sentence that begins with the key."""
+    name = key.removeprefix(PREFIX)
+    if name in OBSOLETE:
+        return f"has no effect: {OBSOLETE[name]}."
+    if name in OURS:
+        return f"lacks its prefix; it was read as {PREFIX}{name}." if key == name else None
+    if name in PASSED_ON or len(name) > 64:
         return None
-    by_lower_case = {option.lower(): option for option in known}
-    spelled = name.lower().replace("-", "_").removeprefix("option.")
-    matches = difflib.get_close_matches(spelled, by_lower_case, n=1, cutoff=0.82)
-    return by_lower_case[matches[0]] if matches else None
+    known = {option.lower(): option for option in sorted(OURS | PASSED_ON)}
+    spelled = re.sub(r"^([a-z]+\.|options?_)", "", name.lower().replace("-", "_").replace("calibration", "calib"))
+    # Keys without the prefix are the server's, so there we point out only a mistyped prefix.
+    close = difflib.get_close_matches(spelled, known, n=1, cutoff=1 if key == name else 0.82)
+    return f"is not an option that djl_neo knows; did you mean {PREFIX}{known[close[0]]}?" if close else None
 
 
-def _unquote(text: str) -> str:
+def unquote(text: str) -> str:
     """Java keeps quotes and trailing spaces in a value, but nobody who types them means that."""
     text = text.strip()
     if len(text) > 1 and text[0] + text[-1] in ('""', "''", "“”") and text[0] not in text[1:-1]:

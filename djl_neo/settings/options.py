@@ -29,9 +29,11 @@ class Written:
     text: str
     where: str
     value: str  # the same in the terms of the option that it stands for
+    secret: bool = False
 
     def __str__(self) -> str:
         text = self.text if len(self.text) <= 200 else self.text[:200] + "..."
+        text = "..." if self.secret else text
         return f"option.{self.name}={text if text.isprintable() else repr(text)} ({self.where})"
 
 
@@ -77,6 +79,12 @@ def _count(default: int | None, least: int = 1, most: int = 2**31 - 1) -> Any:
     return Field(default, ge=least, le=most, description=f"a whole number from {least} to {most:,}")
 
 
+def _text(default: str | None) -> Any:
+    # Control characters are nearly always a Windows path whose backslashes Java's syntax took for escapes.
+    expected = "text without control characters (in serving.properties a backslash is written \\\\)"
+    return Field(default, pattern=r"^[^\x00-\x1f]*$", max_length=4096, description=expected)
+
+
 def _switch(default: bool | None) -> Any:
     return Field(default, description="true or false")
 
@@ -118,16 +126,16 @@ class Options(BaseModel):
         "djl_neo", description="djl_neo or tensorrt_llm"
     )
 
-    calib_dataset: str | None = None
-    calib_column: str | None = None
-    calib_split: str = "train"
-    calib_config: str | None = None
+    calib_dataset: str | None = _text(None)
+    calib_column: str | None = _text(None)
+    calib_split: str = _text("train")
+    calib_config: str | None = _text(None)
     calib_size: int = _count(128, most=1_000_000)
     calib_max_seq_length: int = _count(512, least=2, most=1_000_000)
     calib_batch_size: int | None = _count(None)
     random_seed: int = _count(1234, least=0, most=2**32 - 1)
 
-    eval_dataset: str | None = None
+    eval_dataset: str | None = _text(None)
     eval_size: int = _count(8, least=0, most=100_000)
     max_kl: float | None = Field(None, ge=0, description="a number of nats per token, such as 0.1")
     max_perplexity_increase: float | None = Field(None, ge=0, description="a percentage as a bare number, such as 5")
@@ -140,12 +148,12 @@ class Options(BaseModel):
     )
     target_gpu_memory_gb: float | None = Field(None, gt=0, le=1e6, description="one GPU's gigabytes, such as 48")
     require_cached: bool = _switch(False)
-    build_cache_dir: str | None = None
+    build_cache_dir: str | None = _text(None)
     bucket_size: int = _count(128, least=-1)
     bucket_internal: bool = _switch(True)
 
-    model_id: str | None = None
-    revision: str | None = None
+    model_id: str | None = _text(None)
+    revision: str | None = _text(None)
     trust_remote_code: bool = _switch(False)
     enable_lora: bool = _switch(False)
     tensor_parallel_degree: Annotated[Annotated[int, Field(ge=1)] | None, _unless("max")] = Field(
@@ -165,5 +173,5 @@ def parse_options(written: Mapping[str, Written]) -> Options:
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         hint = " A comment needs a line of its own." if "#" in written[name].text else ""
-        expected = Options.model_fields[name].description or "text"
+        expected = Options.model_fields[name].description
         raise InputError(f"{written[name]} is not valid: it must be {expected}.{hint}") from None

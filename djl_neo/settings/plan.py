@@ -35,10 +35,11 @@ def make_plan(settings: Settings) -> Plan:
     if method == "auto":
         return _automatic(base)
     try:
-        return _finished(_with_data(_checked(base, method)))
-    except _MethodRefused as error:
+        plan = _checked(base, method)
+    except InputError as error:
         working = [spell_method(other, settings) for other in METHODS if not refusal(_checked, base, other)]
         raise InputError(f"{error} Methods that work here: {'; '.join(working)}." if working else str(error)) from None
+    return _finished(_with_data(plan))
 
 
 def comparable_plans(settings: Settings) -> list[Plan]:
@@ -56,10 +57,6 @@ def comparable_plans(settings: Settings) -> list[Plan]:
     first = _with_data(plans[0])
     warnings = (*settings.warnings, *(text for data in (first.data, first.eval_data) if data for text in data.warnings))
     return [replace(plan, data=first.data, eval_data=first.eval_data, warnings=warnings) for plan in plans]
-
-
-class _MethodRefused(InputError):
-    """A refusal that another method might avoid."""
 
 
 def _unquantized_plan(settings: Settings) -> Plan:
@@ -138,11 +135,8 @@ def _with_degree(plan: Plan) -> Plan:
 
 
 def _checked(base: Plan, method: str) -> Plan:
-    try:
-        plan = _with_method(base, method)
-        check_plan(plan)
-    except InputError as error:
-        raise _MethodRefused(error) from None
+    plan = _with_method(base, method)
+    check_plan(plan)
     return plan
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from djl_neo.checkpoint.schema import UnsupportedScheme, read_manifest, read_scheme
 from djl_neo.errors import InputError
-from djl_neo.model.architectures import layer_prefix
+from djl_neo.model.architectures import ARCHITECTURES, layer_prefix
 from djl_neo.model.config import ModelConfig
-from djl_neo.quantize.recipe import Scheme
 from djl_neo.settings.decisions import Plan
 from djl_neo.settings.methods import METHODS, method_of, requested_method
+
+# Smoothing and granularity leave no choice at serving time, so a request is compared by its number formats alone.
+_FORMATS = {"smoothquant_int8": ("int8", "int8"), "awq_w4a16": ("int4", None), "awq_w4a8": ("int4", "float8")}
 
 
 def plan_checkpoint(base: Plan) -> Plan:
@@ -18,8 +20,11 @@ def plan_checkpoint(base: Plan) -> Plan:
         scheme = read_scheme(config)
     except UnsupportedScheme:
         scheme = None  # Each runtime's rules say whether it can do without one.
-    if base.runtime != "vllm":
-        _ = config.layout  # refuses an architecture whose tensors we could not lay out
+    if config.architecture is None:
+        raise InputError(
+            f"The checkpoint's architecture {config.architecture_name} is not one of {', '.join(ARCHITECTURES)}; "
+            "serve it with LMI's own vLLM handler, by removing option.entryPoint."
+        )
 
     manifest = (read_manifest(settings.source.local) if settings.source.local else None) or {}
     recipe = manifest.get("recipe")
@@ -43,7 +48,7 @@ def _check_agreement(plan: Plan) -> None:
     settings, scheme = plan.settings, plan.scheme
     remedy = "Nothing is quantized twice: remove that option, or set option.model_id to the original model."
     asked = requested_method(settings)
-    if asked in METHODS and not (scheme and _has_formats_of(scheme, asked)):
+    if asked in METHODS and _number_formats(plan.config) != {_FORMATS.get(asked, ("float8", "float8"))}:
         given = settings.spell(next(name for name in ("quantize", "q_format", "dtype") if name in settings.written))
         raise InputError(f"{given} asks for {asked}, but the model is already quantized as {plan.method}. {remedy}")
     for field, stored in (("kv_cache_quant_algo", scheme and scheme.kv_cache), ("awq_block_size", plan.group_size)):
@@ -55,10 +60,18 @@ def _check_agreement(plan: Plan) -> None:
             )
 
 
-def _has_formats_of(scheme: Scheme, method: str) -> bool:
-    """Smoothing and granularity leave no choice to make at serving time, so only the number formats are compared."""
-    formats = {"smoothquant_int8": ("int8", "int8"), "awq_w4a16": ("int4", None), "awq_w4a8": ("int4", "fp8")}
-    return (scheme.weights, scheme.activations) == formats.get(method, ("fp8", "fp8"))
+def _number_formats(config: ModelConfig) -> set[tuple[str | None, ...]]:
+    """Of weights and of activations, in each group. Read from the config, which may hold a scheme that we cannot."""
+    groups = (config.quantization or {}).get("config_groups")
+    return {
+        tuple(_number_format(group.get(role)) for role in ("weights", "input_activations"))
+        for group in (groups.values() if isinstance(groups, dict) else ())
+        if isinstance(group, dict)
+    }
+
+
+def _number_format(arguments: object) -> str | None:
+    return f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}" if isinstance(arguments, dict) else None
 
 
 def _ignored_linears(config: ModelConfig) -> tuple[str, ...]:

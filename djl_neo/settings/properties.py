@@ -28,10 +28,11 @@ class Entry(NamedTuple):
 
 def read_properties(path: Path) -> dict[str, str]:
     """The file's keys and values. As in Java, the last of two equal keys wins."""
-    return {entry.key: entry.value for entry in read_entries(path)}
+    return {entry.key: entry.value for entry in read_file(path)[0]}
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_file(path: Path) -> tuple[list[Entry], str]:
+    """The entries in the order of the file, and the encoding that it turned out to have."""
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -39,7 +40,11 @@ def read_entries(path: Path) -> list[Entry]:
         raise InputError(f"{path} cannot be read ({error.strerror}); make it a readable text file.") from None
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than 1 MiB, the limit for a properties file; keep only settings in it.")
-    return list(parse_entries(_decode(content, path), str(path)))
+    encoding = _encoding(content)
+    text = content.decode(encoding, errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not text in an encoding that we can tell; save it as UTF-8.")
+    return list(parse_entries(text, str(path))), encoding
 
 
 def parse_entries(text: str, origin: str = PROPERTIES_FILE) -> Iterator[Entry]:
@@ -64,13 +69,16 @@ def write_properties(path: Path, properties: Mapping[str, str]) -> None:
     Path(path).write_bytes(format_properties(properties).encode("ascii"))
 
 
-def _decode(content: bytes, path: Path) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in content:
-        raise InputError(f"{path} is UTF-16 or binary, which DJL Serving cannot read; save it as UTF-8.")
+def _encoding(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if content.startswith(codecs.BOM_UTF8):
+        return "utf-8-sig"
     try:
-        return content.decode("utf-8-sig")
+        content.decode("utf-8")
     except UnicodeDecodeError:
-        return content.decode("latin-1")
+        return "latin-1"  # Java's own encoding for these files
+    return "utf-8"
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:

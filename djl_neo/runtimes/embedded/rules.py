@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from djl_neo.checkpoint.schema import read_scheme
-from djl_neo.errors import InputError
 from djl_neo.model.config import ModelConfig
 from djl_neo.settings.hardware import Capability
 from djl_neo.settings.limits import context_length
@@ -28,11 +27,6 @@ def runs_per_token(config: ModelConfig) -> bool:
 
 def check(plan: Plan) -> None:
     read_scheme(plan.config)  # refuses what only vLLM can serve
-    if plan.settings.options.enable_lora:
-        raise InputError(
-            f"{plan.settings.spell('enable_lora')} cannot be honoured: the embedded runtime serves no adapters. "
-            "Set option.runtime=vllm, or merge the adapter into the model."
-        )
 
 
 def check_split(plan: Plan, degree: int) -> None:

@@ -9,9 +9,8 @@ from djl_neo.checkpoint.schema import read_scheme
 from djl_neo.errors import InputError
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.recipe import Recipe, Scheme
-from djl_neo.runtimes.trtllm import version
-from djl_neo.runtimes.trtllm.algorithm import quant_algo
-from djl_neo.runtimes.trtllm.config import family_fields
+from djl_neo.runtimes.trtllm import algorithm, version
+from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
 from djl_neo.runtimes.trtllm.flags import user_flags
 from djl_neo.settings.hardware import Capability, dotted
@@ -27,12 +26,12 @@ FIRST_WITH_QWEN3 = (1, 0)
 _NEWEST_GPU = (99, 9)
 # The least and the greatest compute capability, by quant_algo and by format of the KV cache.
 _CAPABILITIES = {
-    "FP8": ((8, 9), _NEWEST_GPU),
-    "FP8_PER_CHANNEL_PER_TOKEN": ((8, 9), (9, 0)),
-    "W8A8_SQ_PER_CHANNEL": ((8, 0), (9, 0)),
-    "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN": ((8, 0), (9, 0)),
-    "W4A16_AWQ": ((8, 0), (9, 0)),
-    "W4A8_AWQ": ((8, 9), (9, 0)),
+    algorithm.FP8: ((8, 9), _NEWEST_GPU),
+    algorithm.FP8_PER_TOKEN: ((8, 9), (9, 0)),
+    algorithm.INT8: ((8, 0), (9, 0)),
+    algorithm.INT8_PER_TOKEN: ((8, 0), (9, 0)),
+    algorithm.W4A16: ((8, 0), (9, 0)),
+    algorithm.W4A8: ((8, 9), (9, 0)),
     "an FP8 KV cache": ((8, 9), _NEWEST_GPU),
     "an INT8 KV cache": ((8, 0), (9, 0)),
     "an engine": ((8, 0), _NEWEST_GPU),
@@ -40,7 +39,7 @@ _CAPABILITIES = {
 
 
 def default_length(config: ModelConfig) -> int:
-    return min(context_length(config), config.sliding_window or LONGEST_DEFAULT_SEQUENCE, LONGEST_DEFAULT_SEQUENCE)
+    return min(context_length(config), LONGEST_DEFAULT_SEQUENCE)
 
 
 def runs_per_token(config: ModelConfig) -> bool:
@@ -70,7 +69,7 @@ def check(plan: Plan) -> None:
     else:
         family_fields(plan.config)
         if plan.scheme and plan.excluded:
-            engine_exclusions(plan.config, plan.excluded, quant_algo(plan.scheme), plan.pipeline_parallel)
+            engine_exclusions(plan.config, plan.excluded, algorithm.quant_algo(plan.scheme), plan.pipeline_parallel)
 
 
 def _check_version(config: ModelConfig) -> None:
@@ -112,13 +111,14 @@ def _check_shapes(plan: Plan) -> None:
 
 def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
     if config.experts and scheme.weights == "int8":
-        raise InputError("TensorRT-LLM has no INT8 SmoothQuant for Mixtral's experts.")
+        raise InputError("TensorRT-LLM has no INT8 SmoothQuant for Mixtral's experts, as vLLM has.")
     if scheme.per_token and (lost := _lost_per_token(config)):
         raise InputError(
             f"TensorRT-LLM cannot run {config.architecture_name} with activations scaled per token, which would drop "
-            f"its {lost}; remove option.smoothquant_per_token=true or option.fp8_scheme=FP8_DYNAMIC."
+            f"its {lost}; quantize with static scales (option.fp8_scheme=FP8, option.smoothquant_per_token=false), "
+            "or set option.runtime=vllm."
         )
-    quant_algo(scheme)
+    algorithm.quant_algo(scheme)
 
 
 def _check_native(plan: Plan, recipe: Recipe) -> None:
@@ -144,8 +144,7 @@ def check_split(plan: Plan, degree: int) -> None:
         raise InputError("TensorRT-LLM runs Phi-3 on one GPU only")
     if plan.scheme is None or plan.scheme.group_size is None:
         return
-    if plan.scheme.group_size not in ((128,) if plan.scheme.activations else (64, 128)):
-        raise InputError(f"TensorRT-LLM has no kernel for {plan.method} in groups of {plan.group_size}")
+    algorithm.quant_algo(plan.scheme)  # refuses a group size that has no kernel
     # Its 4-bit layers pad any other size, on both axes, and then reject the checkpoint's shapes.
     queries = config.heads * config.head_size
     qkv = queries + 2 * max(config.kv_heads, degree) * config.head_size
@@ -157,7 +156,7 @@ def check_split(plan: Plan, degree: int) -> None:
 def check_gpu(plan: Plan, capability: Capability) -> None:
     needs = ["an engine"]
     if plan.scheme:
-        needs = [str(quant_algo(plan.scheme))]
+        needs = [str(algorithm.quant_algo(plan.scheme))]
         needs += [f"an {plan.scheme.kv_cache.upper()} KV cache"] if plan.scheme.kv_cache else []
     for need in needs:
         least, greatest = _CAPABILITIES[need]
@@ -169,9 +168,8 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
 def warnings(plan: Plan) -> Iterator[str]:
     if plan.native_recipe:
         yield f"With {plan.settings.spell('quantizer')}, quality goes unmeasured and no quality limit applies."
-    window = plan.config.sliding_window
-    if window and plan.limits.max_seq_len > window:
+    if attention_windows(plan.config, plan.limits.max_seq_len):
         yield (
-            f"{plan.spell_length()} passes the model's sliding window of {window} tokens, which an engine does not "
-            "record; beyond it, answers may differ from the original's."
+            f"Sequences may pass the model's sliding window of {plan.config.sliding_window} tokens. The runtime is "
+            "given it as max_attention_window, which we have not run on a GPU."
         )

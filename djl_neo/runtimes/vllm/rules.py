@@ -42,6 +42,8 @@ def check(plan: Plan) -> None:
         )
     if plan.dtype == "float16" and config.architecture_name == "Gemma2ForCausalLM":
         raise InputError("vLLM refuses Gemma 2 in float16, where it overflows; set option.dtype=bf16.")
+    if settings.passthrough.get("option.load_format") == "sagemaker_fast_model_loader":
+        raise InputError("option.load_format=sagemaker_fast_model_loader needs shards that we do not make; remove it.")
     if plan.scheme:
         _check_scheme(plan.scheme, config)
 

@@ -1,0 +1,120 @@
+import pytest
+
+from tests.settings.host import host
+
+__all__ = ["host"]
+
+NATIVE = "runtime=trtllm quantizer=tensorrt_llm trust_remote_code=true"
+
+
+@pytest.mark.parametrize(
+    ("options", "runs_on"),
+    [
+        ("quantize=fp8", ["8.9", "9.0", "10.0"]),
+        ("quantize=fp8 fp8_scheme=FP8_DYNAMIC", ["8.9", "9.0"]),
+        ("quantize=smoothquant", ["8.0", "8.6", "8.9", "9.0"]),
+        ("quantize=awq", ["8.0", "8.6", "8.9", "9.0"]),
+        ("quantize=awq dtype=fp8", ["8.9", "9.0"]),
+        ("quantize=awq kv_cache_quant_algo=fp8", ["8.9", "9.0"]),
+        ("quantize=fp8 kv_cache_quant_algo=int8", ["8.9", "9.0"]),
+        ("quantize=none", ["8.0", "8.6", "8.9", "9.0", "10.0"]),
+    ],
+)
+@pytest.mark.parametrize("capability", ["7.5", "8.0", "8.6", "8.9", "9.0", "10.0"])
+def test_methods_against_gpus(host, options, runs_on, capability):
+    options = f"runtime=trtllm target_compute_capability={capability} {options}"
+    if capability in runs_on:
+        assert host.plan(options).warnings == ()
+    else:
+        assert f"cannot run on the target GPU (compute capability {capability})" in host.refusal(options)
+
+
+def test_fp8_on_a_local_a10g_is_refused_with_what_runs_there(host):
+    message = host.gpus("A10G").refusal("runtime=trtllm quantize=fp8")
+    assert "NVIDIA A10G" in message and message.endswith("option.quantize=smoothquant; option.quantize=awq.")
+    assert "the GPU at hand" in host.warning("runtime=trtllm quantize=fp8 target_compute_capability=9.0")
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "reason"),
+    [
+        ("qwen3", "quantize=fp8 fp8_scheme=FP8_DYNAMIC", "norms of Q and K"),
+        ("gemma2", "quantize=smoothquant smoothquant_per_token=true", "soft cap"),
+        ("mixtral", "quantize=smoothquant", "no INT8 SmoothQuant"),
+        ("mixtral", "quantize=fp8 fp8_scheme=FP8_DYNAMIC", "its experts"),
+        ("phi3", "quantize=fp8 tensor_parallel_degree=2", "valid degrees: 1."),
+        ("phi3", "quantize=fp8 pipeline_parallel_degree=2", "one GPU only"),
+        ("tinyllama", "quantize=smoothquant dtype=fp8 smoothquant_per_token=false", "smoothquant_per_channel=false"),
+        ("tinyllama", "quantize=smoothquant exclude_modules=down_proj", "smoothquant_per_token=false"),
+        ("tinyllama", "quantize=awq awq_block_size=32", "groups of 32"),
+        ("smollm", "quantize=awq dtype=fp8", "groups of 64"),
+        ("tinyllama", "pipeline_parallel_degree=4", "22 layers; these do: 1, 2."),
+        ("tinyllama", "quantize=fp8 dtype=fp32", "option.dtype=bf16"),
+        ("tinyllama", "max_input_len=2000 max_num_tokens=1000", "raise it to 2000"),
+        ("tinyllama", "gemm_plugin=fast", "option.gemm_plugin"),
+    ],
+)
+def test_what_an_engine_would_get_wrong_is_refused(host, shape, options, reason):
+    assert reason in host.model(shape).refusal(f"runtime=trtllm {options}")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "granularity"),
+    [("qwen3", "bf16", "channel"), ("gemma2", "fp8", "tensor"), ("mixtral", "fp8", "tensor")],
+)
+def test_unset_granularity_becomes_static_where_it_must(host, shape, dtype, granularity):
+    options = f"quantize=smoothquant dtype={dtype}"
+    plan = host.model(shape).plan(f"{options} runtime=trtllm")
+    assert (plan.scheme.per_token, plan.scheme.granularity) == (False, granularity)
+    assert "activation scales are static" in plan.warnings[0]
+    assert host.plan(f"{options} runtime=vllm").scheme.per_token
+
+
+def test_four_bit_layers_must_not_need_padding(host):
+    host.model("llama-8b", intermediate_size=18944)
+    assert host.plan("runtime=trtllm quantize=awq").valid_tensor_parallel_degrees == (1, 2, 4)
+    assert "Groups of 64" not in host.refusal("runtime=trtllm quantize=awq dtype=fp8 tensor_parallel_degree=8")
+    # Only the output axis is at fault here, which does not trouble vLLM.
+    host.model("tinyllama", num_key_value_heads=2, intermediate_size=4096, head_dim=48)
+    assert host.plan("runtime=vllm quantize=awq").valid_tensor_parallel_degrees == (1, 2, 4)
+    message = host.refusal("runtime=trtllm quantize=awq")
+    assert "a width of 1728" in message and "option.awq_block_size=64" in message
+
+
+def test_a_float32_model_becomes_bfloat16_and_says_so(host):
+    plan = host.model("tinyllama", torch_dtype="float32").plan("runtime=trtllm quantize=fp8")
+    assert plan.recipe.dtype == "bfloat16" and "becomes bfloat16" in plan.warnings[0]
+
+
+def test_versions(host):
+    assert "1.3 builds no engines" in host.install("tensorrt_llm", "1.3.0rc1").refusal()
+    assert "has no Qwen3" in host.model("qwen3").install("tensorrt_llm", "0.21.0rc1").refusal()
+    assert host.install("tensorrt_llm", "1.2.1").plan().runtime == "trtllm"
+
+
+def test_passing_the_sliding_window_is_pointed_out(host):
+    assert "sliding window of 4096" in host.model("mistral").warning("runtime=trtllm")
+    assert host.plan("runtime=trtllm max_seq_len=4096").warnings == ()
+
+
+def test_nvidias_quantizer_takes_other_architectures(host):
+    plan = host.model("falcon").plan(f"{NATIVE} quantize=fp8")
+    assert (plan.recipe, plan.native_recipe.method, plan.data.label) == (None, "fp8", "calibration.jsonl")
+    assert plan.max_kl is None and "quality goes unmeasured" in plan.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ("quantize=fp8 trust_remote_code=false", "option.trust_remote_code=true"),
+        ("quantize=fp8 runtime=vllm", "option.runtime=trtllm"),
+        ("quantize=auto", "name a method"),
+        ("quantize=smoothquant dtype=fp8", "no SmoothQuant with FP8"),
+        ("quantize=smoothquant smoothquant_alpha=0.8", "option.smoothquant_alpha=0.8"),
+        ("quantize=fp8 exclude_modules=dense", "option.exclude_modules=dense"),
+        ("quantize=fp8 rounding=nearest", "option.rounding=nearest"),
+        ("quantize=fp8 max_kl=0.1", "option.max_kl=0.1"),
+    ],
+)
+def test_what_nvidias_quantizer_would_ignore_is_refused(host, options, named):
+    assert named in host.model("falcon").refusal(f"{NATIVE} {options}")

@@ -1,0 +1,3 @@
+from tests.settings.host import host
+
+__all__ = ["host"]
