@@ -82,9 +82,7 @@ class Cache:
         if self.bucket and self._reachable:
             with contextlib.suppress(BucketError):  # a role may be allowed to read objects but not to list them
                 stored = {listed["key"]: listed["inputs"] for listed in self._in_bucket(kind)}
-        for folder in self.local.folders(kind):
-            with contextlib.suppress(DamagedEntry):
-                stored[folder.name] = read_entry(folder).inputs
+        stored |= {entry.key: entry.inputs for entry in self.local.entries(kind)}
         if make_key(inputs) in stored:
             return "the stored one cannot be used"
         if not stored:

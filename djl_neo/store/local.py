@@ -41,6 +41,12 @@ class LocalCache:
         found = (folder for root in self.searched for folder in sorted((root / kind).glob("*")))
         return [folder for folder in found if KEY_PATTERN.fullmatch(folder.name)]
 
+    def entries(self, kind: str) -> Iterator[Entry]:
+        """Those whose manifest can be read. Their files are not checked."""
+        for folder in self.folders(kind):
+            with contextlib.suppress(DamagedEntry):
+                yield read_entry(folder)
+
     @contextlib.contextmanager
     def locked(self, name: str, wait: bool = True, announce: str = "") -> Iterator[bool]:
         """Yield whether the lock was taken. The kernel releases it however its holder ends."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from djl_neo.errors import InputError, NeoError
-from djl_neo.store.entry import MANIFEST
+from djl_neo.store.entry import KINDS, MANIFEST
 
 FOLDER_NAME = "djl_neo_cache"
 
@@ -42,7 +42,9 @@ def locate(build_cache_dir: str | Path | None, home: Path | None) -> Location:
 
 
 def is_cache(folder: Path) -> bool:
-    return any(folder.glob(f"*/*/{MANIFEST}")) or ((folder / "locks").is_dir() and (folder / "staging").is_dir())
+    """Tells a cache folder, perhaps an emptied one, from a model's."""
+    has_entries = any(any(folder.glob(f"{kind}/*/{MANIFEST}")) for kind in KINDS)
+    return has_entries or ((folder / "locks").is_dir() and (folder / "staging").is_dir())
 
 
 def is_writable(folder: Path) -> bool:

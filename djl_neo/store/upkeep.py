@@ -9,7 +9,7 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.store.cache import Cache
-from djl_neo.store.entry import CHECKPOINTS, KINDS, MANIFEST, DamagedEntry, digest_of, read_entry
+from djl_neo.store.entry import CHECKPOINTS, KINDS, MANIFEST, REJECTIONS, DamagedEntry, digest_of, read_entry
 
 DAY = 86_400
 # An upload under way looks just like one that was cut short.
@@ -112,14 +112,18 @@ def _purpose(inputs: dict[str, Any]) -> tuple[str | None, str | None]:
 
 
 def _current_keys(cache: Cache) -> set[str]:
-    """The latest deployment, the original of which it is a variant, and its checkpoint."""
+    """What the latest start needs to be warm again: with its deployment, any methods that `auto` passed over."""
     try:
         deployment = read_entry(cache.local.folder / "current")
     except DamagedEntry:
         return set()
     keys = {deployment.key, deployment.original_key}
-    for folder in cache.local.folders(CHECKPOINTS):
-        with contextlib.suppress(DamagedEntry):
-            if digest_of(read_entry(folder).model_digests) == deployment.inputs.get("checkpoint"):
-                keys.add(folder.name)
+    for checkpoint in cache.local.entries(CHECKPOINTS):
+        if digest_of(checkpoint.model_digests) == deployment.inputs.get("checkpoint"):
+            any_recipe = checkpoint.inputs | {"recipe": None}
+            rejected = cache.local.entries(REJECTIONS)
+            keys |= {
+                checkpoint.key,
+                *(entry.key for entry in rejected if entry.inputs | {"recipe": None} == any_recipe),
+            }
     return keys

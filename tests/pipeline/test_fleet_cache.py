@@ -62,7 +62,7 @@ def test_a_corrupted_object_is_rebuilt_and_replaced(run, model, s3, calibrations
     lose_the_disk(model)
     s3.put_object(Bucket=BUCKET, Key=next(key for key in object_keys(s3) if "/files/" in key), Body=b"rot")
 
-    assert "damaged" in run("build", model, status=1, require_cached="true").last_line
+    assert "does not match" in run("build", model, status=1, require_cached="true").last_line
     assert "warning: Cannot download" in run("build", model).log
     lose_the_disk(model)
     assert run("build", model).json["cached"]["checkpoint"] and len(calibrations) == 2

@@ -87,7 +87,9 @@ def test_another_tools_checkpoint_gets_probes_and_no_figures(run, model, tmp_pat
 
 def test_auto_takes_the_first_method_that_passes_and_remembers_the_failures(run, model, monkeypatch, calibrations):
     spoiled_scale.install(monkeypatch.setattr, layer=1, methods=["fp8"])
-    first, second = run("build", model, quantize="auto"), run("build", model, quantize="auto", require_cached="true")
+    first = run("build", model, quantize="auto")
+    run("cache", "prune", model)
+    second = run("build", model, quantize="auto", require_cached="true")
 
     assert first.json["report"]["method"] == second.json["report"]["method"] == "smoothquant_int8"
     assert "fp8 misses option.max_kl=0.1" in first.log and "auto chose smoothquant_int8" in first.log
