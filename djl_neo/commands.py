@@ -5,6 +5,7 @@ Each imports what it needs itself: `check` must stay quick, and `neo` must repor
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import shlex
@@ -133,7 +134,12 @@ def prebuild(arguments: Namespace) -> Result:
 
     outcome = prebuild(arguments.matrix, dict(arguments.overrides), arguments.dry_run)
     entries = outcome["entries"]
-    text = figures.table([[str(entry[name] or "") for name in ("model", "status", "reason")] for entry in entries])
+    text = figures.table(
+        [
+            [entry["model"], json.dumps(entry["configuration"]), entry["status"], entry["reason"] or ""]
+            for entry in entries
+        ]
+    )
     unbuilt = [entry for entry in entries if entry["status"] in ("refused", "failed")]
     if not unbuilt:
         return Result(outcome, text)

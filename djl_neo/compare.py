@@ -6,17 +6,17 @@ from typing import Any
 from djl_neo.errors import InputError
 from djl_neo.report import figures, gate
 from djl_neo.report.files import FORMAT_VERSION, REPORT_HTML, REPORT_JSON, Report, write_report
-from djl_neo.settings.decisions import FIRST_GPU_WITH_FP8
-from djl_neo.settings.hardware import local_gpu, serving_gpu
+from djl_neo.settings.checks import refusal
+from djl_neo.settings.hardware import Gpu, local_gpu, serving_gpu
 from djl_neo.settings.methods import spell_method
-from djl_neo.settings.plan import comparable_plans, gpus_that_run
+from djl_neo.settings.plan import Plan, comparable_plans, gpus_that_run
 from djl_neo.settings.sources import Settings
 from djl_neo.steps.checkpoint import quantized
 from djl_neo.store.cache import open_cache
 
 logger = logging.getLogger(__name__)
 
-PREFERENCE = ("fp8", "int8", "int4")  # of weights, as for option.quantize=auto
+ALTERNATIVES = {"For FP8": "fp8", "On a GPU without FP8": "int8", "If memory is short": "int4"}  # by their weights
 
 
 def compare(settings: Settings) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def compare(settings: Settings) -> dict[str, Any]:
         checkpoint.report | {"gpus": gpus_that_run(checkpoint.plan), "cached": checkpoint.cached}
         for checkpoint in quantized(plans, cache)
     ]
-    recommended, recommendation = recommend(methods, settings)
+    recommended, recommendation = _recommend(plans, methods, settings)
     comparison = {
         "format_version": FORMAT_VERSION,
         "methods": methods,
@@ -47,34 +47,38 @@ def compare(settings: Settings) -> dict[str, Any]:
     return comparison | {"page": str(folder / REPORT_HTML)}
 
 
-def recommend(methods: list[Report], settings: Settings) -> tuple[str | None, str]:
-    """As option.quantize=auto would choose, but the best of its number format instead of the first."""
+def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> tuple[str | None, str]:
+    """The most faithful method that passes and runs here, then the best for each need that it does not meet."""
     if all(report["quality"] is None for report in methods):
         return None, "There is too little text to measure on; add more, or set option.eval_dataset."
     gpu = serving_gpu(settings.options, local_gpu())
-    lacks_fp8 = bool(gpu and gpu.compute_capability and gpu.compute_capability < FIRST_GPU_WITH_FP8)
-    passing = sorted(
-        (report for report in methods if report["verdict"] == gate.PASSED and report["gpus"]),
-        key=lambda report: (PREFERENCE.index(report["settings"]["weights"]), report["quality"]["kl"]),
+    where = f" and run on {gpu}" if gpu and gpu.compute_capability else ""
+    usable = sorted(
+        (
+            report
+            for plan, report in zip(plans, methods, strict=True)
+            if report["verdict"] == gate.PASSED and report["gpus"] and _runs_on(plan, gpu)
+        ),
+        key=lambda report: report["quality"]["kl"],
     )
-    without_fp8 = [report for report in passing if report["settings"]["activations"] != "fp8"]
-    usable = without_fp8 if lacks_fp8 else passing
-    where = f" and runs on {gpu}" if lacks_fp8 else ""
     if not usable:
-        return None, f"No method meets its quality limit{where}; serve the model unquantized, or raise the limit."
+        return None, f"No methods meet their quality limit{where}; serve the model unquantized, or raise the limit."
 
     def spelled(report: Report) -> str:
         return f"{report['method']} ({spell_method(report['method'], settings)})"
 
     best = usable[0]
-    weights = best["settings"]["weights"].upper()
-    sentences = [f"Take {spelled(best)}: of what has {weights} weights and meets the limit{where}, it loses least."]
-    if without_fp8 and without_fp8[0] is not best:
-        sentences.append(f"On a GPU without FP8, take {spelled(without_fp8[0])}.")
-    four_bit = [report for report in usable if report["settings"]["weights"] == "int4"]
-    if four_bit and four_bit[0] is not best:
-        sentences.append(f"If memory is short, take {spelled(four_bit[0])}.")
+    sentences = [f"Take {spelled(best)}: of the methods that meet their limit{where}, it loses least."]
+    for need, weights in ALTERNATIVES.items():
+        other = next((report for report in usable if report["settings"]["weights"] == weights), best)
+        if other is not best:
+            sentences.append(f"{need}, take {spelled(other)}.")
     return best["method"], " ".join(sentences)
+
+
+def _runs_on(plan: Plan, gpu: Gpu | None) -> bool:
+    capability = gpu.compute_capability if gpu else None
+    return not capability or not (plan.emulates_fp8(capability) or refusal(plan.rules.check_gpu, plan, capability))
 
 
 def summary(comparison: dict[str, Any]) -> str:

@@ -94,7 +94,7 @@ class _Request:
             if entry:
                 found = self.settle(entry, cached=True)
                 if kind == CHECKPOINTS or not found.passed:
-                    logger.info("Found the %s checkpoint's %s", self.plan.method, _whereabouts(entry))
+                    logger.info("Found the %s %s in %s", self.plan.method, kind.removesuffix("s"), entry.folder)
                     self.result = found
                     return
 
@@ -105,10 +105,6 @@ class _Request:
 
 def _judged(report: Report, plan: Plan) -> Report:
     return gate.judge(report, plan.settings.options, plan.max_kl)
-
-
-def _whereabouts(entry: Entry) -> str:
-    return f"{'files' if entry.kind == CHECKPOINTS else 'earlier rejection'} in the cache: {entry.folder}"
 
 
 def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None:

@@ -24,6 +24,8 @@ from djl_neo.store.location import Location, locate
 logger = logging.getLogger(__name__)
 
 CHANGES_SHOWN = 6
+# By name, since the first of these is that botocore, which defines the others, is not installed.
+UNREACHABLE = {"ImportError", "ConnectionError", "NoCredentialsError"}
 
 
 class Cache:
@@ -113,15 +115,13 @@ class Cache:
 
     @contextlib.contextmanager
     def _tolerating_bucket(self) -> Iterator[None]:
-        from botocore import exceptions
-
         try:
             yield
         except (BucketError, DamagedEntry) as error:
             logger.warning("%s. Going on without it", str(error).rstrip("."))
             self.bucket_failure = BucketError(str(error))
             # Every further request would wait as long again for the same answer.
-            if isinstance(error.__cause__, exceptions.ConnectionError | exceptions.NoCredentialsError):
+            if UNREACHABLE & {kind.__name__ for kind in type(error.__cause__).__mro__}:
                 self._reachable = False
 
 

@@ -107,14 +107,15 @@ def test_compare_measures_every_method_in_one_pass_and_keeps_what_passes(run, mo
 
     assert calibrations == [list(methods)] and len(methods) == 6
     assert methods["fp8_dynamic"]["verdict"] == "failed"
-    assert comparison["recommended"] == min(("fp8", "smoothquant_fp8"), key=lambda name: methods[name]["quality"]["kl"])
+    assert comparison["recommended"] == min(methods, key=lambda name: methods[name]["quality"]["kl"])
+    assert "For FP8, take" in comparison["recommendation"]
     assert methods["awq_w4a16"]["size_bytes"] < methods["fp8"]["size_bytes"]
     assert "A10G" in methods["awq_w4a16"]["gpus"] and "A10G" not in methods["fp8"]["gpus"]
     assert Path(comparison["page"]).read_text().count("<circle") == 6
 
     built = run("build", model, quantize="smoothquant").json
     assert built["report"]["quality"] == methods["smoothquant_int8"]["quality"]
-    assert run("compare", model, target_compute_capability="8.6").json["recommended"] == "smoothquant_int8"
+    assert "fp8" not in run("compare", model, target_compute_capability="8.6").json["recommendation"]
     assert run("compare", model, max_kl=0).json["recommended"] is None
     assert len(calibrations) == 1
     assert "option.eval_size=0" in run("compare", model, status=2, eval_size=0).last_line
