@@ -19,7 +19,8 @@ _CALIBRATION = (
 _QUALITY_LIMITS = ("max_kl", "max_perplexity_increase")
 _QUANTIZING = (
     *("fp8_scheme", "q_format", "awq_block_size", "rounding", "exclude_modules", "quantizer", "eval_dataset"),
-    *("eval_size", *_SMOOTHQUANT, *_CALIBRATION, *_QUALITY_LIMITS),
+    *_SMOOTHQUANT,
+    *_CALIBRATION,
 )
 
 
@@ -49,7 +50,7 @@ def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
     if plan.prequantized:
         yield _QUANTIZING, "the model is already quantized, and is served as it is"
     elif plan.method == "none":
-        yield _QUANTIZING, "nothing is quantized without option.quantize"
+        yield (*_QUANTIZING, "eval_size", *_QUALITY_LIMITS), "nothing is quantized without option.quantize"
     for family, fields in (
         ("smoothquant", _SMOOTHQUANT),
         ("awq", ("awq_block_size", "q_format")),
@@ -103,8 +104,7 @@ def _surprises(plan: Plan) -> Iterator[str]:
 
 def _hardware(plan: Plan) -> Iterator[str]:
     memory, degree, length = serving_memory(plan), plan.tensor_parallel, plan.limits.max_seq_len
-    endpoint_chooses = plan.settings.neo_job and not plan.tensor_parallel_given
-    if memory and gpu_bytes(plan, degree, length) > USABLE_MEMORY * memory and not endpoint_chooses:
+    if memory and gpu_bytes(plan, degree, length) > USABLE_MEMORY * memory and not plan.endpoint_chooses_degree:
         yield (
             f"{plan.gpu} has no room for a KV cache of {length} tokens beside the weights, so the runtime may refuse "
             "to start; set option.max_seq_len to what your requests need."

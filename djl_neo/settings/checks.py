@@ -122,8 +122,8 @@ def _check_memory(plan: Plan) -> None:
     if memory is None or _fits(plan, plan.tensor_parallel, memory):
         return
     fitting = [degree for degree in plan.valid_tensor_parallel_degrees if _fits(plan, degree, memory)]
-    if fitting and plan.settings.neo_job and not plan.tensor_parallel_given:
-        return  # The endpoint chooses the degree.
+    if fitting and fitting[0] <= MOST_GPUS_IN_A_HOST and plan.endpoint_chooses_degree:
+        return
     tokens = _required_tokens(plan)
     remedies = [f"set option.tensor_parallel_degree={fitting[0]}"] if fitting else []
     if gpu_bytes(plan, plan.tensor_parallel, min(tokens, SHORTEST_USEFUL_SEQUENCE)) <= USABLE_MEMORY * memory:

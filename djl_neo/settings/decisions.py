@@ -61,6 +61,10 @@ class Plan:
         return self.settings.options.tensor_parallel_degree is not None
 
     @property
+    def endpoint_chooses_degree(self) -> bool:
+        return self.settings.neo_job and not self.tensor_parallel_given
+
+    @property
     def group_size(self) -> int | None:
         return self.scheme.group_size if self.scheme else None
 

@@ -123,10 +123,8 @@ OBSOLETE = {
     "trtllm_checkpoint_path": "rank files are kept under option.build_cache_dir until the engine stands",
     "tokenizer_max_seq_length": "rows are never cut; option.calib_max_seq_length is the length of a window",
     "use_custom_all_reduce": "TensorRT-LLM now chooses its all-reduce itself",
-    **dict.fromkeys(
-        ("enable_trt_overlap", "multi_block_mode", "batch_scheduler_policy"),
-        "LMI's TensorRT-LLM handler no longer has this switch",
-    ),
+    "enable_trt_overlap": "LMI's TensorRT-LLM handler no longer has this switch",
+    "multi_block_mode": "TensorRT-LLM now has it on by default",
 }
 
 # LMI's guide documents the first names, and its TensorRT-LLM handler reads only the second.
@@ -136,7 +134,8 @@ RENAMED = {
 }
 
 # Read by the engine build or by that handler, and by no other runtime. The server has a log_level too.
-TRTLLM_ONLY = flags.NAMES - {"log_level"} | {key.removeprefix(PREFIX) for pair in RENAMED.items() for key in pair}
+_HANDLER_NAMES = {"batch_scheduler_policy", *(key.removeprefix(PREFIX) for pair in RENAMED.items() for key in pair)}
+TRTLLM_ONLY = (flags.NAMES - {"log_level"}) | _HANDLER_NAMES
 
 # Common names of the server and of vLLM. We only need them to tell a near miss from somebody else's option.
 _OTHERS = re.findall(

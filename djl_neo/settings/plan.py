@@ -146,8 +146,8 @@ def _with_data(plan: Plan) -> Plan:
     if not (scored or plan.native_recipe or (plan.recipe and plan.recipe.needs_data)):
         return plan
     folders = settings.home, settings.source.local
-    part = options.calib_column, options.calib_split, options.calib_config
-    data = find_data(options.calib_dataset, *folders, "option.calib_dataset", *part)
+    column, split, config = options.calib_column, options.calib_split, options.calib_config
+    data = find_data(options.calib_dataset, *folders, "option.calib_dataset", column, split, config)
     if scored and options.eval_dataset:
         return replace(plan, data=data, eval_data=find_data(options.eval_dataset, *folders, "option.eval_dataset"))
     return replace(plan, data=data)

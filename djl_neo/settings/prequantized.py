@@ -76,7 +76,9 @@ def _number_format(arguments: object) -> str | None:
 
 def _ignored_linears(config: ModelConfig) -> tuple[str, ...]:
     """compressed-tensors lists them by full name, or by a pattern after `re:` that matches from the start."""
-    ignore = [str(entry) for entry in (config.quantization or {}).get("ignore") or []]
+    ignore = (config.quantization or {}).get("ignore") or []
+    if not isinstance(ignore, list) or not all(isinstance(entry, str) for entry in ignore):
+        raise InputError("config.json has a quantization_config whose `ignore` is no list of names; export it again.")
     try:
         patterns = [re.compile(entry.removeprefix("re:")) for entry in ignore if entry.startswith("re:")]
     except re.error as error:

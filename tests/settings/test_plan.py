@@ -11,7 +11,8 @@ import pytest
 from djl_neo.errors import InputError
 from djl_neo.quantize.recipe import Recipe, Scheme
 from djl_neo.settings.methods import METHODS, spell_method
-from djl_neo.settings.plan import check_disk, comparable_plans, gpus_that_run
+from djl_neo.settings.plan import check_disk, comparable_plans, gpus_that_run, make_plan
+from djl_neo.settings.sources import settings_from_server
 from tests.tiny_models import RECIPES
 
 
@@ -111,6 +112,13 @@ def test_an_unset_degree_takes_the_gpus_that_the_model_can_use(host):
     assert host.plan("runtime=embedded").tensor_parallel == 1
     assert "is 4, which leaves some of the 8 GPUs idle" in host.warning("runtime=vllm quantize=awq")
     assert "can be built here, but not served" in host.warning("runtime=vllm tensor_parallel_degree=16")
+
+
+def test_under_the_server_an_unset_degree_is_the_servers(host):
+    host.gpus("H100", "H100").install("vllm")
+    received = {"model_dir": str(host.folder), "tensor_parallel_degree": "2"}
+    plan = make_plan(settings_from_server(received | {"target_gpu_memory_gb": "80"}))
+    assert (plan.tensor_parallel, plan.tensor_parallel_given, plan.settings.passthrough) == (2, False, {})
 
 
 def test_the_recipe_depends_on_no_degree_gpu_or_limit(host):

@@ -68,6 +68,15 @@ def test_ignored_linears_are_found_by_name_and_pattern(host):
     assert "treats them as one" in host.refusal("runtime=trtllm")
 
 
+@pytest.mark.parametrize("entry", [7, "re:("])
+def test_a_malformed_ignore_list_is_named(host, entry):
+    assert "export it again" in host.checkpoint(INT4, ignore=[entry]).refusal()
+
+
+def test_quality_limits_still_apply(host):
+    assert host.checkpoint(INT4).plan("max_kl=0.2 max_perplexity_increase=5").warnings == ()
+
+
 def test_adapters_are_refused_on_a_checkpoint_that_was_smoothed(host):
     write_manifest(host.checkpoint(INT4), RECIPES["awq_w4a16"])
     assert "option.quantize=fp8" in host.refusal("runtime=vllm enable_lora=true")

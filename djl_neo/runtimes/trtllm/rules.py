@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # An engine sets aside memory for its longest prompt, so a context of 128,000 has to be asked for.
 LONGEST_DEFAULT_SEQUENCE = 8192
 FIRST_WITH_QWEN3 = (1, 0)
+SCHEDULER_POLICIES = ("max_utilization", "guaranteed_no_evict", "static_batch")
 
 _NEWEST_GPU = (99, 9)
 # The least and the greatest compute capability, by quant_algo and by format of the KV cache.
@@ -59,6 +60,11 @@ def check(plan: Plan) -> None:
     _check_version(plan.config)
     read_scheme(plan.config)  # refuses what only vLLM can serve
     user_flags(plan.settings)
+    policy = plan.settings.passthrough.get("option.batch_scheduler_policy", "").strip()
+    if policy and policy.lower() not in SCHEDULER_POLICIES:
+        raise InputError(
+            f"option.batch_scheduler_policy={policy!r} is not valid: it must be one of {', '.join(SCHEDULER_POLICIES)}."
+        )
     _check_shapes(plan)
     if plan.dtype == "float32":
         raise InputError("TensorRT-LLM checkpoints are float16 or bfloat16; set option.dtype=bf16 or fp16.")

@@ -51,6 +51,7 @@ def test_fp8_on_a_local_a10g_is_refused_with_what_runs_there(host):
         ("tinyllama", "pipeline_parallel_degree=4", "22 layers; these do: 1, 2."),
         ("tinyllama", "quantize=fp8 dtype=fp32", "option.dtype=bf16"),
         ("tinyllama", "max_input_len=2000 max_num_tokens=1000", "raise it to 2000"),
+        ("tinyllama", "batch_scheduler_policy=eager", "guaranteed_no_evict"),
         ("tinyllama", "gemm_plugin=fast", "option.gemm_plugin"),
     ],
 )
