@@ -9,9 +9,13 @@ from hypothesis import settings
 
 from tests.tiny_models import make_model
 
-# DJL Serving, boto3 and vLLM call out unless told not to.
+# DJL Serving, boto3, vLLM and the Hub client call out unless told not to.
 os.environ.update(
-    DJL_OFFLINE="true", OPT_OUT_TRACKING="true", AWS_EC2_METADATA_DISABLED="true", VLLM_NO_USAGE_STATS="1"
+    DJL_OFFLINE="true",
+    OPT_OUT_TRACKING="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    VLLM_NO_USAGE_STATS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)

@@ -61,8 +61,8 @@ def build_checkpoints(
 
         try:
             with devices.team_for(devices.Job(model_folder, recipes, windows, batch_size)) as team:
-                device = str(parts.arithmetic) if team.size == 1 else f"{team.size} x {parts.arithmetic}"
-                log.info("Quantizing to %s on %s.", ", ".join(recipe.method for recipe in recipes), device)
+                methods = ", ".join(recipe.method for recipe in recipes)
+                log.info("Quantizing to %s on %d x %s.", methods, team.size, parts.arithmetic)
                 progress = Progress("Quantizing layer", parts.config.layers)
                 quantize_layers(parts, tracks, windows, reference, batch_size, team, report)
             head = parts.head()
@@ -77,7 +77,8 @@ def build_checkpoints(
             qualities = measure(head, held_out, reference, [track.held_out for track in tracks], losses)
         sizes = [w.finish(describe_probes(head, probes, t.probes)) for w, t in zip(writers, tracks, strict=True)]
 
-    cost = {"seconds": time.monotonic() - started, "peak_memory_bytes": peak_memory_bytes(), "device": device}
+    cost: dict[str, Any] = {"seconds": time.monotonic() - started, "peak_memory_bytes": peak_memory_bytes()}
+    cost["device"] = str(parts.arithmetic)
     if parts.arithmetic.device.type == "cuda":
         cost["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated(parts.arithmetic.device)
     return [{"quality": quality, "size_bytes": size} | cost for quality, size in zip(qualities, sizes, strict=True)]

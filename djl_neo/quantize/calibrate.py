@@ -16,8 +16,6 @@ from djl_neo.quantize.team import Team
 
 log = logging.getLogger(__name__)
 
-# A CPU is quickest when a batch's activations stay in its cache; a GPU needs more to be kept busy.
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 _DEVICE_SHARE = 0.25  # of free GPU memory that hidden states may take before they stay on the host
 
 
@@ -26,7 +24,7 @@ class Calibration:
         self.parts, self.with_gram, self.team = parts, with_gram, team
         self.device = parts.arithmetic.device
         self.shape = max(len(windows), 1), max(windows.shape[1], 1)
-        self.batch_size = batch_size or batch_windows(self.shape[1], self.device)
+        self.batch_size = batch_size or parts.arithmetic.batch_windows(self.shape[1])
         self.hidden = parts.embed(team.share(windows), parts.arithmetic.dtype)  # [windows, T, H], updated in place
         if self.device.type == "cuda":
             fits = self.hidden.nbytes < _DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
@@ -98,10 +96,6 @@ class Calibration:
         else:
             return False
         return True
-
-
-def batch_windows(length: int, device: torch.device) -> int:
-    return max(1, _BATCH_TOKENS[device.type] // max(length, 1))
 
 
 def _column_energy(weight: Tensor) -> Tensor:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from djl_neo.errors import InputError
 from djl_neo.model.architectures import layer_prefix
 from djl_neo.model.weights import checked_cast
 from djl_neo.quantize import layer as layers
-from djl_neo.quantize.calibrate import Calibration, batch_windows
+from djl_neo.quantize.calibrate import Calibration
 from djl_neo.quantize.formats import StoredLinear
 from djl_neo.quantize.layer import LayerSummary, QuantizedLayer
 from djl_neo.quantize.overlap import Lane
@@ -57,7 +57,7 @@ def quantize_layers(
             summary = calibration.observe(number, tensors)
             first_input = reference[:1].clone()
             if len(reference):
-                _advance(parts, parts.simulated_layer(number, _unquantized(parts, tensors), None), reference)
+                parts.advance(parts.simulated_layer(number, _unquantized(parts, tensors), None), reference)
             for track, skipped in zip(tracks, excluded, strict=True):
                 _refuse_overflow(number, summary, track.recipe)
                 names = {name.removeprefix(prefix) for name in skipped if name.startswith(prefix)}
@@ -68,8 +68,8 @@ def quantize_layers(
                 while len(unfinished_writes) > writing.overlaps:
                     unfinished_writes.pop(0)()
                 simulated = parts.simulated_layer(number, quantized, track.recipe.scheme)
-                _advance(parts, simulated, track.held_out)
-                _advance(parts, simulated, track.probes)
+                parts.advance(simulated, track.held_out)
+                parts.advance(simulated, track.probes)
                 if len(reference):  # on the original's input, so that a layer is blamed for its own error alone
                     output = parts.run(simulated, first_input.to(device))
                     track.layer_losses.append(float(layer_loss(reference[:1].to(device), output)))
@@ -101,13 +101,6 @@ def _unquantized(parts: Parts, tensors: dict[str, Tensor]) -> QuantizedLayer:
         name: StoredLinear(tensors[f"{name}.weight"], bias=tensors.get(f"{name}.bias")) for name in parts.config.linears
     }
     return QuantizedLayer(linears, tensors)
-
-
-def _advance(parts: Parts, layer: nn.Module, hidden: Tensor) -> None:
-    device = parts.arithmetic.device
-    if hidden.numel():
-        for batch in hidden.split(max(1, batch_windows(hidden.shape[1], device) // 2)):  # half, being float32
-            batch.copy_(parts.run(layer, batch.to(device)))
 
 
 def _refuse_overflow(number: int, summary: LayerSummary, recipe: Recipe) -> None:

@@ -106,6 +106,12 @@ class Parts:
             self._rotary[key] = cos.to(hidden.device), sin.to(hidden.device)
         return run_layer(layer, hidden, self._rotary[key])
 
+    def advance(self, layer: nn.Module, hidden: Tensor) -> None:
+        """Replaces float32 hidden states, wherever they are kept, by a simulated layer's output."""
+        if hidden.numel():
+            for batch in hidden.split(self.arithmetic.batch_windows(2 * hidden.shape[1])):  # twice the bytes a token
+                batch.copy_(self.run(layer, batch.to(self.arithmetic.device)))
+
     def head(self) -> Head:
         device, name = self.arithmetic.device, self.weights.resolve(HEAD, self.config)
         norm = copy.deepcopy(self._skeleton.norm)
