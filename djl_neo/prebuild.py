@@ -11,7 +11,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +93,10 @@ def _merge_repeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         if isinstance(value, list) and isinstance(merged.get(key), list):
             merged[key] += value
-        elif merged.setdefault(key, value) != value:
+        elif key in merged and merged[key] != value:
             raise ValueError(f"{key!r} is given twice, with different values")
+        else:
+            merged[key] = value
     return merged
 
 
@@ -110,6 +112,8 @@ def _plan(entry: Entry, beside: Path, overrides: Mapping[str, str]) -> Settings:
         del shape["dtype"]  # dtype=fp8 chooses the method, which a cast type must not change
     rest = {name: value for name, value in overrides.items() if ALIASES.get(name, name) not in shape}
     settings = load_settings(model, rest | shape)
+    listed = {name: replace(settings.written[name], where="the prebuild list") for name in shape}
+    settings = replace(settings, written={**settings.written, **listed})
     plan = make_plan(settings)
     if cast and cast != LMI_DTYPES[plan.dtype]:
         entry.warnings.append(f"auto_cast_type {cast} has no effect: with option.dtype=fp8 the rest stays {plan.dtype}")

@@ -115,6 +115,8 @@ def test_a_cast_type_never_changes_the_method(prebuild, model):
         ({"batch_size": 0}, "batch_size 0 is not valid"),
         ({"batch_size": True}, "batch_size true is not valid"),
         ({"batch_size": 1.5}, "batch_size 1.5 is not valid"),
+        ({"batch_size": float("nan")}, "batch_size NaN is not valid"),
+        ({"num_cores": 3}, "tensor_parallel_degree=3 (the prebuild list) cannot work"),
         ({"batch_size": [1, 4]}, "batch_size [1, 4] is not valid"),
         ({"sequence_length": "4k"}, 'sequence_length "4k" is not valid'),
         ({"auto_cast_type": "int8"}, "must be fp16, bf16 or fp32"),
