@@ -1,7 +1,7 @@
 """Which columns of a record hold its text, going by their names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 CHAT = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
@@ -10,15 +10,19 @@ DOCUMENT = (
     *("review", "comment", "message", "code", "raw_content", "raw_text", "full_text", "page_content", "txt", "texts"),
 )
 SYSTEM = ("system", "system_prompt", "system_message")
-PROMPT = ("instruction", "prompt", "question", "query", "problem", "inputs", "input", "input_text", "user", "prompts")
+PROMPT = ("instruction", "prompt", "question", "query", "problem", "inputs", "input", "input_text", "prompts")
+SPEAKER = ("user", "human")  # a prompt only beside an answer; elsewhere, somebody's name
 CONTEXT = ("input", "context")
 ANSWER = (
     *("completion", "generated_text", "response", "output", "outputs", "output_text", "answer", "solution"),
     *("chosen", "assistant", "target", "targets"),
 )
 REQUEST = ("body", "request", "payload", "modelinput")  # a request body inside a line of a log or a batch
-TABLE = ("data", "rows", "records", "examples", "samples", "instances", "items", "train")  # {"data": [rows]}
-KNOWN = frozenset(("text", "tools", *CHAT, *DOCUMENT, *SYSTEM, *PROMPT, *CONTEXT, *ANSWER, *REQUEST))
+TABLE = ("data", "rows", "records", "examples", "samples", "instances", "items")  # {"data": [rows]}
+NOT_TEXT = re.compile(r"(.*_)?(id|ids|index|label|url|path|file|name|source|image|audio)")
+
+MAIN = frozenset(("text", *CHAT, *DOCUMENT, *PROMPT))  # each makes a row by itself
+KNOWN = MAIN | {"tools", *SYSTEM, *SPEAKER, *CONTEXT, *ANSWER, *REQUEST}
 
 _NAME = re.compile(r"[^\W\d][\w.-]{0,31}( [\w.-]{1,12})?")
 _MOST_NAMES = 20
@@ -40,6 +44,14 @@ def chosen_columns(column: str | None) -> tuple[str, ...]:
     return tuple(normalize(name) for name in (column or "").split(",") if name.strip())
 
 
+def useful(strings: Mapping[str, bool], chosen: tuple[str, ...]) -> list[str]:
+    """Of typed columns (name -> whether it holds strings), those worth decoding: no images, no embeddings."""
+    names = set(map(normalize, strings))
+    if not (names.issuperset(chosen) if chosen else names & MAIN):
+        return list(strings)  # a message will have to list them
+    return [name for name, string in strings.items() if string or normalize(name) in KNOWN.union(chosen)]
+
+
 def is_name(cell: str) -> bool:
     # Chinese and Japanese fit a sentence in the length of an English name.
     return bool(_NAME.fullmatch(cell)) and (cell.isascii() or len(cell) <= 8)
@@ -49,7 +61,7 @@ def describe(names: Iterable[object]) -> str:
     """Names for a message. What stands where names should may be the user's text, which is never shown."""
     found = [name for name in (str(name).strip() for name in names) if name]
     shown = [name for name in found if is_name(name)]
-    if not found or len(shown) * 2 <= len(found):
-        return f"{len(found)} found, with no names that can be shown"
+    if not shown:
+        return f"found {len(found)} without a plain name"
     shown = shown[:_MOST_NAMES]
     return "found " + ", ".join(shown) + (f" and {len(found) - len(shown)} more" if len(found) > len(shown) else "")

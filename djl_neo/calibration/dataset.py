@@ -3,18 +3,21 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from djl_neo.calibration.columns import chosen_columns
+from djl_neo.calibration.columns import KNOWN, NOT_TEXT, chosen_columns, is_name, normalize
 from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.limits import MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError
 from djl_neo.calibration.records import format_of, read_records
 from djl_neo.calibration.rows import Row, read_rows
 from djl_neo.errors import InputError
+
+_COMPARED_RECORDS = 100
 
 
 @dataclass(kw_only=True)
@@ -55,27 +58,28 @@ class DataSource(ABC):
             warn(f"{self.option}: {self.label}: {empty:,} of {total:,} rows have no text and were skipped")
 
     def error(self, problem: str, place: str | None = None) -> InputError:
+        if self.option.endswith("eval_dataset") and "calib_" in problem:
+            problem += " (calib_ options do not reach eval_dataset, so give it one file with a `text` column)"
         return InputError(f"{self.option}: {place or self.label}: {problem}")
 
     def _read_file(self, path: Path, name: str, warn: Warn) -> Iterator[Row]:
-        records = read_records(
-            path, name, chosen_columns(self.column), lambda why: warn(f"{self.option}: {name} {why}")
-        )
-        return self._read_records(records, name, "row" if format_of(name) in ("parquet", "arrow") else "line")
-
-    def _read_records(self, records: Iterable[tuple[int, Any]], name: str, unit: str) -> Iterator[Row]:
         chosen = chosen_columns(self.column)
+        records = read_records(path, name, chosen, lambda what: warn(f"{self.option}: {name}: {what}"))
+        return self._read_records(records, name, "row" if format_of(name) in ("parquet", "arrow") else "line", warn)
+
+    def _read_records(self, records: Iterable[tuple[int, Any]], name: str, unit: str, warn: Warn) -> Iterator[Row]:
+        chosen = chosen_columns(self.column)
+        read, unread = 0, Counter[str]()  # characters in the first records
         with self._explained(name, unit):
-            for position, record in records:
-                try:
-                    for row in read_rows(record, chosen):
-                        if len(row) > MAX_ROW_CHARACTERS:
-                            raise DataError(ROW_TOO_LONG)
-                        yield row
-                except DataError as error:
-                    raise DataError(str(error), position) from None
-                except RecursionError:
-                    raise DataError(ROW_TOO_DEEP, position) from None
+            for count, (position, record) in enumerate(records):
+                rows = _checked_rows(record, chosen, position)
+                yield from rows
+                if count < _COMPARED_RECORDS and not chosen and isinstance(record, dict) and len(record) > 1:
+                    read += sum(map(len, rows))
+                    unread.update({k: len(v) for k, v in record.items() if isinstance(v, str) and _is_unknown(k)})
+        for column, characters in unread.most_common(1):
+            if characters > read:
+                warn(f"{self.option}: {name}: the column {column} is not read, yet has the most text; see calib_column")
 
     @contextmanager
     def _explained(self, name: str, unit: str = "line") -> Iterator[None]:
@@ -83,6 +87,22 @@ class DataSource(ABC):
             yield
         except DataError as error:
             raise self.error(str(error), f"{name}, {unit} {error.position}" if error.position else name) from None
+
+
+def _checked_rows(record: Any, chosen: tuple[str, ...], position: int) -> list[Row]:
+    try:
+        rows = list(read_rows(record, chosen))
+    except DataError as error:
+        raise DataError(str(error), position) from None
+    except RecursionError:
+        raise DataError(ROW_TOO_DEEP, position) from None
+    if max(map(len, rows), default=0) > MAX_ROW_CHARACTERS:
+        raise DataError(ROW_TOO_LONG, position)
+    return rows
+
+
+def _is_unknown(column: str) -> bool:
+    return is_name(column) and normalize(column) not in KNOWN and not NOT_TEXT.fullmatch(normalize(column))
 
 
 def hash_file(path: Path) -> str:

@@ -18,11 +18,13 @@ BLOCK_CHARACTERS = 1 << 20
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_STRAY_ZEROS = 3  # exports leave a few behind, which make a short file neither binary nor UTF-16
 _STRAY_BYTES = re.compile("[\udc80-\udcff]+")  # how `surrogateescape` hands over what is not UTF-8
 _WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
 
@@ -47,14 +49,14 @@ def open_bytes(path: Path) -> Any:
 def read_blocks(path: Path, head: bytes, warn: Warn) -> Iterator[str]:
     """The text of the file that begins with `head`, a block at a time, with line feeds and no byte-order marks."""
     encoding = _encoding(head)
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
     with io.TextIOWrapper(open_bytes(path), encoding, errors) as file:
         try:
             while block := file.read(BLOCK_CHARACTERS):
-                if "\0" in block and block.count("\0") * 100 > len(block):
+                if "\0" in block and block.count("\0") > max(len(block) // 100, _STRAY_ZEROS):
                     raise DataError("it holds binary data, not text; save it as UTF-8 JSON Lines, CSV or text")
                 # Files that were concatenated keep a mark at every seam.
-                yield _read_stray_bytes(block, warn).replace("\ufeff", "")
+                yield _read_stray_bytes(block, warn).replace("\ufeff", "").replace("\0", "")
         except UnicodeError:
             raise DataError(f"it starts as {encoding.upper()} but does not go on so; save it as UTF-8") from None
 
@@ -79,7 +81,7 @@ def _encoding(head: bytes) -> str:
             return encoding
     # Without a mark, UTF-16 shows in its spaces and punctuation, whose high bytes are zero.
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(head) // 100):
+    if max(even, odd) > max(4 * min(even, odd), len(head) // 100, _STRAY_ZEROS):
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
 
@@ -94,6 +96,6 @@ def _read_stray_bytes(block: str, warn: Warn) -> str:
         # Western text has an accent here and there. Cyrillic, Greek and East Asian code pages fill whole words.
         if sum(runs) >= 16 and sum(runs) > 1.6 * len(runs):
             raise DataError("it is not UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from None
-        warn("is not valid UTF-8 and was read as Windows-1252; save it as UTF-8 if that is wrong")
+        warn("it is not valid UTF-8 and was read as Windows-1252; save it as UTF-8 if that is wrong")
         return block.translate(_WINDOWS_1252)
     return block

@@ -14,7 +14,7 @@ _SPLITS = {
     "test": {"test", "testing", "eval"},
 }
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|copying|changelog|citation|requirements)([._-].*)?"
+    r"(readme([._-]\w\w([_-]\w\w)?)?|licen[cs]e|notice|copying|changelog|citation|requirements)(\.(md|txt|rst|cff))?"
     r"|dataset_(infos?|dict)\.json|state\.json|cache-\w+\.arrow|_success|thumbs\.db|desktop\.ini",
     re.IGNORECASE,
 )
@@ -42,6 +42,7 @@ def choose_files(names: list[str], split: str, config: str | None) -> tuple[list
     """The files to read, in an order that is the same everywhere, and warnings about the others."""
     if any(PurePosixPath(name).name in ("serving.properties", "tokenizer_config.json") for name in names):
         raise DataError("it is a model's folder; name the data file, or a folder that holds only data")
+    only_splits = "dataset_dict.json" in names  # `save_to_disk` wrote a folder for each
     names = [name for name in names if not is_hidden(name) and not _ABOUT_THE_DATA.fullmatch(PurePosixPath(name).name)]
     data = sorted(name for name in names if format_of(name))
     unknown = sorted(set(names) - set(data))
@@ -53,7 +54,8 @@ def choose_files(names: list[str], split: str, config: str | None) -> tuple[list
         if not (inside := [name for name in data if config in name.split("/")[:-1]]):
             raise DataError(f"it has no subfolder {config} (it holds {listed(data)}); correct or remove calib_config")
         data = inside
-    chosen = _of_split(data, split)
+    in_folder = [name for name in data if name.startswith(f"{split}/")]
+    chosen = in_folder if only_splits and in_folder else _of_split(data, split)
     if others := sorted(set(data) - set(chosen)):
         warnings.append(f"not read, since calib_split is {split}: {listed(others)}")
     return chosen, warnings

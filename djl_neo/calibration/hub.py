@@ -9,12 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from djl_neo.calibration.columns import chosen_columns
+from djl_neo.calibration.columns import chosen_columns, useful
 from djl_neo.calibration.dataset import DataSource, hash_value
 from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.folders import DEFAULT_SPLIT, listed
 from djl_neo.calibration.rows import Row
-from djl_neo.calibration.tables import useful_columns
 from djl_neo.errors import InputError, NeoError
 
 logger = logging.getLogger(__name__)
@@ -112,9 +111,10 @@ class HubData(DataSource):
         if self.split not in splits and (self.split != DEFAULT_SPLIT or len(splits) > 1):
             raise self.error(f"it has no split {self.split}; set calib_split to one of {listed(sorted(splits))}")
         dataset = splits[self.split if self.split in splits else next(iter(splits))]
-        if dataset.column_names:
-            return dataset.select_columns(useful_columns(dataset.column_names, chosen_columns(self.column)))
-        return dataset
+        if not dataset.features:
+            return dataset
+        strings = {name: getattr(feature, "dtype", None) == "string" for name, feature in dataset.features.items()}
+        return dataset.select_columns(useful(strings, chosen_columns(self.column)))
 
     def _read_shards(self, dataset: Any, warn: Warn) -> Iterator[Row]:
         from datasets.distributed import split_dataset_by_node
@@ -125,7 +125,8 @@ class HubData(DataSource):
         for index in (number * total // count for number in range(count)):
             name = f"{self.label}, shard {index + 1}" if total > 1 else self.label
             characters = 0
-            for row in self._read_records(enumerate(split_dataset_by_node(dataset, index, total), 1), name, "row"):
+            records = enumerate(split_dataset_by_node(dataset, index, total), 1)
+            for row in self._read_records(records, name, "row", warn):
                 yield row
                 characters += len(row) + 1
                 if characters > MAX_CHARACTERS // count:

@@ -1,9 +1,8 @@
-"""Conversations: read from the OpenAI, ShareGPT and Anthropic shapes, and written as the model expects them."""
+"""Conversations, read from the OpenAI, ShareGPT, Anthropic and Gemini shapes."""
 
 import ast
 import json
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from djl_neo.calibration.limits import DataError
@@ -25,8 +24,6 @@ _ROLES = {
     "function": "tool",
     "observation": "tool",
 }
-# Some templates print today's date, which would change the tokens, and so the checkpoint, from day to day.
-_DATE = datetime(2025, 1, 15)
 _MAX_LITERAL_CHARACTERS = 1_000_000  # Python's parser needs hundreds of bytes for each
 
 
@@ -37,16 +34,18 @@ class Conversation:
 
     def __len__(self) -> int:
         """Its characters, before any template."""
-        calls = sum(len(str(message["tool_calls"])) for message in self.messages if "tool_calls" in message)
         tools = len(str(self.tools)) if self.tools else 0
-        return sum(len(message["content"]) for message in self.messages) + calls + tools
+        return tools + sum(len(str(value)) for message in self.messages for value in message.values())
+
+    def __bool__(self) -> bool:
+        return any(message["content"] or "tool_calls" in message for message in self.messages)
 
 
 def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    keys = {key.lower() for key in value}
-    return not keys.isdisjoint(_ROLE_KEYS[:2]) and not keys.isdisjoint(("content", "value", "parts", "tool_calls"))
+    keys = {str(key).lower() for key in value}
+    return {"from", "value"} <= keys or ("role" in keys and not keys.isdisjoint(("content", "parts", "tool_calls")))
 
 
 def read_messages(turns: list[Any]) -> list[Message]:
@@ -107,51 +106,3 @@ def _read_call(call: Any) -> Any:
         parsed = parse_cell(arguments)
         return {**call, "function": {**function, "arguments": arguments if parsed is None else parsed}}
     return call
-
-
-class ChatWriter:
-    """Writes conversations through the model's template, and counts those that it could not take."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.has_template = bool(getattr(tokenizer, "chat_template", None))
-        self.written_plainly = 0
-
-    def write(self, conversation: Conversation) -> str:
-        if self.has_template:
-            for messages in (conversation.messages, _alternating(conversation.messages)):
-                if text := self._apply_template(messages, conversation.tools):
-                    return text
-        self.written_plainly += 1
-        return "\n\n".join(f"{message['role'].title()}: {_spoken(message)}" for message in conversation.messages)
-
-    def _apply_template(self, messages: list[Message], tools: list[Any] | None) -> str | None:
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                tokenize=False,
-                add_generation_prompt=messages[-1]["role"] != "assistant",
-                strftime_now=_DATE.strftime,
-            )
-        except ImportError:
-            raise
-        except Exception:  # A template is a program: it may raise anything, and may quote the text when it does.
-            return None
-
-
-def _alternating(messages: list[Message]) -> list[Message]:
-    """The form that the strictest templates take: user and assistant in turn, the user speaking for all others."""
-    turns: list[Message] = []
-    for message in messages:
-        role = "assistant" if message["role"] == "assistant" else "user"
-        if turns and turns[-1]["role"] == role:
-            turns[-1]["content"] += "\n\n" + _spoken(message)
-        else:
-            turns.append({"role": role, "content": _spoken(message)})
-    return turns
-
-
-def _spoken(message: Message) -> str:
-    calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls", ())]
-    return "\n".join(filter(None, [message["content"], *calls]))

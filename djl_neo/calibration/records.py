@@ -8,10 +8,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from djl_neo.calibration import columns
+from djl_neo.calibration.arrow_records import read_arrow, read_parquet
+from djl_neo.calibration.csv_records import is_tab_header, read_csv
 from djl_neo.calibration.decoding import BLOCK_CHARACTERS, Warn, open_bytes, read_blocks, split_lines
 from djl_neo.calibration.json_records import read_json
 from djl_neo.calibration.limits import DataError
-from djl_neo.calibration.tables import read_arrow, read_csv, read_parquet
+
+Records = Iterator[tuple[int, Any]]
 
 FORMATS = {
     ".jsonl": "json",
@@ -38,7 +42,9 @@ _REFUSED = {
     b"\x80\x04\x95": f"it is a pickle, which could run code; {_EXPORT}",
     b"\x80\x05\x95": f"it is a pickle, which could run code; {_EXPORT}",
 }
-_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
+_HEAD_BYTES = 4096
+_JSON_START = re.compile(r'[\s\[]*\{\s*"')
+_JSON_KEY = re.compile(r'"([^"\n]{1,64})"\s*:')
 _BLANK_LINES = re.compile(r"\n\s*\n")
 
 
@@ -48,11 +54,11 @@ def format_of(name: str) -> str | None:
     return FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix)
 
 
-def read_records(path: Path, name: str, chosen: tuple[str, ...], warn: Warn) -> Iterator[tuple[int, Any]]:
+def read_records(path: Path, name: str, chosen: tuple[str, ...], warn: Warn) -> Records:
     """Each record of the file that the user knows as `name`, with its line, or its row if the file has no lines."""
     try:
         with open_bytes(path) as file:
-            head = file.read(4096)
+            head = file.read(_HEAD_BYTES)
         for magic, problem in _REFUSED.items():
             if head.startswith(magic):
                 raise DataError(problem)
@@ -61,14 +67,14 @@ def read_records(path: Path, name: str, chosen: tuple[str, ...], warn: Warn) -> 
         if head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")) or format_of(name) in ("parquet", "arrow"):
             yield from _read_binary(path, head, chosen)
         else:
-            yield from _read_text(read_blocks(path, head, warn), format_of(name), chosen)
+            yield from _read_text(read_blocks(path, head, warn), format_of(name), chosen, warn)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if reason := getattr(error, "strerror", None):
             raise DataError(f"it cannot be read ({reason}); check the file and its permissions") from None
         raise DataError("it is damaged or cut short; copy it again") from None
 
 
-def _read_binary(path: Path, head: bytes, chosen: tuple[str, ...]) -> Iterator[tuple[int, Any]]:
+def _read_binary(path: Path, head: bytes, chosen: tuple[str, ...]) -> Records:
     import pyarrow
 
     try:
@@ -80,14 +86,21 @@ def _read_binary(path: Path, head: bytes, chosen: tuple[str, ...]) -> Iterator[t
         raise DataError("it is not a whole Parquet or Arrow file; copy it again, without outer compression") from None
 
 
-def _read_text(blocks: Iterator[str], format: str | None, chosen: tuple[str, ...]) -> Iterator[tuple[int, Any]]:
+def _read_text(blocks: Iterator[str], format: str | None, chosen: tuple[str, ...], warn: Warn) -> Records:
     first = next(blocks, "")
     blocks = itertools.chain([first], blocks)
-    if format == "json" or _JSON_START.match(first[:4096]):
+    if format == "json" or _is_json(first[:_HEAD_BYTES], chosen):
         return read_json(blocks)
-    if format in ("csv", "tsv") or chosen:  # Excel's "Unicode Text" is a table named .txt
-        return read_csv(split_lines(blocks), chosen, tabs=format != "csv")
+    # Excel saves a table as "Unicode Text", with tabs and the suffix .txt.
+    if format in ("csv", "tsv") or chosen or is_tab_header(first[:_HEAD_BYTES].partition("\n")[0]):
+        return read_csv(split_lines(blocks), chosen, "," if format == "csv" else "\t", warn)
     return _read_paragraphs(blocks)
+
+
+def _is_json(head: str, chosen: tuple[str, ...]) -> bool:
+    """Whether a file of another name holds JSON rows, as opposed to text that happens to begin with JSON."""
+    keys = map(columns.normalize, _JSON_KEY.findall(head))
+    return bool(_JSON_START.match(head)) and not columns.MAIN.union(chosen).isdisjoint(keys)
 
 
 def _read_paragraphs(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:

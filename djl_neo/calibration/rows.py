@@ -1,6 +1,7 @@
 """Records of every common shape become rows: plain text, or a conversation."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from djl_neo.calibration import columns
@@ -17,17 +18,15 @@ def read_rows(record: Any, chosen: tuple[str, ...] = ()) -> Iterator[Row]:
         yield record.strip()
     elif isinstance(record, dict):
         yield from _read_object(record, chosen)
+    elif record is None:
+        yield ""
     elif not isinstance(record, list):
-        yield "" if record is None else _refuse_number()
-    elif not record or any(map(is_message, record)):
+        raise DataError("it holds numbers where text should be; token ids suit one tokenizer only, so give the text")
+    elif not record or _is_chat(record):
         yield Conversation(read_messages(record))
     else:
         for item in record:
             yield from read_rows(item, chosen)
-
-
-def _refuse_number() -> str:
-    raise DataError("it holds numbers where text should be; token ids suit one tokenizer only, so give the text")
 
 
 def _read_object(record: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
@@ -41,23 +40,26 @@ def _read_object(record: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
         raise DataError(f"it lacks the column {', '.join(chosen)} ({columns.describe(record)}); correct calib_column")
     elif name := _first(filled, columns.CHAT):
         yield _read_chat(filled[name], filled)
-    elif "text" in fields and ("text" in filled or not _first(filled, columns.PROMPT)):
-        yield from _read_cell(filled.get("text"))
-    elif _first(filled, columns.PROMPT):
-        yield from _read_exchange(filled)
-    elif len(names := _text_columns(filled)) == 1:
+    elif "text" in filled:
+        yield from _read_cell(filled["text"])
+    elif name := _first(filled, columns.PROMPT + (columns.SPEAKER if _first(fields, columns.ANSWER) else ())):
+        yield from _read_exchange(name, filled)
+    elif len(names := _text_columns(fields, filled)) == 1:
         yield from _read_cell(filled[names[0]])
-    elif not filled or (not names and not columns.KNOWN.isdisjoint(fields)):
+    elif not filled or (not names and not columns.MAIN.isdisjoint(fields)):
         yield ""
-    elif len(fields) == 1:
-        yield from read_rows(*filled.values())
     else:
-        raise DataError(f"cannot tell which column holds the text ({columns.describe(record)}); set calib_column")
+        found = columns.describe(record)
+        raise DataError(f"cannot tell which column holds the text ({found}); call it `text`, or set calib_column")
 
 
-def _text_columns(filled: Fields) -> list[str]:
-    documents = [name for name in columns.DOCUMENT if name in filled]
-    return documents or [name for name in (*columns.ANSWER, "context") if name in filled]
+def _text_columns(fields: Fields, filled: Fields) -> list[str]:
+    """The candidates in a record that has no messages, no `text` and no prompt."""
+    if len(fields) == 1:
+        return [name for name in filled if not columns.NOT_TEXT.fullmatch(name)]
+    if _first(fields, columns.PROMPT + columns.SPEAKER) and (answer := _first(filled, columns.ANSWER)):
+        return [answer]
+    return [] if "text" in fields else [name for name in columns.DOCUMENT if name in filled]
 
 
 def _is_filled(value: Any) -> bool:
@@ -80,7 +82,10 @@ def _unwrap(filled: Fields) -> Any:
     if (name := _first(filled, columns.REQUEST)) and isinstance(filled[name], dict):
         return filled[name]
     if columns.KNOWN.isdisjoint(filled) and (name := _first(filled, columns.TABLE)) and isinstance(filled[name], list):
-        return filled[name]
+        rows, header = filled[name], filled.get("columns")
+        if isinstance(header, list) and all(isinstance(row, list) for row in rows):  # pandas' orient="split"
+            return [dict(zip(map(str, header), row, strict=False)) for row in rows]
+        return rows
     if filled and all(isinstance(cells, dict) and all(map(_is_index, cells)) for cells in filled.values()):
         # pandas' default layout: {column: {index: cell}}
         indices = dict.fromkeys(index for cells in filled.values() for index in cells)
@@ -122,10 +127,11 @@ def _is_chat(cell: Any) -> bool:
 
 def _read_chat(cell: Any, filled: Fields) -> Row:
     turns = parse_cell(cell) if isinstance(cell, str) else cell
-    if isinstance(turns, list):
-        return _conversation(read_messages(turns), filled)
-    if isinstance(turns, dict):
-        return _conversation(read_messages([turns]), filled)
+    if isinstance(turns, dict) and all(isinstance(values, list) for values in turns.values()):
+        # `datasets` stores a sequence of objects as an object of sequences.
+        turns = [dict(zip(turns, values, strict=True)) for values in zip_longest(*turns.values())]
+    if isinstance(turns, list | dict):
+        return _conversation(read_messages(turns if isinstance(turns, list) else [turns]), filled)
     if isinstance(cell, str) and not cell.lstrip().startswith("[{"):
         return cell.strip()  # a transcript
     raise DataError("its messages are not a valid JSON list; mend or remove the row")
@@ -139,20 +145,22 @@ def _conversation(messages: list[Message], filled: Fields) -> Conversation:
     return Conversation(messages, tools if isinstance(tools, list) and tools else None)
 
 
-def _read_exchange(filled: Fields) -> Iterator[Row]:
+def _read_exchange(prompt_name: str, filled: Fields) -> Iterator[Row]:
     """A prompt, with or without its answer."""
-    prompt_name, answer_name = _first(filled, columns.PROMPT), _first(filled, columns.ANSWER)
-    prompt, answer = filled[prompt_name or ""], filled.get(answer_name or "")
+    answer_name = _first(filled, columns.ANSWER) or ""
+    prompt, answer = filled[prompt_name], filled.get(answer_name)
     if _is_chat(prompt):
         reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}] if answer else []
         yield _conversation(read_messages([*prompt, *reply]), filled)
-    elif _is_chat(answer):  # preference data repeats the prompt as the first message
-        yield _conversation(read_messages(answer), filled)
+    elif isinstance(answer, list) and _is_chat(answer):
+        messages = read_messages(answer)
+        asked = any(message["role"] == "user" for message in messages)  # preference data repeats the prompt
+        yield _conversation(messages if asked else read_messages([text_of(prompt), *messages]), filled)
     elif isinstance(prompt, list) and isinstance(answer, list) and len(prompt) == len(answer):
         for one_prompt, one_answer in zip(prompt, answer, strict=True):
             yield from read_rows({**filled, prompt_name: one_prompt, answer_name: one_answer})
     elif isinstance(prompt, list | dict):
-        yield from read_rows(prompt)
+        yield from read_rows([prompt] if answer is None else [prompt, answer])
     elif answer_name in ("completion", "generated_text"):
         # The completion API applies no template, so these are the very characters that the model sees.
         prompt, answer = str(prompt), answer if isinstance(answer, str) else text_of(answer)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from djl_neo.calibration.messages import ChatWriter
+from djl_neo.calibration.chat import ChatWriter
 from djl_neo.calibration.sampling import Passage
 
 _BATCH_CHARACTERS = 8192  # small, because whatever is tokenized beyond the need is wasted
@@ -16,7 +16,7 @@ class Piece(NamedTuple):
     part: int
     ids: list[int]
     text: str
-    ended: bool  # whether `ids` already ends with EOS
+    last: bool  # whether it ends its row, and so ends with EOS
 
 
 class Encoder:
@@ -41,9 +41,9 @@ class Encoder:
         """Tokenizes as the caller advances."""
         for batch in self._batches(passages):
             for (passage, text), ids in zip(batch, self.encode([text for _, text in batch]), strict=True):
+                if ids and passage.last and self.end[-1] not in ids[-2:]:  # templates put a line break after their EOS
+                    ids += self.end
                 if ids:
-                    ended = passage.last and self.end[-1] in ids[-2:]  # templates put a line break after their EOS
-                    ids = ids + self.end if passage.last and not ended else ids
                     yield Piece(passage.row, passage.part, ids, text, passage.last)
 
     def _batches(self, passages: Iterable[Passage]) -> Iterator[list[tuple[Passage, str]]]:
@@ -64,7 +64,7 @@ class Encoder:
         rows: set[int] = set()
         previous = None
         for piece in sorted(pieces):
-            if previous and not previous.ended and (piece.row, piece.part) != (previous.row, previous.part + 1):
+            if previous and not previous.last and (piece.row, piece.part) != (previous.row, previous.part + 1):
                 stream += self.end
             if len(stream) >= limit:
                 break

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _HELD_OUT_ONE_IN = 8  # of text that falls short
 _SHORTEST_WINDOW = 16  # that is worth making in order to hold one out
 _REPEAT_TOKENS = 24  # a run this long does not recur by chance
+_SLOW_BYTES = 500_000_000
 _PROBES, _PROBE_TOKENS = 4, 48
 
 
@@ -48,8 +49,8 @@ def make_windows(
 
     pieces, total_rows = cutter.sample(data, size + to_hold, body)
     body, to_hold = _fit(count_tokens(pieces), size, to_hold, body)
-    if len(cutter.encoder.start) + body < min(length, 2) or not pieces:
-        raise data.error("it gives fewer than two tokens; add text, or name other data")
+    if count_tokens(pieces) < 2:
+        raise data.error("the model's tokenizer makes no tokens of it; add text, or check the tokenizer files")
     held_pieces, pieces = _hold_out(pieces, to_hold, body)
     calibration, rows = cutter.cut(pieces, size, body)
     held_out, _ = cutter.cut(held_pieces, to_hold, body)
@@ -59,7 +60,9 @@ def make_windows(
         warnings.append(f"{data.label} has too little distinct text to hold any out; the built-in text scores quality")
     if eval_data:
         held_out = cutter.cut_unseen(eval_data, eval_size, body, seen={piece.text for piece in pieces})
-    if calibration.numel() < size * length and data.kind != "builtin":
+    if calibration.numel() < size * length and data.kind == "builtin":
+        logger.info(f"The built-in text is shorter than the {size * length:,} tokens asked for; none is repeated")
+    elif calibration.numel() < size * length:
         warnings.append(
             f"Too little calibration text: {data.label} gives {calibration.numel():,} of the {size * length:,} tokens "
             "asked for (calib_size x calib_max_seq_length); none is repeated, so add text for the best quality"
@@ -100,6 +103,8 @@ class _Cutter:
         self, data: DataSource, windows: int, body: int, seen: set[str] | None = None
     ) -> tuple[list[Piece], int]:
         """Enough pieces for the windows, in random order, and the number of rows in the data."""
+        if (size := sum(file.stat().st_size for file in data.files)) > _SLOW_BYTES:
+            logger.info(f"Sampling {data.label}: all {size / 1e9:.1f} GB are read once, so a smaller file is quicker")
         chats = self.encoder.chats
         chats.written_plainly = 0
         passages, rows = sample_passages(data.rows(self._warn), windows, body, self._seed, chats.write)
@@ -137,7 +142,7 @@ def _fit(tokens: int, size: int, to_hold: int, body: int) -> tuple[int, int]:
     """The tokens per window, and the number of windows to hold out, that `tokens` allow."""
     if tokens >= (size + to_hold) * body or not tokens:
         return body, to_hold
-    if tokens // body < _HELD_OUT_ONE_IN:
+    if tokens // body < min(_HELD_OUT_ONE_IN, size + 1):
         # So few windows would waste much of the text in the remainder, and leave none to hold out.
         count = -(-tokens // body)
         if to_hold and tokens >= _HELD_OUT_ONE_IN * min(_SHORTEST_WINDOW, body):
@@ -156,7 +161,7 @@ def _hold_out(pieces: list[Piece], windows: int, body: int) -> tuple[list[Piece]
         share = min(wanted, len(piece.ids)) if copies[piece.text] == 1 else 0
         wanted -= share
         if share:
-            held.append(piece._replace(ids=piece.ids[:share], ended=piece.ended and share == len(piece.ids)))
+            held.append(piece._replace(ids=piece.ids[:share], last=piece.last and share == len(piece.ids)))
         if share < len(piece.ids):
             others.append(piece._replace(ids=piece.ids[share:]))
     return held, others
