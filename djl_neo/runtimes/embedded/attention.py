@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from djl_neo.model.attention import attend, register_attention
 from djl_neo.runtimes.embedded.cache import KVCache
@@ -32,7 +32,7 @@ class Step:
 
 
 def cached_attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -45,11 +45,10 @@ def cached_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Query [B, heads, T, D], key and value [B, kv_heads, T, D], all after RoPE. Gives [B, T, heads, D]."""
-    attributes = vars(module)
-    if kv_hook := attributes["kv_hook"]:
-        key, value = kv_hook(key, value)
+    if module.kv_hook:
+        key, value = module.kv_hook(key, value)
     if step.cache:
-        key, value = step.cache.update(attributes["layer_idx"], step.positions, key, value, step.span)
+        key, value = step.cache.update(module.layer_idx, step.positions, key, value, step.span)
     mask = step.mask(sliding_window, query.dtype)
     batch, heads, tokens, size = query.shape
     if tokens > 1 or softcap:

@@ -13,6 +13,7 @@ from djl_neo.runtimes.embedded.engine import Engine, Job, Token
 from djl_neo.runtimes.embedded.jobs import make_job
 from djl_neo.runtimes.embedded.replies import reply_objects
 from djl_neo.runtimes.embedded.requests import BUSY, FAILED, Request, RequestError, parse_request
+from djl_neo.settings.limits import DEFAULT_BATCH_SIZE
 from djl_neo.settings.options import Options
 
 __all__ = ["Endpoint", "Reply", "RequestError"]
@@ -76,7 +77,7 @@ class Endpoint:
         self.worker = ThreadPoolExecutor(1, thread_name_prefix="embedded")
         # Loaded where it will run: every thread that computes gets a team of OpenMP threads, and two teams compete.
         self.engine = self.worker.submit(Engine, folder, options).result()
-        self.places = options.max_rolling_batch_size or 32
+        self.places = options.max_rolling_batch_size or DEFAULT_BATCH_SIZE
         self.free_places = threading.BoundedSemaphore(self.places)
         self.closed = False
 

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError, NeoError
-from djl_neo.model.files import read_json
 from djl_neo.model.source import ModelSource
 from djl_neo.model.weights import is_finite
 from djl_neo.quantize.arithmetic import allowed_cores
 from djl_neo.runtimes.embedded.attention import Step
 from djl_neo.runtimes.embedded.cache import KVCache, bytes_per_token
+from djl_neo.runtimes.embedded.defaults import read_defaults
 from djl_neo.runtimes.embedded.model import load_model
+from djl_neo.runtimes.embedded.rules import default_length
 from djl_neo.runtimes.embedded.sampling import Sampler, Sampling
 from djl_neo.runtimes.embedded.text import Detokenizer, StopFilter
+from djl_neo.settings.limits import context_length, sequence_length
 from djl_neo.settings.options import Options
 
 logger = logging.getLogger(__name__)
@@ -60,18 +62,13 @@ class Token:
 class Engine:
     def __init__(self, folder: Path, options: Options) -> None:
         torch.set_num_threads(allowed_cores())
-        self.model = model = load_model(folder, DTYPES.get(options.dtype))
+        self.defaults = read_defaults(Path(folder))
         self.tokenizer = ModelSource(str(folder), trust_remote_code=options.trust_remote_code).tokenizer()
-        defaults = Path(folder, "generation_config.json")
-        self.generation_config = read_json(defaults) if defaults.is_file() else {}
-        listed = [source.get("eos_token_id") for source in (self.generation_config, model.config.raw)]
-        listed.append(self.tokenizer.eos_token_id)
-        self.eos_ids = frozenset(
-            token for ids in listed for token in (ids if isinstance(ids, list) else [ids]) if token is not None
-        )
+        self.eos_ids = frozenset([*self.defaults.eos_ids, self.tokenizer.eos_token_id]) - {None}
+        self.model = model = load_model(folder, DTYPES.get(options.dtype))
 
-        self.max_seq_len = options.max_seq_len or min(model.config.max_positions, 4096)
-        self.max_input_len = min(options.max_input_len or self.max_seq_len, self.max_seq_len - 1)
+        self.max_seq_len = sequence_length(options, default_length(model.config), context_length(model.config))
+        self.max_input_len = options.max_input_len or max(self.max_seq_len - (options.max_output_len or 1), 1)
         cache_bytes = self.max_seq_len * bytes_per_token(model.config, model.dtype)
         logger.info("The KV cache holds %d tokens in %.1f MiB.", self.max_seq_len, cache_bytes / 2**20)
         try:

@@ -3,6 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
+from djl_neo.runtimes.embedded.defaults import SamplingFields
 from djl_neo.runtimes.embedded.engine import Engine, Job
 from djl_neo.runtimes.embedded.requests import (
     ChatRequest,
@@ -47,7 +48,7 @@ def make_job(request: Request, engine: Engine) -> Job:
     return Job(
         prompt_ids=ids,
         max_new_tokens=parameters.max_tokens or min(default_length, engine.max_seq_len - len(ids)),
-        sampling=make_sampling(parameters, engine.generation_config),
+        sampling=make_sampling(parameters, engine.defaults),
         stops=parameters.stop,
         stop_ids=frozenset(parameters.stop_token_ids) | (frozenset() if parameters.ignore_eos else engine.eos_ids),
         alternatives=alternatives,
@@ -55,12 +56,13 @@ def make_job(request: Request, engine: Engine) -> Job:
     )
 
 
-def make_sampling(parameters: Parameters, generation_config: dict[str, Any]) -> Sampling:
+def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
     """The request's values, then the model's, then plain sampling: vLLM's order."""
-    values = {"temperature": 1.0}
-    for source in (generation_config, dict(parameters)):
-        values |= {field.name: source[field.name] for field in fields(Sampling) if source.get(field.name) is not None}
-    return Sampling(**values)  # type: ignore[arg-type]
+    names = {field.name for field in fields(Sampling)}
+    values: dict[str, Any] = {"temperature": 1.0}
+    for source in (defaults, parameters):
+        values |= source.model_dump(include=names, exclude_none=True)
+    return Sampling(**values)
 
 
 def render_chat(request: ChatRequest, tokenizer: Any) -> str:

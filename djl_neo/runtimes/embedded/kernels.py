@@ -73,28 +73,21 @@ def choose_kernel(
 ) -> type[QuantizedLinear]:
     """The choice rests on the hardware and never on timing, so that one host always gives the same answers."""
     assert stored.scale is not None
-    (outputs, inputs), groups = stored.weight.shape, stored.scale.shape[1]
-    device = arithmetic.device
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    x86 = capability is None and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    # Two kernels take and give bfloat16, which whoever asks for float32 does not want.
-    narrow = dtype != torch.float32
-    both = scheme.weights if scheme.activations == scheme.weights and groups == 1 else None
-
-    kernel: type[QuantizedLinear]
-    if outputs % 16 or inputs % 32:
-        return QuantizedLinear
-    if both == "int8" and arithmetic.fast_int8:
-        kernel = Int8Product
-    elif both == "fp8" and capability and capability >= (8, 9):
-        kernel = Fp8Product
-    elif scheme.weights == "int8" and groups == 1 and narrow and x86:
-        kernel = Int8Weights
-    elif scheme.weights == "int4" and groups > 1 and inputs // groups in (32, 64, 128, 256) and narrow:
-        kernel = Int4Weights if x86 or (capability and capability >= (8, 0)) else QuantizedLinear
-    else:
-        return QuantizedLinear
-    return kernel if works(kernel, scheme, device) else QuantizedLinear
+    (outputs, inputs), groups, device = stored.weight.shape, stored.scale.shape[1], arithmetic.device
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    formats = (scheme.weights, scheme.activations)
+    narrow = dtype != torch.float32  # two kernels work in bfloat16, which whoever asks for float32 does not want
+    packable = scheme.weights == "int4" and groups > 1 and scheme.group_size in (32, 64, 128, 256)
+    candidates = {
+        Int8Product: formats == ("int8", "int8") and arithmetic.fast_int8,
+        Int8Weights: scheme.weights == "int8" and narrow and x86,
+        Fp8Product: formats == ("fp8", "fp8") and capability >= (8, 9),
+        Int4Weights: packable and narrow and (x86 or capability >= (8, 0)),
+    }
+    aligned = outputs % 16 == 0 and inputs % 32 == 0
+    usable = (kernel for kernel, suits in candidates.items() if suits and aligned and works(kernel, scheme, device))
+    return next(usable, QuantizedLinear)
 
 
 @cache

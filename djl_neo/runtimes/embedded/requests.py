@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import from_json
 
 from djl_neo.errors import NeoError
+from djl_neo.runtimes.embedded.defaults import SamplingFields
 
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_NESTING = 64
@@ -75,7 +76,10 @@ def joined_parts(content: object) -> object:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]], BeforeValidator(as_list)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+# Failing fast, a list of a million wrong items is one error and not a million.
+Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(as_list)]
+Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
 class Schema(BaseModel):
@@ -94,20 +98,15 @@ class Schema(BaseModel):
         return given
 
 
-class Parameters(Schema):
+class Parameters(Schema, SamplingFields):
     """What the schemas share. Where a sampling field is None, the model's generation_config.json decides."""
 
     max_tokens: int | None = either("max_completion_tokens", "max_tokens", "max_new_tokens", ge=1)
-    temperature: float | None = Field(None, ge=0)
-    top_k: int | None = Field(None, ge=-1)
-    top_p: float | None = Field(None, gt=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Stops = either("stop", "stop_sequences", default=[], max_length=MAX_STOPS)
-    stop_token_ids: list[int] = []
+    stop: Stops = either("stop", "stop_sequences", default=[])
+    stop_token_ids: Ids = []
     ignore_eos: bool = either("ignore_eos", "ignore_eos_token", default=False)
     truncate: int | None = either("truncate_prompt_tokens", "truncate", ge=1)
 
@@ -143,7 +142,7 @@ class OpenAIRequest(Parameters):
 
 
 class CompletionRequest(OpenAIRequest):
-    prompt: Annotated[Text | Annotated[list[int], Field(min_length=1)], BeforeValidator(only_prompt)]
+    prompt: Annotated[Text | Ids, BeforeValidator(only_prompt)]
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
