@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from djl_neo.errors import NeoError
-from djl_neo.server import protocol, worker_log
+from djl_neo.server import deadlock, protocol, worker_log
 from djl_neo.server.protocol import Input, Output
 from djl_neo.server.runtime import Runtime
 
@@ -45,6 +45,8 @@ class Handler:
             # Of an exception, the server would report only "invoke handler failure".
             failure = worker_log.explain(error)
             worker_log.log_failed_start(failure)
+            if async_mode:
+                deadlock.stop_starting_server()
             return protocol.error(protocol.FAILED, str(failure))
         return None
 

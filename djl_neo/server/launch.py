@@ -30,8 +30,9 @@ from djl_neo.settings.sources import Settings, load_settings
 logger = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
-READY = "API bind to"
+READY = " API bind to: "
 COLOURS = re.compile(r"\x1b\[[\d;]*m")
+UNPACKING = re.compile(r"PyEnv Extracting \S+ to cache")  # a line for each of its files, at every start
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 STOP_SECONDS = 10  # from the first signal to SIGKILL
 LONGEST_TEMPORARY_FOLDER = 50  # workers' sockets lie below it, and a socket's whole path must fit into 104 bytes
@@ -130,15 +131,17 @@ def _relay_log(server: "subprocess.Popen[str]", port: int) -> NeoError | None:
     """Copy the server's output until it ends. Returns why the model did not load, if it did not."""
     assert server.stdout
     failure = None
-    ready = False
+    starting = True
     for line in server.stdout:
         line = logs.mask(COLOURS.sub("", line)).rstrip()
-        print(line, file=sys.stderr, flush=True)
-        if not ready:
-            failure = failure or worker_log.read_failed_start(line)
-            ready = READY in line and not failure
-            if ready:
-                logger.info("Serving on http://%s:%d/invocations; stop with Ctrl-C", HOST, port)
+        if not UNPACKING.search(line):
+            print(line, file=sys.stderr, flush=True)
+        if starting and (failure := worker_log.read_failed_start(line)):
+            starting = False
+            server.terminate()  # all that it has left to do is to print stack traces, or to hang
+        elif starting and READY in line:
+            starting = False
+            logger.info("Serving on http://%s:%d/invocations; stop with Ctrl-C", HOST, port)
     return failure
 
 

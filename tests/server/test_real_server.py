@@ -42,11 +42,12 @@ def test_it_quantizes_answers_and_restarts_without_calibrating(start_server, smo
     assert "Paris" in completion.choices[0].message.content and completion.choices[0].finish_reason == "stop"
 
 
-def test_a_spoiled_scale_stops_the_server_with_the_figures(start_server, tiny_model):
-    folder = folders.spoil_a_scale(configure(tiny_model, quantize="fp8", runtime="embedded", **SMALL, **ASYNC))
+@pytest.mark.parametrize("mode", [{}, ASYNC], ids=["plain", "async"])
+def test_a_spoiled_scale_stops_the_server_with_the_figures(start_server, tiny_model, mode):
+    folder = folders.spoil_a_scale(configure(tiny_model, quantize="fp8", runtime="embedded", **SMALL, **mode))
     server = start_server(folder)
-    folders.assert_stopped_at_the_spoiled_layer(folder, server.log.wait_for("Failed to initialize model"))
-    assert server.process.wait(PATIENCE) != 0
+    folders.assert_stopped_at_the_spoiled_layer(folder, server.log.wait_for("djl_neo cannot start"))
+    assert server.process.wait(60) != 0
 
 
 @pytest.mark.parametrize("template", sorted(path.name for path in TEMPLATES.glob("trtllm-*")))
@@ -74,7 +75,7 @@ def test_without_the_templates_line_the_servers_own_build_comes_first(start_serv
     script.chmod(0o755)
     server = start_server(configure(tiny_model, quantize="fp8", **ASYNC), image.environment)
     assert "add these lines to serving.properties: option.backend=pytorch" in server.log.wait_for(
-        "Failed to initialize model"
+        "djl_neo cannot start"
     )
     assert "Converting model to TensorRT-LLM" in server.log
 

@@ -8,19 +8,13 @@ from djl_neo.server.runtime import Runtime, StockRuntime, shortest_limit, stock_
 from djl_neo.settings.options import Options
 
 HANDLER = "djl_python.lmi_trtllm.trtllm_async_service"
-# The names of LMI 0.32 and older, which the handler would ignore.
-TOOLKIT_NAMES = {
-    "kv_cache_free_gpu_mem_fraction": "free_gpu_memory_fraction",
-    "enable_kv_cache_reuse": "enable_block_reuse",
-}
 
 
 async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
     """Do the work of the service's `initialize`, which on LMI 0.36 passes four keywords twice and so cannot run."""
     module = stock_module(HANDLER, "trtllm")
-    renamed = {new: properties[old] for old, new in TOOLKIT_NAMES.items() if old in properties}
     # `backend=pytorch` got us past the server's own build. Here it would select a runtime that loads no engines.
-    configs = module.TensorRtLlmProperties(**renamed | properties | {"backend": None})
+    configs = module.TensorRtLlmProperties(**properties | {"backend": None})
     # Keywords left unset are TensorRT-LLM's own defaults, and later versions refuse some of them even so.
     keywords = {
         name: value for name, value in configs.get_llm_kwargs().items() if value is not None and value is not False
