@@ -73,6 +73,7 @@ CHOICES = {
     "gemm_plugin": (*DTYPES, "fp8", "nvfp4"),
     "gemm_allreduce_plugin": ("float16", "bfloat16", "disable"),
     "kv_cache_type": ("continuous", "paged", "disabled"),
+    "speculative_decoding_mode": ("draft_tokens_external", "lookahead_decoding", "medusa", "eagle"),
     "logits_dtype": ("float16", "float32"),
     "profiling_verbosity": ("layer_names_only", "detailed", "none"),
     "log_level": ("internal_error", "error", "warning", "info", "verbose", "debug"),

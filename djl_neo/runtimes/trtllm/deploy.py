@@ -14,7 +14,6 @@ from djl_neo.model.files import companion_files
 from djl_neo.runtimes import Layout
 from djl_neo.runtimes.trtllm.engine import BUILDER, build_command, find_builder, verify_engine
 from djl_neo.runtimes.trtllm.flags import WITHOUT_EFFECT, user_flags
-from djl_neo.runtimes.trtllm.native import is_native, write_native_rank_files
 from djl_neo.runtimes.trtllm.properties import default_windows, engine_properties
 from djl_neo.runtimes.trtllm.version import installed_release, tensorrt_release
 from djl_neo.settings.hardware import Gpu, dotted, local_gpu
@@ -40,7 +39,6 @@ def key_inputs(plan: Plan) -> dict[str, Any]:
         "machine": platform.machine(),
         "gpu": gpu.name if gpu else None,
         "compute_capability": dotted(gpu.compute_capability) if gpu and gpu.compute_capability else None,
-        "quantizer": "tensorrt_llm" if is_native(plan) else "djl_neo",
         "dtype": plan.dtype,
         "tensor_parallel_degree": plan.tensor_parallel,
         "pipeline_parallel_degree": plan.pipeline_parallel,
@@ -85,13 +83,14 @@ def _builder_for(plan: Plan, local: Gpu | None) -> str:
 
 def _write_ranks(plan: Plan, checkpoint: Path, ranks: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The rank files' config, and what there is to report about their making."""
-    if is_native(plan):
-        config, calibration = write_native_rank_files(plan, checkpoint, ranks)
-        return config, {"calibration": calibration} if calibration else {}
-
+    # These import torch, which a start that finds its engine in the cache does without.
     from djl_neo.quantize.arithmetic import allowed_cores, using_threads
+    from djl_neo.runtimes.trtllm.native import write_native_rank_files
     from djl_neo.runtimes.trtllm.ranks import write_rank_files
 
+    if plan.native_recipe:
+        config, calibration = write_native_rank_files(plan, plan.native_recipe, checkpoint, ranks)
+        return config, {"calibration": calibration} if calibration else {}
     logger.info("Writing rank files for TP %d and PP %d", plan.tensor_parallel, plan.pipeline_parallel)
     with using_threads(allowed_cores()):
         return write_rank_files(checkpoint, ranks, plan.dtype, plan.tensor_parallel, plan.pipeline_parallel), {}

@@ -1,27 +1,20 @@
 """`option.quantizer=tensorrt_llm`: NVIDIA's quantizer writes the rank files, calibrating on the user's own data."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
 import tempfile
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import djl_neo
+from djl_neo.calibration.windows import make_windows
 from djl_neo.errors import InputError, NeoError
-from djl_neo.runtimes.trtllm.algorithm import (
-    FP8_PER_TOKEN,
-    INT8,
-    INT8_PER_TOKEN,
-    kv_cache_quant_algo,
-    quant_algo,
-)
-
-if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
+from djl_neo.quantize.recipe import Recipe
+from djl_neo.runtimes.trtllm.algorithm import FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, kv_cache_quant_algo, quant_algo
+from djl_neo.runtimes.trtllm.process import run_tool
+from djl_neo.settings.plan import Plan
 
 # Our own rank files repeat a per-tensor scale for each row. Here it takes another algorithm.
 _PER_TENSOR = {INT8: "W8A8_SQ_PER_TENSOR_PLUGIN", INT8_PER_TOKEN: "W8A8_SQ_PER_TENSOR_PER_TOKEN_PLUGIN"}
@@ -29,15 +22,11 @@ _CONVERTER_ROWS = 512  # the families' own converters read exactly this many
 _SPARE_TOKENS = 16  # text can come back shorter when it is tokenized again
 
 
-def is_native(plan: Plan) -> bool:
-    return plan.settings.options.quantizer == "tensorrt_llm" and not plan.prequantized
-
-
-def write_native_rank_files(plan: Plan, model: Path, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def write_native_rank_files(
+    plan: Plan, recipe: Recipe, model: Path, folder: Path
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Fills `folder`. Returns the config found there, and the report's `calibration` if any data was read."""
-    from djl_neo.runtimes.trtllm.process import run_tool
-
-    quantization, report = _quantization(plan), None
+    quantization, report = _quantization(recipe), None
     # NVIDIA's loaders switch on words anywhere in a path: "mpt" (as in "prompts", or a random folder's name), "vila",
     # "lambada" and more. So they get short relative paths, and hear "mpt" only of a model that is one.
     request = {
@@ -66,11 +55,8 @@ def write_native_rank_files(plan: Plan, model: Path, folder: Path) -> tuple[dict
     return _written_config(folder, quantization, plan.tensor_parallel * plan.pipeline_parallel), report
 
 
-def _quantization(plan: Plan) -> dict[str, Any]:
+def _quantization(recipe: Recipe) -> dict[str, Any]:
     """The keywords of TensorRT-LLM's QuantConfig."""
-    recipe = plan.native_recipe
-    if recipe is None:
-        return {"quant_algo": None, "kv_cache_quant_algo": None}
     algorithm = str(quant_algo(recipe.scheme))
     fields: dict[str, Any] = {
         "quant_algo": _PER_TENSOR.get(algorithm, algorithm) if recipe.scheme.granularity == "tensor" else algorithm,
@@ -84,13 +70,11 @@ def _quantization(plan: Plan) -> dict[str, Any]:
 
 
 def _calibrates(quantization: dict[str, Any]) -> bool:
-    return quantization["quant_algo"] not in (None, FP8_PER_TOKEN) or quantization["kv_cache_quant_algo"] is not None
+    return quantization["quant_algo"] != FP8_PER_TOKEN or quantization["kv_cache_quant_algo"] is not None
 
 
 def _write_dataset(plan: Plan, quantization: dict[str, Any], scratch: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Writes the one layout that all its loaders read. Returns the keywords that name it, and the report."""
-    from djl_neo.calibration.windows import make_windows
-
     assert plan.data is not None
     options, tokenizer = plan.settings.options, plan.settings.source.tokenizer()
     length = options.calib_max_seq_length
