@@ -16,7 +16,7 @@ Probe = Mapping[str, Any]  # prompt_ids, top_ids and top_probs, likeliest first
 
 PLAUSIBLE = 0.2  # a token at least this likely, relative to the likeliest, is a sound answer
 TIED = 0.95  # where the last stored token is this close to the first, those that were not stored may tie with it too
-REQUIRED_SHARE = 2 / 3
+REQUIRED_SHARE = 0.8
 
 
 class SelfTestError(NeoError):
@@ -40,9 +40,9 @@ async def self_test(probes: Sequence[Probe], next_token: Callable[[list[int]], A
         logger.warning("The model was not self-tested, because %s; check its replies yourself", reason)
         return
     agreed = sum([is_plausible(probe, await next_token(list(probe["prompt_ids"]))) for probe in usable])
-    if agreed < REQUIRED_SHARE * len(usable):
+    if agreed < (required := round(REQUIRED_SHARE * len(usable))):
         raise SelfTestError(
             f"The self-test failed: the runtime agrees with the checkpoint on {agreed} of {len(usable)} prompts, "
-            f"and at least {REQUIRED_SHARE:.0%} must agree"
+            f"and at least {required} must agree"
         )
     logger.info("Self-test passed: the runtime agrees with the checkpoint on %d of %d prompts", agreed, len(usable))

@@ -39,10 +39,10 @@ def test_unlikely_answers_fail(answer):
         run([SURE] * 30, [answer] * 30)
 
 
-def test_a_third_may_disagree_and_no_more():
-    run([SURE] * 30, [10] * 20 + [99] * 10)
-    with pytest.raises(SelfTestError, match="on 19 of 30 prompts"):
-        run([SURE] * 30, [10] * 19 + [99] * 11)
+def test_a_fifth_may_disagree_and_no_more():
+    run([SURE] * 30, [10] * 24 + [99] * 6)
+    with pytest.raises(SelfTestError, match="on 23 of 30 prompts, and at least 24"):
+        run([SURE] * 30, [10] * 23 + [99] * 7)
 
 
 def test_ties_beyond_the_stored_tokens_count_for_neither_side():
