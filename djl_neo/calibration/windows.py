@@ -25,7 +25,7 @@ _PROBES, _PROBE_TOKENS = 4, 48
 @dataclass(frozen=True)
 class Windows:
     calibration: torch.Tensor  # [n, L] int64
-    held_out: torch.Tensor  # [m, L] int64; m may be 0
+    held_out: torch.Tensor  # [m, L] int64; m may be 0, and L may differ when the text is from other data
     report: dict[str, Any]
     warnings: list[str] = field(default_factory=list)  # already logged
 
@@ -45,10 +45,10 @@ def make_windows(
     if eval_data is not None and (not eval_size or eval_data.key() == data.key()):
         eval_data = None
     to_hold = 0 if eval_data else eval_size
-    body = max(length - len(cutter.encoder.start), 1)  # the tokens of a window that come from the text
+    full_body = max(length - len(cutter.encoder.start), 1)  # the tokens of a window that come from the text
 
-    pieces, total_rows = cutter.sample(data, size + to_hold, body)
-    body, to_hold = _fit(count_tokens(pieces), size, to_hold, body)
+    pieces, total_rows = cutter.sample(data, size + to_hold, full_body)
+    body, to_hold = _fit(count_tokens(pieces), size, to_hold, full_body)
     if count_tokens(pieces) < 2:
         raise data.error("the model's tokenizer makes no tokens of it; add text, or check the tokenizer files")
     held_pieces, pieces = _hold_out(pieces, to_hold, body)
@@ -59,7 +59,7 @@ def make_windows(
         eval_data = builtin_data()
         warnings.append(f"{data.label} has too little distinct text to hold any out; the built-in text scores quality")
     if eval_data:
-        held_out = cutter.cut_unseen(eval_data, eval_size, body, seen={piece.text for piece in pieces})
+        held_out = cutter.cut_unseen(eval_data, eval_size, full_body, seen={piece.text for piece in pieces})
     if calibration.numel() < size * length and data.kind == "builtin":
         logger.info(f"The built-in text is shorter than the {size * length:,} tokens asked for; none is repeated")
     elif calibration.numel() < size * length:
@@ -76,7 +76,7 @@ def make_windows(
     report = {"source": data.label, "sha256": data.digest(), "rows": rows, "tokens": calibration.numel()}
     logger.info(
         f"Calibration data: {data.label} (sha256 {data.digest()}), {rows:,} of {total_rows:,} rows, "
-        f"{calibration.numel():,} tokens in {len(calibration)} windows of {calibration.shape[1]}; "
+        f"{calibration.numel():,} tokens ({len(calibration)} x {calibration.shape[1]}); "
         f"{held_out.numel():,} tokens held out from {(eval_data or data).label}"
     )
     warnings = list(dict.fromkeys(warnings))

@@ -156,7 +156,7 @@ def test_any_amount_of_text_is_used_well_and_once(tokenizer, tmp_path_factory, r
     windows = make_windows(find_data(str(path), None, None), tokenizer, size, length, 0, eval_size)
     count, actual_length = windows.calibration.shape
     assert 1 <= count <= size and actual_length <= length
-    assert min(eval_size, 1) <= len(windows.held_out) <= eval_size and windows.held_out.shape[1] == actual_length
+    assert min(eval_size, 1) <= len(windows.held_out) <= eval_size
     numbers = numbers_in(tokenizer, windows.calibration) + numbers_in(tokenizer, windows.held_out)
     assert len(set(numbers)) == len(numbers)
     short = windows.calibration.numel() < size * length
@@ -169,7 +169,7 @@ def test_any_amount_of_text_is_used_well_and_once(tokenizer, tmp_path_factory, r
 def test_a_few_words_give_one_short_window_and_are_scored_on_the_built_in_text(tokenizer, data):
     windows = make_windows(data(["Hello there."]), tokenizer, 128, 512, 0, 8)
     assert [tokenizer.decode(window) for window in windows.calibration] == ["<s>Hello there.</s>"]
-    assert windows.held_out.shape == (8, 14)
+    assert windows.held_out.shape == (8, 512)
     assert "the built-in text scores quality" in windows.warnings[0]
 
 
