@@ -10,9 +10,10 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -23,7 +24,7 @@ import transformers
 
 from djl_neo.model.source import ModelSource
 from djl_neo.pipeline import build
-from djl_neo.quantize.arithmetic import allowed_cores, choose_arithmetic
+from djl_neo.quantize.arithmetic import allowed_cores, choose_arithmetic, using_threads
 from djl_neo.runtimes.embedded.endpoint import Endpoint
 from djl_neo.settings.options import Options
 from djl_neo.settings.sources import load_settings
@@ -37,6 +38,7 @@ METHODS = {"INT8": "smoothquant", "INT4": "awq"}
 # Speed does not depend on how well the weights were rounded, so the builds are the quickest possible.
 QUICK_BUILD = {"runtime": "embedded", "rounding": "nearest", "calib_size": "2", "eval_size": "0"}
 FLOAT_TYPES = ("bfloat16", "float16", "float32")
+TRIAL_TOKENS = 40
 LARGE_CACHE = 8192
 BUCKET_TARGET, STREAM_TARGET = 1.6, 1.5
 
@@ -44,8 +46,8 @@ BUCKET_TARGET, STREAM_TARGET = 1.6, 1.5
 Generator = Callable[[int], list[float]]
 
 
-def embedded(folder: Path, options: Options) -> Generator:
-    endpoint = Endpoint(folder, options)
+def embedded(folder: Path, options: dict[str, int]) -> Generator:
+    endpoint = Endpoint(folder, Options.model_validate(options))
 
     def generate(count: int) -> list[float]:
         body = {"prompt": PROMPT, "max_tokens": count, "temperature": 0, "ignore_eos": True, "stream": True}
@@ -99,16 +101,11 @@ class Contender:
         }
 
 
-@contextmanager
-def child() -> Iterator[ProcessPoolExecutor]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield process
-
-
 def measure(contenders: dict[str, tuple[Any, ...]], count: int, rounds: int) -> dict[str, dict[str, float]]:
     """Each contender's medians over the rounds."""
+    context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(child()) for name in contenders}
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contenders}
         for loading in [processes[name].submit(Contender.load, *how) for name, how in contenders.items()]:
             loading.result()
         runs = [
@@ -121,6 +118,13 @@ def measure(contenders: dict[str, tuple[Any, ...]], count: int, rounds: int) -> 
     }
 
 
+def trial_speed(folder: Path, dtype: str) -> float:
+    """`generate`'s decoding steps a second, by the median step of a short run."""
+    with using_threads(allowed_cores()):
+        times = reference(folder, dtype)(TRIAL_TOKENS)
+    return 1 / statistics.median(later - earlier for earlier, later in pairwise(times))
+
+
 def benchmark(model: str, count: int, rounds: int, scratch: Path) -> dict[str, Any]:
     original = ModelSource(model).folder()
     overrides = QUICK_BUILD | {"build_cache_dir": str(scratch)}
@@ -128,17 +132,17 @@ def benchmark(model: str, count: int, rounds: int, scratch: Path) -> dict[str, A
         name: build(load_settings(model, overrides | {"quantize": method})).deployment
         for name, method in METHODS.items()
     }
-    trial = measure({dtype: (reference, original, dtype) for dtype in FLOAT_TYPES}, min(count, 40), rounds)
-    quickest = max(trial, key=lambda dtype: trial[dtype]["tokens_per_second"])
+    trial = {dtype: trial_speed(original, dtype) for dtype in FLOAT_TYPES}
+    quickest = max(trial, key=trial.__getitem__)
 
     baseline = f"generate, {quickest}"
     bucketed, whole = (f"INT4, cache of {LARGE_CACHE}, {buckets}" for buckets in ("buckets of 128", "no buckets"))
-    fitting = Options(max_seq_len=count + 128)  # `generate` holds no more cache than it needs, either
+    fitting = {"max_seq_len": count + 128}  # `generate` holds no more cache than it needs, either
     contenders: dict[str, tuple[Any, ...]] = {
         baseline: (reference, original, quickest),
         **{name: (embedded, folder, fitting) for name, folder in folders.items()},
-        bucketed: (embedded, folders["INT4"], Options(max_seq_len=LARGE_CACHE, bucket_size=128)),
-        whole: (embedded, folders["INT4"], Options(max_seq_len=LARGE_CACHE, bucket_size=0)),
+        bucketed: (embedded, folders["INT4"], {"max_seq_len": LARGE_CACHE, "bucket_size": 128}),
+        whole: (embedded, folders["INT4"], {"max_seq_len": LARGE_CACHE, "bucket_size": 0}),
     }
     figures = measure(contenders, count, rounds)
     speed = {name: row["tokens_per_second"] for name, row in figures.items()}
@@ -148,7 +152,7 @@ def benchmark(model: str, count: int, rounds: int, scratch: Path) -> dict[str, A
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         "new_tokens": count,
         "rounds": rounds,
-        "float_types": {dtype: row["tokens_per_second"] for dtype, row in trial.items()},
+        "float_types": trial,
         "contenders": figures,
         "bucket_gain": speed[bucketed] / speed[whole],
         "gain_over_generate": {name: speed[name] / speed[baseline] for name in METHODS},
@@ -157,7 +161,9 @@ def benchmark(model: str, count: int, rounds: int, scratch: Path) -> dict[str, A
 
 def show(result: dict[str, Any]) -> None:
     print(f"{result['model']}, {result['hardware']}: {result['new_tokens']} tokens, medians of {result['rounds']}")
-    print("generate, in a short trial: " + ", ".join(f"{k} {v:.1f}" for k, v in result["float_types"].items()))
+    print(
+        "generate's tokens/s in a short trial: " + ", ".join(f"{k} {v:.1f}" for k, v in result["float_types"].items())
+    )
     print(f"\n{'':38}{'tokens/s':>10}{'first token, ms':>18}{'resident MiB added':>21}")
     for name, row in result["contenders"].items():
         print(f"{name:38}{row['tokens_per_second']:10.1f}{row['first_token_ms']:18.0f}{row['memory_mib']:21.0f}")

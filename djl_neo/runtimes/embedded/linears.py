@@ -52,7 +52,8 @@ class QuantizedLinear(nn.Module):
         self.row_scale = scale[:, 0] if scale.shape[1] == 1 else None  # [N or 1]
         self.bias = None if stored.bias is None else stored.bias.to(device, dtype)
         self.input_format = FORMATS[scheme.activations] if scheme.activations else None
-        self.input_scale = None if stored.input_scale is None else stored.input_scale.to(device)
+        input_scale = stored.input_scale if scheme.static_activations else None
+        self.input_scale = None if input_scale is None else input_scale.to(device)
         self.packed = scheme.weights == "int4"
         self.keep(stored.weight.to(device), scale if self.row_scale is None else None)
 
@@ -83,7 +84,7 @@ class QuantizedLinear(nn.Module):
         outputs = self.multiply(rows)
         if self.row_scale is not None:
             outputs = outputs * self.row_scale
-        if self.input_format:
+        if scale is not None:
             outputs = outputs * scale
         if self.bias is not None:
             outputs = outputs + self.bias

@@ -193,7 +193,7 @@ def read_json(body: bytes) -> object:
         # Unlike `json`, this parser refuses half a surrogate pair, which no tokenizer or reply could encode.
         fields = from_json(bytes(body).removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
-        invalid = f"the body is not JSON in UTF-8 ({error}); send it with Content-Type: application/json"
+        invalid = f"the body is not JSON in UTF-8 ({error})"
         raise bad_input(too_deep if "recursion limit" in str(error) else invalid) from None
     level = [fields]
     for _ in range(MAX_NESTING + 1):
