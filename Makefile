@@ -1,0 +1,88 @@
+# VENV=path reuses an environment: PyPI's torch is several GB. So does uv's cache, and uv is used if it is on PATH.
+VENV ?= .venv
+ENVS ?= .envs
+PYTHON ?= python3
+TEMPLATE ?= serving_templates/cpu-smoothquant-fp8
+GPU_TEMPLATE ?= serving_templates/trtllm-smoothquant-fp8
+PROMPT ?= What is the capital of France?
+BIN = $(VENV)/bin
+
+# DJL Serving, boto3, vLLM and the Hub client call out unless told not to.
+export DJL_OFFLINE = true
+export OPT_OUT_TRACKING = true
+export AWS_EC2_METADATA_DISABLED = true
+export VLLM_NO_USAGE_STATS = 1
+export HF_HUB_DISABLE_TELEMETRY = 1
+# Through the environment, so that no shell reads the text.
+export PROMPT
+
+UV := $(shell command -v uv)
+# $(call environment,folder,requirements)
+define environment
+	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
+	$(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m pip install) --quiet $(2)
+	touch $(1)/.installed
+endef
+
+.PHONY: install run serve lint test test-server test-floor test-modelopt test-vllm test-stress test-gpu \
+	bench bench-scale bench-gpu bench-serve bench-start bench-features docker-run wheel clean
+
+install: $(VENV)/.installed
+$(VENV)/.installed: setup.py
+	$(call environment,$(VENV),--editable '.[dev]')
+$(ENVS)/floor/.installed: setup.py
+	$(call environment,$(@D),--editable '.[test]' 'torch==2.7.*' 'transformers==4.51.*')
+$(ENVS)/llm-compressor/.installed:
+	$(call environment,$(@D),llmcompressor==0.15.0)
+$(ENVS)/modelopt/.installed: setup.py
+	$(call environment,$(@D),--editable '.[test]' nvidia-modelopt==0.49.0 accelerate torch==2.13.0 transformers==5.21.0)
+
+run: install
+	$(BIN)/djl-neo generate $(TEMPLATE) --prompt "$$PROMPT"
+serve: install
+	$(BIN)/djl-neo serve $(TEMPLATE)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+test-server: install
+	$(BIN)/python -m pytest -m server $(ARGS)
+test-stress: install
+	$(BIN)/python -m pytest -m stress $(ARGS)
+test-floor: $(ENVS)/floor/.installed
+	$(<D)/bin/python -m pytest -m 'not (oracle or server or vllm or modelopt or lmi or stress)' $(ARGS)
+test-modelopt: $(ENVS)/modelopt/.installed
+	$(<D)/bin/python -m pytest -m modelopt tests/runtimes/trtllm/test_modelopt.py $(ARGS)
+test-vllm:
+	scripts/setup_vllm_env.sh $(ENVS)/vllm
+	$(ENVS)/vllm/bin/python -m pytest -m vllm tests/runtimes/test_real_vllm.py $(ARGS)
+# Inside an LMI image, on the image's own packages.
+test-gpu:
+	$(PYTHON) -m pip install --quiet hypothesis psutil pytest
+	$(PYTHON) -m pytest -m 'gpu or lmi' tests/checkpoint tests/runtimes tests/settings $(ARGS)
+
+bench: install $(ENVS)/llm-compressor/.installed $(ENVS)/modelopt/.installed
+	$(BIN)/python scripts/bench.py --llm-compressor $(ENVS)/llm-compressor/bin/python \
+		--modelopt $(ENVS)/modelopt/bin/python \
+		$(if $(CALIB),--calibration '$(CALIB)') $(if $(EVAL),--evaluation '$(EVAL)') $(ARGS)
+bench-scale: install
+	$(BIN)/python scripts/bench_scale.py $(ARGS)
+bench-gpu: install
+	$(BIN)/python scripts/bench_scale.py gpu $(ARGS)
+bench-features: install
+	$(BIN)/python scripts/bench_features.py $(if $(CALIB),--calibration '$(CALIB)') $(ARGS)
+bench-serve: install
+	$(BIN)/python scripts/bench_serve.py $(ARGS)
+bench-start: install
+	$(BIN)/python scripts/bench_start.py $(ARGS)
+
+docker-run: install
+	$(BIN)/djl-neo pack $(GPU_TEMPLATE) --output out/packed
+	scripts/docker_run.sh out/packed
+wheel: install
+	$(BIN)/python -m build --wheel
+clean:
+	rm -rf build dist out serving_templates/*/djl_neo_cache

@@ -1,0 +1,174 @@
+"""The quantization benchmark: we and the peers on one model and one text, each in its own process, under one scorer."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from djl_neo.calibration.source import find_data
+from djl_neo.calibration.windows import make_windows
+from djl_neo.checkpoint.replay import replay
+from djl_neo.model.source import ModelSource
+from djl_neo.quantize.arithmetic import using_the_hardware
+from djl_neo.quantize.quality import measure
+from djl_neo.quantize.running import open_original
+
+SEED = 1234
+TOOL_NAMES = {"ours": "djl_neo", "llm_compressor": "llm-compressor", "modelopt": "ModelOpt"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    format: str
+    tool: str
+    recipe: str
+    options: dict[str, Any] = field(default_factory=dict)
+    slow: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.format}: {TOOL_NAMES[self.tool]} {self.recipe}"
+
+
+def ours(number_format: str, **options: str) -> list[Contender]:
+    return [
+        Contender(number_format, "ours", "default", options),
+        Contender(number_format, "ours", "nearest", options | {"rounding": "nearest"}),
+    ]
+
+
+CONTENDERS = [
+    *ours("INT4", quantize="awq"),
+    Contender(
+        "INT4", "llm_compressor", "GPTQ imatrix_mse", {"scheme": "W4A16", "gptq": True, "observer": "imatrix_mse"}
+    ),
+    Contender("INT4", "llm_compressor", "GPTQ", {"scheme": "W4A16", "gptq": True}, slow=True),
+    Contender("INT4", "llm_compressor", "AWQ", {"scheme": "W4A16", "awq": True}, slow=True),
+    Contender("INT4", "modelopt", "AWQ", {"config": "INT4_AWQ_CFG"}, slow=True),
+    *ours("INT8", quantize="smoothquant"),
+    Contender("INT8", "llm_compressor", "SmoothQuant GPTQ", {"scheme": "W8A8", "alpha": 0.8, "gptq": True}),
+    Contender("INT8", "llm_compressor", "SmoothQuant", {"scheme": "W8A8", "alpha": 0.8}, slow=True),
+    *ours("FP8 static", quantize="fp8"),
+    Contender("FP8 static", "llm_compressor", "FP8", {"scheme": "FP8"}),
+    Contender("FP8 static", "modelopt", "FP8", {"config": "FP8_DEFAULT_CFG"}),
+    *ours("FP8 per token", quantize="smoothquant", dtype="fp8"),
+    Contender("FP8 per token", "llm_compressor", "FP8_DYNAMIC", {"scheme": "FP8_DYNAMIC"}),
+]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--calibration", help="a text file; the built-in text by default")
+    parser.add_argument("--evaluation", help="a text file; by default, windows held out from the calibration text")
+    parser.add_argument("--windows", type=int, default=64, help="calibration windows of 512 tokens")
+    parser.add_argument("--evaluation-windows", type=int, default=16, help="of 1,024 tokens, from the file's start")
+    parser.add_argument("--llm-compressor", default=".envs/llm-compressor/bin/python", help="its interpreter")
+    parser.add_argument("--modelopt", default=".envs/modelopt/bin/python", help="its interpreter")
+    parser.add_argument("--only", default="", help="a regular expression for the contenders to run")
+    parser.add_argument("--slow", action="store_true", help="also the peers' slower and weaker recipes")
+    parser.add_argument("--json", type=Path, help="a file for the figures")
+    return parser.parse_args()
+
+
+def prepare(arguments: argparse.Namespace, scratch: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """What every job shares, and our options. The peers get the very windows that those options give us."""
+    source = ModelSource(arguments.model)
+    tokenizer, config = source.tokenizer(), source.config()
+    text = arguments.calibration and str(Path(arguments.calibration).resolve())
+    data = find_data(text, None, None)
+    if arguments.evaluation:
+        ids = tokenizer(Path(arguments.evaluation).read_text(encoding="utf-8")).input_ids
+        count = min(arguments.evaluation_windows, len(ids) // 1024)
+        evaluation = torch.tensor(ids[: count * 1024]).view(count, 1024)
+    else:
+        split = make_windows(data, tokenizer, arguments.windows, 512, SEED, arguments.evaluation_windows)
+        evaluation, text = split.held_out, str(scratch / "calibration.jsonl")
+        rows = (json.dumps({"text": tokenizer.decode(window)}) + "\n" for window in split.calibration)
+        Path(text).write_text("".join(rows))
+        data = find_data(text, None, None)
+    torch.save(make_windows(data, tokenizer, arguments.windows, 512, SEED, 0).calibration, scratch / "windows.pt")
+    torch.save(evaluation, scratch / "evaluation.pt")
+    group_size = 128 if all(inputs % 128 == 0 for _, inputs in config.linears.values()) else 64
+    shared = {name: str(scratch / f"{name}.pt") for name in ("windows", "evaluation")}
+    options = {"calib_size": str(arguments.windows), "random_seed": str(SEED)} | (
+        {"calib_dataset": text} if text else {}
+    )
+    return shared | {"model": str(source.folder()), "group_size": group_size}, options
+
+
+def run(python: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    command = [str(Path(python).absolute()), str(Path(__file__).with_name("bench_contender.py").absolute())]
+    request = json.dumps(job | {"folder": str(folder)})
+    process = subprocess.run(command, input=request, text=True, capture_output=True, cwd=folder)
+    if process.returncode:
+        sys.exit(f"{job['tool']} {job.get('options', '')} failed:\n{process.stderr[-4000:]}")
+    return json.loads((folder / "result.json").read_text()) | {"folder": folder}
+
+
+def hidden_states(result: dict[str, Any], evaluation: torch.Tensor) -> torch.Tensor:
+    """From the stored checkpoint. ModelOpt's simulated model exists only in its own process, which saved them."""
+    if "checkpoint" in result:
+        return replay(Path(result["checkpoint"]), evaluation)[1]
+    return torch.load(result["folder"] / "hidden.pt")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    chosen = [c for c in CONTENDERS if (arguments.slow or not c.slow) and re.search(arguments.only, c.name)]
+    pythons = {"ours": sys.executable, "llm_compressor": arguments.llm_compressor, "modelopt": arguments.modelopt}
+    with tempfile.TemporaryDirectory(prefix="djl_neo-bench-") as name:
+        scratch = Path(name)
+        job, our_options = prepare(arguments, scratch)
+        one_pass = run(sys.executable, job | {"tool": "forward_pass"}, scratch)
+        print(f"One forward pass: {one_pass['seconds']:.1f} s with {one_pass['best']}", flush=True)
+        results = []
+        for contender in chosen:
+            options = contender.options | (our_options if contender.tool == "ours" else {})
+            task = job | {"tool": contender.tool, "options": options, "best": one_pass["best"]}
+            results.append(run(pythons[contender.tool], task, scratch))
+            print(f"{contender.name}: {results[-1]['seconds']:.1f} s", file=sys.stderr, flush=True)
+
+        print("Scoring.", file=sys.stderr, flush=True)
+        evaluation = torch.load(job["evaluation"])
+        original = hidden_states(run(sys.executable, job | {"tool": "reference"}, scratch), evaluation)
+        states = [hidden_states(result, evaluation) for result in results]
+        with using_the_hardware():
+            scores = measure(open_original(Path(job["model"])).head(), evaluation, original, states, [[]] * len(states))
+
+    rows = [
+        {"format": contender.format, "tool": TOOL_NAMES[contender.tool], "recipe": contender.recipe}
+        | {"seconds": result["seconds"], "passes": result["seconds"] / one_pass["seconds"]}
+        | {"peak_memory_bytes": result["peak_memory_bytes"]}
+        | {key: score[key] for key in ("kl", "kl_margin", "perplexity", "reference_perplexity")}
+        for contender, result, score in zip(chosen, results, scores, strict=True)
+    ]
+    print_table(rows)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    print("\n| Format | Tool and recipe | Seconds | x one pass | Peak GB | KL | x best peer's KL | Perplexity |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    for row in rows:
+        peers = [other["kl"] for other in rows if other["format"] == row["format"] and other["tool"] != "djl_neo"]
+        print(
+            f"| {row['format']} | {row['tool']} {row['recipe']} | {row['seconds']:.1f} | {row['passes']:.2f} "
+            f"| {row['peak_memory_bytes'] / 1e9:.2f} | {row['kl']:.4f} "
+            f"| {format(row['kl'] / min(peers), '.2f') if peers else ''} | {row['perplexity']:.2f} |"
+        )
+    if rows:
+        print(f"\nThe original's perplexity is {rows[0]['reference_perplexity']:.2f}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""One contender of the quantization benchmark, in a process and an environment of its own.
+
+It reads a job from standard input, and leaves `result.json` and a checkpoint or hidden states in the job's folder.
+A peer is timed on its quantization call alone. We are timed on the whole build, from reading files to publishing.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+Job = dict[str, Any]
+
+
+def timed(action: Callable[[], object]) -> dict[str, Any]:
+    started = time.perf_counter()
+    action()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return {"seconds": seconds, "peak_memory_bytes": peak}
+
+
+def load(job: Job, dtype: str, attention: str) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        job["model"], dtype=getattr(torch, dtype), attn_implementation=attention
+    )
+    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+
+
+@torch.no_grad()
+def run_decoder(model: Any, windows: torch.Tensor, batch: int) -> None:
+    for ids in windows.split(batch):
+        model.model(ids.to(model.device), use_cache=False)
+
+
+def save_hidden_states(model: Any, job: Job) -> None:
+    """The input of the final norm on the evaluation windows, which is what the scorer takes."""
+    states: list[torch.Tensor] = []
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0].cpu()))
+    run_decoder(model, torch.load(job["evaluation"]), 2)
+    torch.save(torch.cat(states), Path(job["folder"], "hidden.pt"))
+
+
+def forward_pass(job: Job) -> dict[str, Any]:
+    """The yardstick, in the type, attention and batch size that prove quickest. The peers are given the same."""
+    windows, trials = torch.load(job["windows"]), {}
+    for dtype, attention in product(("bfloat16", "float32"), ("sdpa", "eager")):
+        model = load(job, dtype, attention)
+        model.model.layers = model.model.layers[:2]
+        for batch in (1, 2, 4, 8) * 2:  # the second round, warm, is the one that counts
+            trials[dtype, attention, batch] = timed(lambda: run_decoder(model, windows[:8], batch))["seconds"]  # noqa: B023
+    dtype, attention, batch = min(trials, key=trials.__getitem__)
+    model = load(job, dtype, attention)
+    run_decoder(model, windows[:batch], batch)
+    best = {"dtype": dtype, "attention": attention, "batch": batch}
+    return timed(lambda: run_decoder(model, windows, batch)) | {"best": best}
+
+
+def reference(job: Job) -> dict[str, Any]:
+    save_hidden_states(load(job, "float32", "sdpa"), job)
+    return {}
+
+
+def ours(job: Job) -> dict[str, Any]:
+    # Imports are left out of everyone's time.
+    import djl_neo.checkpoint.build  # noqa: F401
+    from djl_neo import pipeline
+    from djl_neo.settings.sources import load_settings
+
+    for name in ("AutoTokenizer", *transformers.AutoConfig.from_pretrained(job["model"]).architectures):
+        getattr(transformers, name)
+    options = job["options"] | {"runtime": "embedded", "eval_size": "0", "build_cache_dir": job["folder"] + "/cache"}
+    builds = []
+    result = timed(lambda: builds.append(pipeline.build(load_settings(job["model"], options))))
+    return result | {"checkpoint": str(builds[0].checkpoint)}
+
+
+def llm_compressor(job: Job) -> dict[str, Any]:
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
+    from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+
+    if not torch.cuda.is_available():  # its AWQ pins memory, which raises without a GPU
+        torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[method-assign, misc]
+    options, best = job["options"], job["best"]
+    scheme = preset_name_to_scheme(options["scheme"], ["Linear"])
+    if scheme.weights.group_size:
+        scheme.weights.group_size = job["group_size"]
+    if "observer" in options:
+        scheme.weights.observer = options["observer"]
+    rounding = GPTQModifier if options.get("gptq") else QuantizationModifier
+    recipe = [rounding(config_groups={"group_0": scheme}, ignore=["lm_head"])]
+    if "alpha" in options:
+        recipe.insert(0, SmoothQuantModifier(smoothing_strength=options["alpha"]))
+    if options.get("awq"):
+        recipe.insert(0, AWQModifier())
+    rows = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.load(job["windows"])]
+    loader = None if options["scheme"] == "FP8_DYNAMIC" else torch.utils.data.DataLoader(rows, best["batch"])  # type: ignore[arg-type]
+    model = load(job, best["dtype"], best["attention"])
+    pipeline = options.get("pipeline", "independent")
+    result = timed(lambda: oneshot(model=model, recipe=recipe, dataset=loader, pipeline=pipeline))
+    checkpoint = job["folder"] + "/checkpoint"
+    model.save_pretrained(checkpoint, save_compressed=True)
+    return result | {"checkpoint": checkpoint}
+
+
+def modelopt(job: Job) -> dict[str, Any]:
+    import copy
+
+    import modelopt.torch.quantization as mtq
+
+    best, windows = job["best"], torch.load(job["windows"])
+    config = copy.deepcopy(getattr(mtq, job["options"]["config"]))
+    for entry in config["quant_cfg"]:
+        if isinstance(entry.get("cfg"), dict) and "block_sizes" in entry["cfg"]:
+            entry["cfg"]["block_sizes"][-1] = job["group_size"]
+    model = load(job, best["dtype"], best["attention"])
+    result = timed(lambda: mtq.quantize(model, config, lambda model: run_decoder(model, windows, best["batch"])))
+    save_hidden_states(model.float(), job)
+    return result
+
+
+if __name__ == "__main__":
+    job = json.load(sys.stdin)
+    tools = {tool.__name__: tool for tool in (forward_pass, reference, ours, llm_compressor, modelopt)}
+    Path(job["folder"], "result.json").write_text(json.dumps(tools[job["tool"]](job)))

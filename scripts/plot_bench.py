@@ -1,0 +1,35 @@
+"""Plots KL against time from the JSON of bench.py: `plot_bench.py FIGURES.json PLOT.png`."""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+STYLES = {"djl_neo": ("#0b6e4f", "o"), "llm-compressor": ("#b8541b", "s"), "ModelOpt": ("#3b5ba5", "^")}
+
+
+def main(figures: str, plot: str) -> None:
+    rows = json.loads(Path(figures).read_text())
+    formats = list(dict.fromkeys(row["format"] for row in rows))
+    figure = Figure(figsize=(3.2 * len(formats), 3.6), layout="constrained")
+    for number_format, axes in zip(formats, figure.subplots(1, len(formats), squeeze=False)[0], strict=True):
+        shown = [row for row in rows if row["format"] == number_format]
+        right = 1.1 * max(row["passes"] for row in shown)
+        for row in shown:
+            colour, marker = STYLES[row["tool"]]
+            point = row["passes"], row["kl"]
+            axes.scatter(*point, color=colour, marker=marker, label=row["tool"], clip_on=False)
+            side, gap = ("right", -6) if row["passes"] > right / 2 else ("left", 6)
+            axes.annotate(row["recipe"], point, (gap, -3), textcoords="offset points", ha=side, size=8, color=colour)
+        axes.set(title=number_format, xlim=(0, right), ylim=(0, 1.15 * max(row["kl"] for row in shown)))
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = {points.get_label(): points for axes in figure.axes for points in axes.collections}
+    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=3, frameon=False)
+    figure.supxlabel("Time, in forward passes over the calibration text", size=10)
+    figure.supylabel("KL to the original, nats a token", size=10)
+    figure.savefig(plot, dpi=110)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,36 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+(VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "djl_neo/__init__.py").read_text(encoding="utf-8"))
+
+# LMI's own handler modules, which the tests drive, import pillow, pyyaml and requests.
+TEST = ["build", "hypothesis", "pillow", "psutil", "pytest", "pyyaml", "requests"]
+ORACLES = ["accelerate", "compressed-tensors", "moto[server]", "openai"]
+
+setup(
+    name="djl_neo",
+    version=VERSION,
+    description="Quantizes an LLM on your own text when DJL Serving starts, measures the loss, and serves it",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=find_packages(include=["djl_neo", "djl_neo.*"]),
+    package_data={"djl_neo": ["py.typed"], "djl_neo.calibration": ["builtin/*"]},
+    # No more than LMI's images carry, so that a copy of the package runs there with nothing installed.
+    install_requires=[
+        "boto3",
+        "datasets>=3.1",
+        "filelock",
+        "jinja2",
+        "numpy",
+        "pydantic>=2.6",
+        "safetensors>=0.4.3",
+        "torch>=2.7",
+        "transformers>=4.51",
+    ],
+    extras_require={"test": TEST, "dev": [*TEST, *ORACLES, "matplotlib", "mypy", "ruff"]},
+    entry_points={"console_scripts": ["djl-neo = djl_neo.cli:main"]},
+)
