@@ -16,6 +16,7 @@ _OTHER_SPELLINGS = {
     "intermediate_size": ("n_inner", "ffn_hidden_size", "ffn_dim"),
     "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length"),
 }
+_LARGEST = {"num_hidden_layers": 1024, "num_local_experts": 256}
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def parse_config(raw: dict[str, Any], origin: str = "config.json") -> ModelConfi
             raise InputError(
                 f"{origin} gives {key} as {value!r}; a language model needs a positive whole number there."
             )
+        if value > _LARGEST.get(key, value):
+            raise InputError(f"{origin} gives {key} as {value}; at most {_LARGEST[key]} are supported.")
         return value
 
     names = raw.get("architectures")

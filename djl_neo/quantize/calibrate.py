@@ -63,10 +63,7 @@ class Calibration:
             raise InputError(
                 f"Layer {number} of the original model gives NaN or infinity; check its weights and config."
             )
-        inputs = {
-            site: seen.summarize(sum(_column_energy(tensors[f"{name}.weight"]) for name in site.readers), self.team)
-            for site, seen in statistics.items()
-        }
+        inputs = {site: seen.summarize(self.team) for site, seen in statistics.items()}
         value_maximum = peaks[1].repeat_interleave(config.heads // config.kv_heads, dim=0).flatten()
         return LayerSummary(inputs, peaks[0].max().reshape(1), value_maximum, float(self.team.max_(output_peak)))
 
@@ -96,8 +93,3 @@ class Calibration:
         else:
             return False
         return True
-
-
-def _column_energy(weight: Tensor) -> Tensor:
-    """[K]: it only orders the columns, so a few hundred rows tell enough."""
-    return weight[:: max(1, len(weight) // 256)].float().square().mean(0)

@@ -24,17 +24,17 @@ _SHRINKAGE_PER_CHANNEL = 0.5
 class Compensation:
     """A factorization of the inputs' correlations. It holds for any smoothing, so every recipe shares it."""
 
-    order: Tensor  # [K] the channels by rising importance
+    order: Tensor  # [K] the channels by rising energy
     feedback: Tensor  # [K, K] in that order: how much of column i's error column j takes up, below the diagonal
     uncompensated: Tensor  # [K] by channel: the share of a column's error that no later column can take up
     step: int
 
 
-def factorize(gram: Tensor, energy: Tensor, importance: Tensor, tokens: int) -> Compensation:
+def factorize(gram: Tensor, energy: Tensor, tokens: int) -> Compensation:
     """From the Gram matrix's mean [K, K], which is consumed, and its floored diagonal `energy` [K]."""
     channels = len(gram)
     step = max(size for size in range(1, max(1, channels // _STEPS) + 1) if channels % size == 0)
-    order = _interleave(importance.argsort(stable=True), step)
+    order = _interleave(energy.argsort(stable=True), step)
     spread = energy[order].rsqrt()
     correlation = torch.index_select(gram.index_select(0, order), 1, order, out=gram)
     correlation.mul_(spread).mul_(spread[:, None])
@@ -60,7 +60,7 @@ def factorize(gram: Tensor, energy: Tensor, importance: Tensor, tokens: int) -> 
 
 
 def _interleave(order: Tensor, step: int) -> Tensor:
-    """Channels of like importance are often near copies, which need each other most: put them in different steps."""
+    """Channels of like energy are often near copies, which need each other most: put them in different steps."""
     runs = order.split(step * 4)
     return torch.cat([run.view(step, -1).T.flatten() for run in runs])
 

@@ -33,6 +33,7 @@ class InputStatistics:
         self.squares = torch.zeros(channels, device=device)
         self.gram = torch.zeros(channels, channels, device=device) if with_gram else None
         # The same positions in every window, so that no result depends on how windows are batched or shared out.
+        # The first is always among them: attention leans on that token, and its activations are like no other's.
         shuffled = 1 + torch.randperm(length - 1, generator=torch.Generator().manual_seed(0))
         wanted = max(_TOKENS_PER_CHANNEL * channels if with_gram else 0, 4 * _SAMPLE_ROWS)
         self._positions = torch.cat([shuffled, shuffled.new_zeros(1)]).roll(1)[: -(-wanted // count)].to(device)
@@ -43,18 +44,16 @@ class InputStatistics:
     def add(self, inputs: Tensor) -> None:
         """Windows [B, T, K], or the rows [tokens, K] that were routed to an expert, of which none can be spared."""
         torch.maximum(self.maximum, inputs.flatten(0, -2).abs().amax(0), out=self.maximum)
-        rows = inputs.index_select(1, self._positions) if inputs.dim() == 3 else inputs[None].clone()
+        rows = inputs.index_select(1, self._positions) if inputs.dim() == 3 else inputs[None]
         if sum(map(len, self._sample)) < _SAMPLE_ROWS:
             sampled = self._sampled if inputs.dim() == 3 else _SAMPLE_ROWS // 8
             self._sample.append(rows[:, -sampled:].flatten(0, 1).clone())
-        # Every token counts alike. Otherwise the few with massive activations would be all that rounding cares about.
-        norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).clamp_(min=1e-12)
-        self._waiting.append(rows.mul_(norms.median(1, keepdim=True).values / norms).flatten(0, 1))
+        self._waiting.append(rows.flatten(0, 1))
         if sum(map(len, self._waiting)) >= _GRAM_ROWS:
             self._absorb_waiting_rows()
 
-    def summarize(self, column_energy: Tensor, team: Team) -> InputSummary:
-        """Ends the collection. `column_energy` [K] is the sum of squares of the weights that read each channel."""
+    def summarize(self, team: Team) -> InputSummary:
+        """Ends the collection."""
         self._absorb_waiting_rows()
         tokens = int(team.sum_(torch.tensor(self.tokens, device=self.maximum.device)))
         gram, self.gram = self.gram, None
@@ -67,7 +66,7 @@ class InputStatistics:
         energy += _ENERGY_FLOOR * typical
         compensation = None
         if gram is not None:
-            compensation = factorize(gram, energy, team.agree_(energy * column_energy), tokens)
+            compensation = factorize(gram, energy, tokens)
         return InputSummary(team.max_(self.maximum), energy, team.join(self.sample())[:_SAMPLE_ROWS], compensation)
 
     def sample(self) -> Tensor:
