@@ -128,9 +128,9 @@ def _deliver_for_trtllm(plan: Plan, output: Path) -> None:
             f"{settings.spell('quantizer')} makes only an engine, which is tied to one degree; "
             "set option.tensor_parallel_degree"
         )
-    settings = replace(
-        _using(settings, runtime="trtllm"), properties={**settings.properties, "option.runtime": "trtllm"}
-    )
+    # What the job chose by itself is stated, since an endpoint has other defaults.
+    chosen = {"option.runtime": "trtllm"} | ({"option.quantize": "awq"} if plan.method.startswith("awq") else {})
+    settings = replace(_using(settings, runtime="trtllm"), properties={**settings.properties, **chosen})
     cache = str(settings.options.build_cache_dir)
     if plan.tensor_parallel_given and "://" not in settings.properties.get("option.build_cache_dir", ""):
         settings = _without(settings, "option.build_cache_dir")  # or the endpoint would not look where the engine is

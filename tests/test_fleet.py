@@ -122,3 +122,17 @@ def test_a_read_only_bucket_costs_a_warning(new_host, s3, caplog):
     assert new_host().deployment.is_dir()
     assert "Cannot upload" in caplog.text
     assert object_keys(s3) == []
+
+
+def test_a_neo_job_fills_the_bucket_and_ships_only_its_engine(tiny_model, s3, monkeypatch, tmp_path):
+    trtllm_build.activate(monkeypatch, tmp_path / "trtllm")
+    (tiny_model / "serving.properties").write_text(
+        PROPERTIES + "option.runtime=trtllm\noption.tensor_parallel_degree=1"
+    )
+    monkeypatch.setenv("SM_NEO_INPUT_MODEL_DIR", str(tiny_model))
+    monkeypatch.setenv("SM_NEO_COMPILED_MODEL_DIR", str(tmp_path / "compiled"))
+    monkeypatch.setenv("SM_NEO_COMPILATION_ERROR_FILE", str(tmp_path / "errors.json"))
+    assert cli.main(["neo"]) == 0
+    assert {key.split("/")[1] for key in object_keys(s3)} == {"checkpoints", "deployments"}
+    assert [path.name for path in (tmp_path / "compiled/djl_neo_cache").iterdir()] == ["deployments"]
+    assert load_settings(tmp_path / "compiled").options.build_cache_dir == CACHE

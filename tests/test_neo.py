@@ -16,7 +16,7 @@ from djl_neo import cli, pipeline
 from djl_neo.settings.properties import read_properties
 from djl_neo.settings.sources import load_settings
 from djl_neo.store.files import list_files
-from tests.standins import trtllm_build
+from tests.standins import trtllm_build, trtllm_quantizer
 
 ROOT = Path(__file__).parents[1]
 QUICK = "option.calib_size=4\noption.calib_max_seq_length=64\noption.eval_size=0\n"
@@ -167,6 +167,18 @@ def test_without_a_degree_no_engine_is_built(job, monkeypatch, tmp_path):
     assert (properties.get(DEGREE), properties["option.backend"]) == (None, "pytorch")
     assert json.loads((job.output / "report.json").read_text())["valid_tensor_parallel_degrees"] == [1, 2]
     assert trtllm_build.calls(builder) == []
+
+
+def test_nvidias_quantizer_needs_a_degree_and_ships_its_source(job, monkeypatch, tmp_path):
+    trtllm_quantizer.install(trtllm_build.activate(monkeypatch, tmp_path / "trtllm"))
+    job.configure("option.runtime=trtllm\noption.quantizer=tensorrt_llm\noption.trust_remote_code=true\n")
+    assert cli.main(["neo"]) == 2
+    assert error_of(job).endswith(f"set {DEGREE}")
+
+    monkeypatch.setenv("OPTION_TENSOR_PARALLEL_DEGREE", "1")
+    assert cli.main(["neo"]) == 0
+    served = pipeline.build(load_settings(job.output, {"require_cached": "true"}))
+    assert (served.report["method"], served.cached["deployment"]) == ("awq_w4a16", True)
 
 
 def test_a_missing_builder_is_found_before_the_calibration(job, monkeypatch, tmp_path):
