@@ -206,7 +206,7 @@ def test_a_recipe_without_data_does_not_depend_on_it(run, model):
         ({"max_num_seqs": 4}, {"option.max_rolling_batch_size": "4", "option.max_num_seqs": None}),
         ({"tensor_parallel_size": 2}, {"option.tensor_parallel_degree": "2", "option.tensor_parallel_size": None}),
         ({"kv_cache_quant_algo": "fp8"}, {"option.kv_cache_dtype": "fp8", "option.kv_cache_quant_algo": None}),
-        ({"quantize": "none"}, {"option.quantize": None}),
+        ({"quantize": "none"}, {"option.quantize": "None"}),
     ],
 )
 def test_vllm_gets_properties_in_its_own_words(model, options, expected):

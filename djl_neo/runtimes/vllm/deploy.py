@@ -26,7 +26,8 @@ def _properties(plan: Plan) -> dict[str, str | None]:
         "option.backend": None,
         "option.mpi_mode": None,
         # Stated, not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE.
-        "option.quantize": None if plan.method == "none" else "compressed-tensors",
+        # vLLM's parser reads "None", with its capital, as no quantization.
+        "option.quantize": "None" if plan.method == "none" else "compressed-tensors",
         "option.dtype": LMI_DTYPES[plan.dtype],
     }
     if plan.scheme and plan.scheme.kv_cache:
