@@ -20,6 +20,7 @@ class Runtime(ABC):
     """A model in memory. Each `runtimes/<name>/serve.py` has `async def load(deployment, properties, options)`."""
 
     longest_prompt: int
+    probe_stride = 1  # the self-test asks every probe, or every so many
 
     @abstractmethod
     async def next_token(self, prompt_ids: list[int]) -> int:

@@ -36,7 +36,7 @@ async def self_test(probes: Sequence[Probe], next_token: Callable[[list[int]], A
     """Raise SelfTestError on gross disagreement. `longest` is the longest prompt that the runtime accepts."""
     usable = [probe for probe in probes if len(probe["prompt_ids"]) <= longest and is_decisive(probe)]
     if not usable:
-        reason = "no probe fits its limits and has a clear answer" if probes else "djl_neo cannot compute its answers"
+        reason = "no probe fits its limits and has a clear answer" if probes else "its deployment holds no probes"
         logger.warning("The model was not self-tested, because %s; check its replies yourself", reason)
         return
     agreed = sum([is_plausible(probe, await next_token(list(probe["prompt_ids"]))) for probe in usable])

@@ -38,7 +38,7 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtim
     module = importlib.import_module(f"djl_neo.runtimes.{marker.runtime}.serve")
     runtime = await module.load(deployment, stock_properties(properties, settings, built, marker), settings.options)
     try:
-        await self_test(marker.probes, runtime.next_token, runtime.longest_prompt)
+        await self_test(marker.probes[:: runtime.probe_stride], runtime.next_token, runtime.longest_prompt)
     except Exception as error:
         runtime.close()
         if isinstance(error, SelfTestError):

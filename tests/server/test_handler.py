@@ -81,6 +81,7 @@ def test_a_form_is_told_which_header_to_send(worker):
 
 def test_headers_are_never_settings(worker, first_start, tmp_path):
     assert worker.call({"quantize": "awq"}, {}).code == 424  # it looks like the init call
+    assert worker.ask(greedy(tokens=1), batch_size="many").code == 200
     assert worker.ask(b"{}", handler="partition", save_mp_checkpoint_path=str(tmp_path / "out")).code == 424
     worker.log.wait_for("which a serving worker does not run")
     assert len(stored(first_start[1], "checkpoints")) == 1 and not (tmp_path / "out").exists()

@@ -182,5 +182,6 @@ class OpenAIServingCompletion:
             chunk = runtimes.completion(
                 self.engine.tokenizer.decode(new[-1:]), prompt_tokens, len(new), len(new) == count
             )
+            chunk.choices[0].logprobs = {"tokens": [f"token_id:{new[-1]}"], "token_logprobs": [0.0]}
             yield f"data: {chunk.model_dump_json()}\n\n"
         yield "data: [DONE]\n\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.runtimes.embedded.endpoint import Endpoint, Reply, RequestError
-from djl_neo.server import protocol
+from djl_neo.server import protocol, worker_log
 from djl_neo.server.protocol import Input, Output
 from djl_neo.server.runtime import Runtime
 from djl_neo.settings.options import Options
@@ -19,6 +19,8 @@ async def load(deployment: Path, properties: dict[str, Any], options: Options) -
 
 
 class EmbeddedRuntime(Runtime):
+    probe_stride = 3  # on a CPU, asking all of them would be a large part of a warm start
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.longest_prompt = min(endpoint.engine.max_input_len, endpoint.engine.max_seq_len - 1)
@@ -39,7 +41,8 @@ class EmbeddedRuntime(Runtime):
             return protocol.error_frame(error.code, error.message)
 
     def answer_plain(self, inputs: Input) -> Output:
-        if inputs.is_batch():
+        # A client's header named batch_size satisfies `is_batch` too, but its body then has the usual key.
+        if inputs.is_batch() and not inputs.contains_key("data"):
             return protocol.batch([self._batched_text(request) for request in inputs.get_batches()])
         try:
             reply = self._submit(inputs)
@@ -60,7 +63,12 @@ class EmbeddedRuntime(Runtime):
         # curl's default type. The server has split such a body into fields, so the JSON is gone.
         if (inputs.get_property("Content-Type") or "").lower().startswith(FORMS):
             raise RequestError(protocol.FAILED, "The request came as a form; send Content-Type: application/json")
-        return self.endpoint.submit(bytes(inputs.get_as_bytes() or b""))
+        try:
+            return self.endpoint.submit(bytes(inputs.get_as_bytes() or b""))
+        except RequestError:
+            raise
+        except Exception as error:  # the worker would log it as it is, with whatever the client put into it
+            raise RequestError(protocol.FAILED, str(worker_log.explain(error))) from None
 
 
 async def _frames(reply: Reply) -> AsyncGenerator[Output, None]:
