@@ -125,3 +125,17 @@ def make_checkpoint(model, folder, recipe):
     prompts = random_windows(4, 48, seed=2).tolist()
     build_checkpoints(Path(model), [(recipe, folder)], random_windows(16), random_windows(0), prompts)
     return folder
+
+
+def edit_weights(folder, edit):
+    """Lets `edit` change the dict of a model's tensors, and stores the result."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -40,7 +40,10 @@ def read_json(path: Path) -> dict[str, Any]:
     """The object in one of a model's JSON files."""
     try:
         refuse_lfs_pointer(path)
-        content = json.loads(path.read_bytes())
+        data = path.read_bytes()
+        if json.detect_encoding(data) != "utf-8":  # transformers and the runtimes would fail on it, much later
+            raise InputError(f"{path} is not plain UTF-8; save it as UTF-8 without a byte-order mark.")
+        content = json.loads(data)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}); copy the model again.") from error
     except (ValueError, RecursionError) as error:

@@ -1,0 +1,180 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from djl_neo.checkpoint import writer
+from djl_neo.checkpoint.probes import compute_probes
+from djl_neo.checkpoint.reader import Checkpoint
+from djl_neo.checkpoint.replay import replay
+from djl_neo.checkpoint.schema import read_manifest
+from djl_neo.errors import NeoError
+from djl_neo.quantize import layer, running
+from djl_neo.quantize.arithmetic import Arithmetic
+from djl_neo.quantize.formats import StoredLinear
+from tests.tiny_models import FAMILIES, RECIPES, make_model, random_windows
+
+
+def reference_log_probabilities(folder, ids):
+    """By transformers' own loader and its plainest attention, in float32."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").float()
+    with torch.no_grad():
+        return model(ids).logits.log_softmax(-1)
+
+
+def weights_of(result):
+    return (result["folder"] / "model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def float32_products(monkeypatch):
+    arithmetic = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False)
+    monkeypatch.setattr("djl_neo.checkpoint.replay.choose_arithmetic", lambda: arithmetic)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_layer_at_a_time_is_the_whole_model(family, tmp_path, float32_products):
+    extra = {"sliding_window": 24} if family in ("mistral", "gemma2", "phi3") else {}
+    model, ids = make_model(tmp_path, family, **extra), random_windows(2, 100)
+    head, hidden = replay(model, ids)
+    torch.testing.assert_close(
+        head.log_probabilities(hidden), reference_log_probabilities(model, ids), atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_smoothing_alone_leaves_the_logits_unchanged(family, tmp_path, build, monkeypatch):
+    def unrounded(readers, *_):
+        return {name: StoredLinear(readers.weight(name)) for name in readers.site.readers}
+
+    monkeypatch.setattr(layer, "_round", unrounded)
+    model, ids = make_model(tmp_path / "model", family, "float32"), random_windows(2, seed=5)
+    recipe = replace(RECIPES["smoothquant_int8"], dtype="float32", rounding="nearest")
+    expected = reference_log_probabilities(model, ids)
+    for result in build(model, recipe, replace(recipe, smoothing=0.8), held_out=random_windows(0)):
+        config = json.loads((result["folder"] / "config.json").read_text())
+        del config["quantization_config"]
+        (result["folder"] / "config.json").write_text(json.dumps(config))
+        for site in Checkpoint(model).config.sites:
+            name = f"model.layers.1.{site.readers[0]}.weight"
+            assert not torch.allclose(Checkpoint(result["folder"]).tensor(name), Checkpoint(model).tensor(name))
+        torch.testing.assert_close(reference_log_probabilities(result["folder"], ids), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.oracle
+def test_the_reported_quality_is_what_transformers_measures(tiny_model, build):
+    ids = random_windows(6, 128, seed=1)
+    reference = reference_log_probabilities(tiny_model, ids)
+    for name, result in zip(RECIPES, build(tiny_model, *RECIPES.values(), held_out=ids), strict=True):
+        # Not with dequantize=True, under which transformers no longer quantizes activations.
+        model = transformers.AutoModelForCausalLM.from_pretrained(result["folder"], dtype=torch.float32)
+        with torch.no_grad():
+            output = model(ids, labels=ids)
+        predicted, quality = output.logits.log_softmax(-1), result["quality"]
+        kl = float((reference.exp() * (reference - predicted)).sum(-1).mean())
+        assert quality["kl"] == pytest.approx(kl, rel=0.15), name
+        assert quality["top1"] == pytest.approx(
+            float((predicted.argmax(-1) == reference.argmax(-1)).float().mean()), abs=0.05
+        )
+        assert quality["perplexity"] == pytest.approx(float(output.loss.exp()), rel=0.02)
+
+
+def test_compensated_rounding_beats_nearest_on_text_it_has_not_seen(tiny_model, build):
+    recipes = [RECIPES[name] for name in ("awq_w4a16", "fp8", "smoothquant_int8")]
+    nearest = [replace(recipe, rounding="nearest") for recipe in recipes]
+    results = build(tiny_model, *recipes, *nearest, windows=random_windows(64), held_out=random_windows(8, seed=1))
+    losses = [result["quality"]["kl"] for result in results]
+    assert all(compensated < plain for compensated, plain in zip(losses[:3], losses[3:], strict=True))
+
+
+def test_a_shared_pass_gives_the_bytes_of_a_build_alone(tiny_model, build):
+    _, together = build(tiny_model, RECIPES["awq_w4a16"], RECIPES["smoothquant_int8"])
+    (alone,) = build(tiny_model, RECIPES["smoothquant_int8"], held_out=random_windows(0))
+    assert alone["quality"] is None
+    assert weights_of(alone) == weights_of(together)
+
+
+def test_stored_types_and_shared_scales(tiny_model, build):
+    fp8, int8, int4 = (
+        Checkpoint(result["folder"])
+        for result in build(tiny_model, RECIPES["fp8"], RECIPES["smoothquant_int8"], RECIPES["awq_w4a16"])
+    )
+    down = "model.layers.0.mlp.down_proj"
+    assert fp8.tensor(f"{down}.weight").dtype == torch.float8_e4m3fn
+    assert int8.tensor(f"{down}.weight").dtype == torch.int8
+    assert int4.tensor(f"{down}.weight_packed").shape == (256, 768 // 8)
+    assert int4.tensor(f"{down}.weight_shape").tolist() == [256, 768]
+    assert [checkpoint.scheme for checkpoint in (fp8, int4)] == [RECIPES["fp8"].scheme, RECIPES["awq_w4a16"].scheme]
+    q, k, v = (fp8.linear(f"model.layers.0.self_attn.{name}_proj") for name in "qkv")
+    assert q.scale == k.scale == v.scale and q.input_scale == k.input_scale == v.input_scale
+
+
+def test_excluded_linears_go_together_and_stay_unquantized(tiny_model, build):
+    (result,) = build(tiny_model, replace(RECIPES["smoothquant_int8"], exclude=("layers.1.*.k_proj",)))
+    checkpoint = Checkpoint(result["folder"])
+    names = [f"model.layers.1.self_attn.{name}_proj" for name in "qkv"]
+    assert checkpoint.config.quantization["ignore"] == ["lm_head", *names]
+    assert all(checkpoint.linear(name).scale is None for name in names)
+    assert result["quality"]["kl"] < 0.002  # v_proj still carries the smoothing of o_proj
+
+
+@pytest.mark.parametrize("cache", ["fp8", "int8"])
+def test_the_kv_cache_is_scaled_and_its_loss_counted(cache, tiny_model, build):
+    recipe = RECIPES["smoothquant_int8"]
+    plain, cached = build(tiny_model, recipe, replace(recipe, scheme=replace(recipe.scheme, kv_cache=cache)))
+    key_scale, value_scale = Checkpoint(cached["folder"]).kv_scales(1)
+    assert 0 < key_scale == value_scale < 0.1
+    assert plain["quality"]["kl"] < cached["quality"]["kl"] < 0.01
+
+
+def test_stored_probes_are_those_of_the_stored_weights(tiny_model, build):
+    prompts = random_windows(4, 48).tolist()
+    (result,) = build(tiny_model, RECIPES["awq_w4a8"], probe_prompts=prompts)
+    probes = read_manifest(result["folder"])["probes"]
+    assert len(probes) == 36
+    assert probes == compute_probes(result["folder"], prompts)
+
+
+def test_a_large_checkpoint_is_sharded(tiny_model, build, monkeypatch):
+    (whole,) = build(tiny_model, RECIPES["fp8"])
+    monkeypatch.setattr(writer, "_SHARD_BYTES", 500_000)
+    (sharded,) = build(tiny_model, RECIPES["fp8"])
+    assert len(list(sharded["folder"].glob("model-*-of-*.safetensors"))) > 2
+    ids = random_windows(1)
+    assert torch.equal(replay(sharded["folder"], ids)[1], replay(whole["folder"], ids)[1])
+
+
+def test_solving_in_blocks_of_rows_changes_nothing(tiny_model, build, monkeypatch):
+    (whole,) = build(tiny_model, RECIPES["awq_w4a16"])
+    monkeypatch.setattr(layer, "_SOLVE_ELEMENTS", 100 * 768)
+    (blocked,) = build(tiny_model, RECIPES["awq_w4a16"])
+    for name in Checkpoint(tiny_model).config.linears:
+        first, second = (Checkpoint(result["folder"]).linear(f"model.layers.0.{name}") for result in (whole, blocked))
+        assert (first.weight == second.weight).float().mean() > 0.99
+
+
+def stand_in_small_gpu(monkeypatch, windows_that_fit):
+    run = running.Parts.run
+
+    def run_or_fail(parts, module, hidden):
+        if len(hidden) > windows_that_fit:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run(parts, module, hidden)
+
+    monkeypatch.setattr(running.Parts, "run", run_or_fail)
+
+
+def test_running_out_of_memory_retries_with_a_smaller_batch(tiny_model, build, monkeypatch, caplog):
+    (expected,) = build(tiny_model, RECIPES["fp8"], batch_size=2)
+    stand_in_small_gpu(monkeypatch, 2)
+    (retried,) = build(tiny_model, RECIPES["fp8"], batch_size=16)
+    assert "batches of 2 windows" in caplog.text
+    assert weights_of(retried) == weights_of(expected)
+
+
+def test_running_out_of_memory_for_good_names_the_remedies(tiny_model, build, monkeypatch):
+    stand_in_small_gpu(monkeypatch, 0)
+    with pytest.raises(NeoError, match="calib_max_seq_length"):
+        build(tiny_model, RECIPES["fp8"])

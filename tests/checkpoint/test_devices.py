@@ -1,0 +1,74 @@
+"""Calibration by two gloo processes."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+
+import psutil
+import pytest
+import torch
+
+from djl_neo.checkpoint import devices
+from djl_neo.errors import NeoError
+from djl_neo.quantize.calibrate import Calibration
+from tests.tiny_models import RECIPES, random_windows
+
+
+@pytest.fixture
+def use_two_processes(monkeypatch):
+    monkeypatch.setenv("DJL_NEO_THREADS", "1")
+    if torch.cuda.device_count() == 1:
+        pytest.skip("with a GPU the team uses NCCL, which needs two")
+    return lambda: monkeypatch.setattr(devices, "team_for", partial(devices.team_for, size=2))
+
+
+def assistants():
+    return [child for child in psutil.Process().children() if devices.__name__ in child.cmdline()]
+
+
+def test_two_processes_give_the_statistics_and_quality_of_one(tiny_model, build, use_two_processes, monkeypatch):
+    summaries, observe = [], Calibration.observe
+
+    def record(calibration, *arguments):
+        summaries.append((len(calibration.hidden), observe(calibration, *arguments)))
+        return summaries[-1][1]
+
+    monkeypatch.setattr(Calibration, "observe", record)
+    recipes = RECIPES["awq_w4a16"], RECIPES["fp8"]
+    options = {"windows": random_windows(33), "held_out": random_windows(8, seed=1), "batch_size": 1}
+    alone = build(tiny_model, *recipes, **options)
+    use_two_processes()
+    together = build(tiny_model, *recipes, **options)
+
+    assert [windows for windows, _ in summaries] == [33, 33, 17, 17]
+    for (_, one), (_, two) in zip(summaries[:2], summaries[2:], strict=True):
+        assert torch.equal(one.key_maximum, two.key_maximum)
+        for site, expected in one.inputs.items():
+            assert torch.equal(two.inputs[site].maximum, expected.maximum)
+            assert torch.equal(two.inputs[site].sample, expected.sample)
+            torch.testing.assert_close(two.inputs[site].energy, expected.energy, rtol=0.01, atol=0)
+    for one, two in zip(alone, together, strict=True):
+        assert two["quality"]["kl"] == pytest.approx(one["quality"]["kl"], rel=0.1)
+    assert not assistants()
+
+
+def test_the_build_fails_when_a_process_dies(tiny_model, build, use_two_processes):
+    def kill_the_assistant(*_):
+        (assistant,) = assistants()
+        assistant.kill()
+
+    use_two_processes()
+    with pytest.raises(NeoError, match="died"):
+        build(tiny_model, RECIPES["fp8"], on_layer=kill_the_assistant)
+    assert not assistants()
+
+
+def test_the_command_runs_under_torchrun(tiny_model, use_two_processes, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    build = ["-m", "djl_neo", "build", str(tiny_model), "-o", "quantize=awq", "-o", "runtime=embedded", "--json"]
+    process = subprocess.run([*torchrun, "--nproc-per-node=2", *build], capture_output=True, text=True, timeout=300)
+    assert process.returncode == 0, process.stderr
+    assert "on 2 x " in process.stderr
+    assert json.loads(process.stdout)["report"]["quality"]["kl"] < 0.05

@@ -1,0 +1,144 @@
+"""Statistics, compensated rounding, smoothing and scales on made-up inputs, with no model."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from djl_neo.quantize import folding, scales, smoothing
+from djl_neo.quantize.compensation import factorize, round_compensated
+from djl_neo.quantize.formats import FORMATS, covering_scale, quantize_activations
+from djl_neo.quantize.quality import margin
+from djl_neo.quantize.recipe import Scheme
+from djl_neo.quantize.statistics import InputStatistics
+from djl_neo.quantize.team import ALONE
+
+CPU = torch.device("cpu")
+seeds = st.integers(0, 2**31)
+
+
+def correlated_inputs(windows, channels, seed, length=64):
+    """[windows, length, channels]: a few strong directions, and channels of very different sizes."""
+    torch.manual_seed(seed)
+    mixing = torch.randn(channels, channels) * torch.logspace(0, -2, channels)[:, None]
+    return torch.randn(windows, length, channels) @ mixing * torch.randn(channels).exp()
+
+
+def summarize(inputs, batch=4):
+    statistics = InputStatistics(inputs.shape[2], inputs.shape[:2], True, CPU)
+    for windows in inputs.split(batch):
+        statistics.add(windows)
+    return statistics.summarize(ALONE)
+
+
+def output_errors(name, seen, unseen):
+    """The squared output error on unseen inputs, of compensated rounding and of nearest."""
+    number_format, summary = FORMATS[name], summarize(seen)
+    weight = torch.randn(48, seen.shape[2])
+    scale = covering_scale(weight.abs().amax(1, keepdim=True), number_format, torch.float32)
+    compensated = round_compensated(weight, scale, summary.energy.sqrt(), summary.compensation, number_format)
+    assert torch.equal(compensated.to(number_format.storage).float(), compensated)
+    rounded = compensated * scale, number_format.simulate(weight, scale)
+    return [float((unseen @ (candidate - weight).T).square().mean()) for candidate in rounded]
+
+
+@settings(max_examples=12)
+@given(seeds, st.sampled_from(list(FORMATS)), st.sampled_from([64, 200, 768]))
+def test_compensated_rounding_beats_nearest_on_unseen_inputs(seed, name, channels):
+    seen, unseen = correlated_inputs(64, channels, seed).split(56)
+    compensated, nearest = output_errors(name, seen, unseen)
+    assert compensated < 0.7 * nearest
+
+
+def test_fewer_tokens_than_channels_do_no_harm():
+    torch.manual_seed(0)
+    compensated, nearest = output_errors("int4", torch.randn(1, 32, 512), torch.randn(8, 64, 512))
+    assert compensated < 1.05 * nearest
+
+
+def test_the_solve_equals_gptqs_column_by_column_update():
+    torch.manual_seed(0)
+    summary = summarize(correlated_inputs(16, 32, 0))
+    compensation, spread = summary.compensation, summary.energy.sqrt()
+    weight, scale = torch.randn(8, 32), torch.full((8, 1), 0.4)
+    codes = round_compensated(weight, scale, spread, compensation, FORMATS["int4"])
+
+    # The published form: from the inverse Hessian, push each column's error onto those not yet rounded.
+    order = compensation.order
+    lower = (compensation.feedback.tril(-1) + torch.eye(32)) * compensation.uncompensated[order].sqrt()
+    lower = (lower * spread[order, None]).double()
+    inverse, remaining = torch.linalg.inv(lower @ lower.T), weight[:, order].double()
+    for column in reversed(range(32)):
+        code = (remaining[:, column] / 0.4).round().clamp(-8, 7)
+        assert torch.equal(code.float(), codes[:, order[column]])
+        pivot = inverse[column] / inverse[column, column]
+        remaining -= (remaining[:, column] - 0.4 * code)[:, None] * pivot
+        inverse = inverse - inverse[:, column, None] * pivot
+
+
+def test_a_gram_matrix_that_will_not_factor_is_damped_until_it_does():
+    gram = torch.full((64, 64), -0.2).fill_diagonal_(1.0)  # its least eigenvalue is -11.6
+    compensation = factorize(gram, torch.ones(64), tokens=10**6)
+    assert compensation.feedback.isfinite().all()
+    assert ((compensation.uncompensated > 0) & (compensation.uncompensated <= 1.0001)).all()
+
+
+def test_statistics_do_not_depend_on_the_batch_size():
+    inputs = correlated_inputs(24, 448, 0)
+    small, large = summarize(inputs, batch=1), summarize(inputs, batch=7)
+    assert torch.equal(small.maximum, inputs.abs().amax((0, 1)))
+    assert torch.equal(small.sample, large.sample)
+    torch.testing.assert_close(small.compensation.feedback, large.compensation.feedback, atol=1e-3, rtol=0)
+
+
+@given(seeds, st.floats(0, 1))
+def test_a_given_alpha_is_smoothquants_formula(seed, alpha):
+    torch.manual_seed(seed)
+    inputs, weights = torch.rand(2, 16) + 0.01
+    expected = inputs**alpha / weights ** (1 - alpha)
+    torch.testing.assert_close(smoothing.smoothquant(inputs, weights, alpha), expected)
+
+
+@settings(max_examples=8)
+@given(seeds)
+def test_searched_smoothing_is_as_good_as_the_best_alpha(seed):
+    scheme = Scheme("int8", "channel", None, "int8", per_token=True)
+    seen, unseen = correlated_inputs(32, 128, seed).split(24)
+    summary, weight = summarize(seen), torch.randn(96, 128) * torch.randn(128).exp()
+
+    def error(factors):
+        smoothed = weight * factors
+        rounded = FORMATS["int8"].simulate(smoothed, smoothed.abs().amax(1, keepdim=True) / 127)
+        return (quantize_activations(unseen / factors, scheme, None) @ rounded.T - unseen @ weight.T).square().mean()
+
+    searched = smoothing.search(weight, summary, summary.energy, scheme, torch.arange(128))
+    by_alpha = [smoothing.smoothquant(summary.maximum, weight.abs().amax(0), tenths / 10) for tenths in range(11)]
+    assert error(searched) < 1.05 * min(map(error, by_alpha))
+
+
+@settings(max_examples=10)
+@given(seeds)
+def test_searched_clipping_beats_the_covering_scale(seed):
+    torch.manual_seed(seed)
+    weight, int4 = torch.randn(16, 256), FORMATS["int4"]
+    groups = weight.view(16, 4, 64)
+    searched = scales.weight_scale(weight, torch.ones(256), Scheme("int4", "group", 64), torch.bfloat16)
+    covering = groups.abs().amax(2) / 7
+    errors = [(int4.simulate(groups, scale[..., None]) - groups).square().sum() for scale in (searched, covering)]
+    assert errors[0] < 0.95 * errors[1]
+
+
+@given(seeds, st.sampled_from([0.0, 1.0]), st.sampled_from([torch.float16, torch.bfloat16]))
+def test_a_folded_norm_times_the_applied_factors_is_the_original(seed, offset, dtype):
+    torch.manual_seed(seed)
+    weight = torch.cat([torch.randn(30), torch.tensor([-offset, 60000.0])]).to(dtype)
+    folded, applied = folding.fold_into_norm(weight, (4 * torch.randn(32)).exp(), offset, dtype)
+    assert folded.isfinite().all() and (applied > 0).all()
+    torch.testing.assert_close((folded.float() + offset) * applied, weight.float() + offset)
+
+
+def test_the_margin_covers_the_true_mean_95_times_in_100():
+    torch.manual_seed(0)
+    trials = torch.randn(1000, 8, 1) + torch.randn(1000, 8, 32)  # windows differ, and their tokens go together
+    covered = sum(abs(float(values.mean())) <= margin(values) for values in trials)
+    assert covered == pytest.approx(950, abs=20)
