@@ -33,10 +33,32 @@ ENVIRONMENT = {
 }
 
 
+def stand_in_for_fp8_kernels():
+    """The CPU build lacks the kernels that round to FP8, and torch's FP8 product takes a second a token on a CPU.
+
+    Reading the scheme, loading and fusing weights and scales, and applying them all remain vLLM's own work.
+    """
+    import torch
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.fusion import fused_act_quant
+
+    def round_to_fp8(values, scale):
+        return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+    def multiply(left, right, scale_a, scale_b, out_dtype, bias=None):
+        return ((left.float() @ right.float()) * scale_a * scale_b + (0 if bias is None else bias)).to(out_dtype)
+
+    _custom_ops.scaled_fp8_quant, torch._scaled_mm = round_to_fp8, multiply
+    fused_act_quant._FUSED_ACT_QUANT.clear()  # CUDA kernels too; without them vLLM takes its unfused path
+
+
 def ask_vllm(folder, answers):
     """Runs in a process of its own, since vLLM loads one model in each."""
     from vllm import LLM, SamplingParams
+    from vllm.platforms import current_platform
 
+    if not current_platform.is_cuda():
+        stand_in_for_fp8_kernels()
     llm = LLM(folder, dtype="bfloat16", enforce_eager=True, max_model_len=128, max_num_seqs=8)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     [reply] = llm.chat(question, SamplingParams(temperature=0, max_tokens=16))

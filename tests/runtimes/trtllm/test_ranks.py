@@ -115,7 +115,12 @@ LONG_ROPE = {"type": "longrope", "short_factor": [1.5] * 24, "long_factor": [4.0
         ("llama", 1, {"rope_scaling": {"type": "linear", "factor": 4.0}}),
         ("phi3", 1, {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 64, "partial_rotary_factor": 0.75}),
         ("mistral", 2, {"sliding_window": 8}),
-        ("qwen2", 1, {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}),
+        pytest.param(
+            "qwen2",
+            1,
+            {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1},
+            marks=pytest.mark.oracle,  # transformers 4.51 masks every layer alike
+        ),
         ("gemma2", 2, {"sliding_window": 8, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0}),
     ],
 )
