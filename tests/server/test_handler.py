@@ -18,6 +18,7 @@ def first_start(published_engine, smollm, tmp_path_factory):
     worker = Worker(published_engine, folder)
     try:
         assert worker.load().code == 204
+        worker.log.wait_for("Serving smoothquant_fp8 on the embedded runtime")
         assert (folder / "serving.properties").read_bytes() == written
         yield worker, folder
     finally:
@@ -29,6 +30,7 @@ def restart(first_start, published_engine, smollm):
     worker = Worker(published_engine, folders.real_model(first_start[1], smollm, **ASYNC))
     try:
         assert worker.load().code == 204
+        worker.log.wait_for("Serving smoothquant_fp8 on the embedded runtime")
         yield worker
     finally:
         worker.kill()
@@ -41,14 +43,12 @@ def worker(request, first_start):
 
 def test_the_first_start_calibrates_on_the_packed_text_and_tests_itself(first_start):
     worker, folder = first_start
-    worker.log.wait_for("Serving smoothquant_fp8 on the embedded runtime")
     assert CALIBRATED in worker.log and "Self-test passed" in worker.log
     report = json.loads((folder / "djl_neo_cache/current/report.json").read_text())
     assert "calibration.jsonl" in report["calibration"]["source"]
 
 
 def test_a_restart_does_not_calibrate_again(first_start, restart):
-    restart.log.wait_for("Serving smoothquant_fp8")
     assert CALIBRATED not in restart.log and "Self-test passed" in restart.log
     assert len(stored(first_start[1], "checkpoints")) == 1
 

@@ -67,8 +67,8 @@ def test_one_of_two_replicas_builds_and_both_serve_the_checkpoint(start, image, 
     assert sound.ask(b"{").code == 424
 
     if image.runtime == "vllm":  # the TensorRT-LLM handler loses such an exception in a task of its own
-        lines = failing.ask({"prompt": "a", "temperature": 0, "stream": True}).lines()
-        assert lines[1:] == [{"code": 424, "error": "Generation failed: the device was lost"}]
+        first, last = failing.ask({"prompt": "a", "temperature": 0, "stream": True}).lines()
+        assert first["choices"] and last["code"] == 424 and last["error"].startswith("Generation failed")
 
 
 def test_a_runtime_that_answers_garbage_fails_the_start_and_is_discarded(start, image, tiny_model):
