@@ -2,7 +2,6 @@
 
 import signal
 
-import psutil
 import pytest
 
 from djl_neo.errors import InputError, NeoError
@@ -10,7 +9,7 @@ from djl_neo.server import builder
 from djl_neo.server.builder import build_in_child
 from djl_neo.settings.sources import load_settings
 from tests.server.folders import ASYNC, Image, configure
-from tests.server.worker import assert_gone
+from tests.server.worker import assert_gone, descendants
 from tests.standins import trtllm_build
 
 
@@ -33,12 +32,12 @@ def building(start_worker, tiny_model, tmp_path):
 
 def test_the_build_is_no_rank_and_dies_with_its_worker(building):
     worker, image = building
-    descendants = [child.pid for child in psutil.Process(worker.process.pid).children(recursive=True)]
-    assert int((image.folder / "pid").read_text()) in descendants
+    started = descendants(worker.process)
+    assert int((image.folder / "pid").read_text()) in started
     (call,) = trtllm_build.calls(image.folder)
     assert not [name for name in call["environment"] if name.startswith(("OMPI_", "PMIX_", "RANK", "WORLD_SIZE"))]
     worker.process.kill()
-    assert_gone(descendants)
+    assert_gone(started)
 
 
 def test_a_killed_build_is_explained(tiny_model, monkeypatch):

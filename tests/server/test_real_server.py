@@ -8,14 +8,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from djl_neo.settings.properties import format_properties
 from tests.server import folders
 from tests.server.folders import ASYNC, CALIBRATED, QUESTION, SMALL, Image, configure, greedy, stored
 from tests.server.real_server import ask, free_port, send
-from tests.server.worker import PATIENCE, REPOSITORY, Log, assert_gone
+from tests.server.worker import PATIENCE, REPOSITORY, Log, assert_gone, descendants
 from tests.standins import trtllm_build
 from tests.tiny_models import make_model
 
@@ -101,6 +100,8 @@ def mixed_request(port, number, expected):
 
 @pytest.mark.parametrize("mode", [{}, ASYNC], ids=["plain", "async"])
 def test_200_mixed_requests_from_16_clients_leave_it_healthy(start_server, tiny_model, mode):
+    import psutil
+
     folder = configure(
         tiny_model, quantize="smoothquant", runtime="embedded", max_rolling_batch_size=64, **SMALL, **mode
     )
@@ -134,12 +135,10 @@ def start_serve(installation, request, tiny_model, tmp_path):
     return start
 
 
-def descendants(process):
-    return [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
-
-
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)])
 def test_serve_obeys_its_overrides_and_leaves_no_process(start_serve, tiny_model, number, status):
+    import psutil
+
     configure(tiny_model, quantize="awq")
     process, log, port = start_serve("quantize=fp8")
     log.wait_for(f"Serving on http://127.0.0.1:{port}")

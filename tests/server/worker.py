@@ -11,10 +11,9 @@ import tempfile
 import threading
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import psutil
 
 from djl_neo.settings.properties import read_properties
 
@@ -179,15 +178,27 @@ class Log:
             assert self.changed.wait_for(lambda: self.ended, PATIENCE)
 
 
-def _is_running(process_id):
-    try:
-        return psutil.Process(int(process_id)).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def _parents():
+    """The parent of each running process, by id."""
+    parents = {}
+    for folder in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):  # it ended meanwhile
+            state, parent = Path("/proc", folder, "stat").read_bytes().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                parents[int(folder)] = int(parent)
+    return parents
+
+
+def descendants(process):
+    parents, family = _parents(), [process.pid]
+    for member in family:
+        family += [child for child, parent in parents.items() if parent == member]
+    return family[1:]
 
 
 def assert_gone(process_ids):
+    assert process_ids
     deadline = time.monotonic() + 30  # a signal takes a moment to arrive
-    while running := list(filter(_is_running, process_ids)):
+    while running := set(map(int, process_ids)) & _parents().keys():
         assert time.monotonic() < deadline, f"processes {running} are still running"
         time.sleep(0.05)
