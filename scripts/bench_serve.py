@@ -38,7 +38,7 @@ METHODS = {"INT8": "smoothquant", "INT4": "awq"}
 # Speed does not depend on how well the weights were rounded, so the builds are the quickest possible.
 QUICK_BUILD = {"runtime": "embedded", "rounding": "nearest", "calib_size": "2", "eval_size": "0"}
 FLOAT_TYPES = ("bfloat16", "float16", "float32")
-TRIAL_TOKENS = 40
+TRIAL_ROUNDS, TRIAL_TOKENS = 4, 12
 LARGE_CACHE = 8192
 BUCKET_TARGET, STREAM_TARGET = 1.6, 1.5
 
@@ -118,11 +118,15 @@ def measure(contenders: dict[str, tuple[Any, ...]], count: int, rounds: int) -> 
     }
 
 
-def trial_speed(folder: Path, dtype: str) -> float:
-    """`generate`'s decoding steps a second, by the median step of a short run."""
+def float_type_trial(folder: Path) -> dict[str, float]:
+    """`generate`'s decoding steps a second in each type, at its best: a passing load must not pick a slow baseline."""
+    generators = {dtype: reference(folder, dtype) for dtype in FLOAT_TYPES}
+    best = dict.fromkeys(generators, 0.0)
     with using_threads(allowed_cores()):
-        times = reference(folder, dtype)(TRIAL_TOKENS)
-    return 1 / statistics.median(later - earlier for earlier, later in pairwise(times))
+        for dtype in FLOAT_TYPES * TRIAL_ROUNDS:
+            step = statistics.median(later - earlier for earlier, later in pairwise(generators[dtype](TRIAL_TOKENS)))
+            best[dtype] = max(best[dtype], 1 / step)
+    return best
 
 
 def benchmark(model: str, count: int, rounds: int, scratch: Path) -> dict[str, Any]:
@@ -132,7 +136,7 @@ def benchmark(model: str, count: int, rounds: int, scratch: Path) -> dict[str, A
         name: build(load_settings(model, overrides | {"quantize": method})).deployment
         for name, method in METHODS.items()
     }
-    trial = {dtype: trial_speed(original, dtype) for dtype in FLOAT_TYPES}
+    trial = float_type_trial(original)
     quickest = max(trial, key=trial.__getitem__)
 
     baseline = f"generate, {quickest}"
