@@ -7,7 +7,7 @@ ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "djl_neo/__init__.py").read_text(encoding="utf-8"))
 
 # LMI's own handler modules, which the tests drive, import pillow, pyyaml and requests.
-TEST = ["build", "hypothesis", "pillow", "psutil", "pytest", "pyyaml", "requests"]
+TEST = ["hypothesis", "pillow", "psutil", "pytest", "pytest-xdist", "pyyaml", "requests", "setuptools>=70.1"]
 ORACLES = ["accelerate", "compressed-tensors", "moto[server]", "openai"]
 
 setup(
@@ -31,6 +31,6 @@ setup(
         "torch>=2.7",
         "transformers>=4.51",
     ],
-    extras_require={"test": TEST, "dev": [*TEST, *ORACLES, "matplotlib", "mypy", "ruff"]},
+    extras_require={"test": TEST, "dev": [*TEST, *ORACLES, "build", "matplotlib", "mypy", "ruff"]},
     entry_points={"console_scripts": ["djl-neo = djl_neo.cli:main"]},
 )

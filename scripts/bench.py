@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from djl_neo.quantize.quality import measure
 from djl_neo.quantize.running import open_original
 
 SEED = 1234
+# djl_neo tunes glibc so for itself. The yardstick and the peers get the same help.
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 TOOL_NAMES = {"ours": "djl_neo", "llm_compressor": "llm-compressor", "modelopt": "ModelOpt"}
 
 
@@ -108,7 +111,9 @@ def run(python: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     folder = Path(tempfile.mkdtemp(dir=scratch))
     command = [str(Path(python).absolute()), str(Path(__file__).with_name("bench_contender.py").absolute())]
     request = json.dumps(job | {"folder": str(folder)})
-    process = subprocess.run(command, input=request, text=True, capture_output=True, cwd=folder)
+    process = subprocess.run(
+        command, input=request, text=True, capture_output=True, cwd=folder, env=os.environ | MALLOC
+    )
     if process.returncode:
         sys.exit(f"{job['tool']} {job.get('options', '')} failed:\n{process.stderr[-4000:]}")
     return json.loads((folder / "result.json").read_text()) | {"folder": folder}

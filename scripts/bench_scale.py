@@ -18,7 +18,7 @@ from djl_neo.quantize.recipe import Recipe, Scheme
 
 KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 SHAPES = {
-    "1B": (2048, 5632, 32, 4, 32000),  # TinyLlama
+    "small": (1024, 2816, 16, 16, 32000),  # 26 MB a layer
     "8B": (4096, 14336, 32, 8, 128256),  # Llama 3
     "70B": (8192, 28672, 64, 8, 128256),
 }
@@ -29,8 +29,8 @@ RECIPES = {
 }
 # Each run: the shape, its layers, and the calibration and held-out windows of 512 tokens.
 STUDIES = {
-    "depth": [("1B", 4, 4, 1), ("1B", 40, 4, 1)],
-    "tokens": [("1B", 2, 16, 0), ("1B", 2, 160, 0)],
+    "depth": [("small", 4, 4, 1), ("small", 40, 4, 1)],
+    "tokens": [("small", 2, 32, 0), ("small", 2, 320, 0)],
     "8b": [("8B", 2, 128, 8)],
     "70b": [("70B", 1, 16, 2)],
     "gpu": [("8B", 32, 128, 8)],

@@ -1,7 +1,9 @@
 """The device and the arithmetic that are quickest on this hardware."""
 
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ from pathlib import Path
 import torch
 
 from djl_neo.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,22 @@ def using_the_hardware() -> Iterator[None]:
     before = torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = True
     try:
-        with using_threads(allowed_cores()), torch.no_grad():
+        with using_threads(allowed_cores()), _reusing_freed_memory(), torch.no_grad():
             yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = before
+
+
+@contextmanager
+def _reusing_freed_memory() -> Iterator[None]:
+    """glibc returns each batch's temporaries to the kernel, and faulting them in again takes a sixth of a CPU build."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    try:
+        yield
+    finally:
+        libc.malloc_trim(0)
