@@ -96,17 +96,10 @@ def _check_degree(plan: Plan) -> None:
     reason = refusal(_check_split, plan, degree)
     if reason is None:
         return
-    if valid:
-        message = (
-            f"{plan.settings.spell('tensor_parallel_degree')} cannot work: {reason}; valid degrees: {listed(valid)}."
-        )
-    else:
-        message = f"{plan.method} cannot work for this model at any option.tensor_parallel_degree: {reason}."
-    if plan.scheme and plan.group_size and not plan.prequantized:
-        for size in (128, 64):
-            if not refusal(_check_split, replace(plan, scheme=replace(plan.scheme, group_size=size)), degree):
-                raise InputError(f"{message} Groups of {size} would fit: set option.awq_block_size={size}.")
-    raise InputError(message)
+    if not valid:
+        raise InputError(f"{plan.method} cannot work for this model at any option.tensor_parallel_degree: {reason}.")
+    given = plan.settings.spell("tensor_parallel_degree")
+    raise InputError(f"{given} cannot work: {reason}; valid degrees: {listed(valid)}.")
 
 
 def _check_gpu(plan: Plan) -> None:

@@ -110,12 +110,10 @@ def _quantized_widths(recipe: Recipe, config: ModelConfig) -> set[int]:
 
 
 def _group_size(settings: Settings, widths: set[int]) -> int:
-    fitting = [size for size in (128, 64, 32) if not any(width % size for width in widths)]
-    size = settings.options.awq_block_size or (128 if 128 in fitting else 64)
+    size = settings.options.awq_block_size or (64 if any(width % 128 for width in widths) else 128)
     if misfits := sorted(width for width in widths if width % size):
-        remedy = f"set option.awq_block_size={fitting[0]}" if fitting else "use option.quantize=fp8 or smoothquant"
         raise InputError(
             f"Groups of {size} do not divide this model's width of {misfits[0]}, so "
-            f"{settings.spell('awq_block_size')} cannot work; {remedy}."
+            f"{settings.spell('awq_block_size')} cannot work."
         )
     return size

@@ -37,8 +37,9 @@ def make_plan(settings: Settings) -> Plan:
     try:
         plan = _checked(base, method)
     except InputError as error:
+        message = f"{error}{_other_groups(base, method)}"
         working = [spell_method(other, settings) for other in METHODS if not refusal(_checked, base, other)]
-        raise InputError(f"{error} Methods that work here: {'; '.join(working)}." if working else str(error)) from None
+        raise InputError(f"{message} Methods that work here: {'; '.join(working)}." if working else message) from None
     return _finished(_with_data(plan))
 
 
@@ -140,6 +141,15 @@ def _checked(base: Plan, method: str) -> Plan:
     return plan
 
 
+def _other_groups(base: Plan, method: str) -> str:
+    """A sentence that offers a group size with which a refused method passes every check, if there is one."""
+    for size in (128, 64, 32) if method.startswith("awq") else ():
+        options = base.settings.options.model_copy(update={"awq_block_size": size})
+        if not refusal(_checked, replace(base, settings=replace(base.settings, options=options)), method):
+            return f" Groups of {size} would fit: set option.awq_block_size={size}."
+    return ""
+
+
 def _with_data(plan: Plan) -> Plan:
     settings, options = plan.settings, plan.settings.options
     scored = plan.recipe is not None and options.eval_size > 0
@@ -191,7 +201,7 @@ def _try_candidates(base: Plan) -> Iterator[tuple[str, Plan | str]]:
         try:
             plan = _checked(base, method)
         except InputError as error:
-            yield method, str(error)
+            yield method, f"{error}{_other_groups(base, method)}"
             continue
         emulated = capability is not None and plan.emulates_fp8(capability)
         yield method, f"{base.gpu} has no FP8 arithmetic." if emulated else plan

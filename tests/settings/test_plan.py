@@ -91,6 +91,22 @@ def test_the_group_size_follows_the_model_and_never_the_degree(host):
     assert host.plan("quantize=awq exclude_modules=self_attn,gate_proj").group_size == 128
 
 
+@pytest.mark.parametrize(
+    ("shape", "options", "offered"),
+    [
+        ("smollm", "runtime=trtllm dtype=fp8", []),
+        ("smollm", "runtime=trtllm dtype=fp8 awq_block_size=128", []),
+        ("smollm", "runtime=trtllm awq_block_size=32", ["64"]),
+        ("tinyllama", "runtime=trtllm dtype=fp8 awq_block_size=64", ["128"]),
+        ("tinyllama", "runtime=vllm awq_block_size=256", ["128"]),
+    ],
+)
+def test_a_refusal_offers_only_a_group_size_that_works(host, shape, options, offered):
+    message = host.model(shape).refusal(f"quantize=awq {options}")
+    assert re.findall(r"set option\.awq_block_size=(\d+)", message) == offered
+    assert "option.runtime=vllm" not in message and "Methods that work here" in message
+
+
 @pytest.mark.parametrize("runtime", ["embedded", "vllm", "trtllm"])
 def test_groups_limit_the_degree(host, runtime):
     options = f"quantize=awq runtime={runtime}"

@@ -42,10 +42,7 @@ def quant_algo(scheme: Scheme | None) -> str | None:
         )
     if algorithm in GROUP_SIZES and scheme.group_size not in GROUP_SIZES[algorithm]:
         sizes = " or ".join(map(str, GROUP_SIZES[algorithm]))
-        raise InputError(
-            f"TensorRT-LLM's {algorithm} has no kernel for groups of {scheme.group_size}; "
-            f"quantize with option.awq_block_size={sizes}, or set option.runtime=vllm."
-        )
+        raise InputError(f"TensorRT-LLM's {algorithm} has no kernel for groups of {scheme.group_size}, only {sizes}.")
     return algorithm
 
 

@@ -56,7 +56,8 @@ def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
     if scheme.weights == "int4" and scheme.activations == "fp8":
         raise InputError("vLLM cannot run INT4 weights with static FP8 activations (awq_w4a8), as TensorRT-LLM can.")
     if scheme.group_size and scheme.group_size not in GROUP_SIZES:
-        raise InputError(f"vLLM has no INT4 kernel for groups of {scheme.group_size}; set option.awq_block_size=128.")
+        sizes = " or ".join(map(str, GROUP_SIZES))
+        raise InputError(f"vLLM has no INT4 kernel for groups of {scheme.group_size}, only {sizes}.")
     if config.experts and scheme.activations:
         dynamic = scheme.per_token and scheme.granularity == "channel"
         static = not scheme.per_token and scheme.granularity == "tensor"

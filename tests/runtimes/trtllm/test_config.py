@@ -92,7 +92,7 @@ def test_attention_windows(family, raw, windows):
         (Scheme("int4", "group", 128, "int8", per_token=True), "INT4 weights with per-token INT8"),
         (Scheme("fp8", "channel", None, "fp8"), "per-channel FP8 weights with static"),
         (Scheme("int4", "group", 32), "groups of 32.*64 or 128"),
-        (Scheme("int4", "group", 64, "fp8"), "groups of 64.*=128"),
+        (Scheme("int4", "group", 64, "fp8"), "groups of 64, only 128"),
     ],
 )
 def test_schemes_without_an_engine_form_are_refused(scheme, message):
