@@ -9,6 +9,7 @@ from typing import Any
 
 from djl_neo.errors import NeoError
 from djl_neo.server import deadlock, protocol, worker_log
+from djl_neo.server.processes import is_spare_rank
 from djl_neo.server.protocol import Input, Output
 from djl_neo.server.runtime import Runtime
 
@@ -38,7 +39,7 @@ class Handler:
         try:
             from djl_neo.server import startup  # here, so that a missing package is explained like any other failure
 
-            if not startup.is_spare_rank():
+            if not is_spare_rank():
                 self.runtime, marker = await startup.start(properties, async_mode)
                 self.smoothed = marker.smoothed
         except Exception as error:

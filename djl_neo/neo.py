@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from djl_neo import logs
 from djl_neo.errors import InputError
+from djl_neo.server.processes import is_spare_rank
 
 if TYPE_CHECKING:
     from djl_neo.settings.plan import Plan
@@ -48,8 +49,8 @@ def run() -> int:
 
 def partition(inputs: Any) -> None:
     """The same job, called by the images' `partition` command with its flags among the properties."""
-    if os.environ.get("OMPI_COMM_WORLD_RANK", "0") != "0":
-        return  # under engine=MPI there is a process for each GPU, and the first uses them all
+    if is_spare_rank():
+        return
     from djl_neo.settings.sources import load_settings
 
     properties = inputs.get_properties()

@@ -1,7 +1,6 @@
 """The build in a child process. Only a process's end returns all of its GPU memory, the CUDA context included."""
 
 import json
-import os
 import pickle
 import sys
 from pathlib import Path
@@ -10,15 +9,12 @@ from typing import Any, NamedTuple
 from djl_neo import logs, pipeline
 from djl_neo.errors import NeoError
 from djl_neo.server import worker_log
-from djl_neo.server.processes import describe_exit, tethered
+from djl_neo.server.processes import describe_exit, rankless_environment, tethered
 from djl_neo.settings.sources import Settings
 
 # The child searches the worker's path, so that it runs this very copy of the package.
 PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as builder; builder.main()"
 OUTCOME = "\x1edjl_neo outcome "  # starts the line that is the child's answer. A file could not report a full disk
-# With these, TensorRT-LLM and torch would take the child for one of the server's ranks.
-RANK_PREFIXES = ("OMPI_", "PMIX_", "PMI_")
-RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class Built(NamedTuple):
@@ -33,14 +29,9 @@ def build_here(settings: Settings) -> Built:
 
 def build_in_child(settings: Settings) -> Built:
     """The child's output goes to our log, and its failure is raised here."""
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(RANK_PREFIXES) and name not in RANK_VARIABLES
-    }
     outcome: dict[str, Any] = {}
     order = pickle.dumps((settings, worker_log.logger.getEffectiveLevel())).hex()
-    with tethered([sys.executable, "-u", "-c", PROGRAM, *sys.path], environment, given=order) as child:
+    with tethered([sys.executable, "-u", "-c", PROGRAM, *sys.path], rankless_environment(), given=order) as child:
         assert child.stdout
         for line in child.stdout:
             if line.startswith(OUTCOME):

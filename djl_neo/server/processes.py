@@ -1,5 +1,7 @@
-"""Child processes that cannot outlive us."""
+"""Child processes that cannot outlive us, and that are no ranks of the job that we may be part of."""
 
+import os
+import re
 import signal
 import subprocess
 import threading
@@ -11,6 +13,22 @@ from typing import IO
 # Reads a process group's id, waits for its input to close, and kills the group. The kernel closes that pipe however
 # we end, SIGKILL included, which is how the server stops a worker.
 GUARD = 'read group && { read _; kill -s KILL -- "-$group"; }'
+RANK_VARIABLE = "OMPI_COMM_WORLD_RANK"
+# With these, TensorRT-LLM and torch would take a child for one of the server's ranks, and wait for the others.
+# Open MPI's permission to run as root stays, since TensorRT-LLM's tools start MPI themselves.
+_OF_A_RANK = re.compile(r"(OMPI_(?!ALLOW_RUN_AS_ROOT)|PMIX_|PMI_).*|(LOCAL_)?RANK|WORLD_SIZE|MASTER_(ADDR|PORT)")
+
+
+def is_spare_rank() -> bool:
+    """Under mpirun the server starts a process for each GPU, and sends requests to the first alone.
+
+    A build and both GPU runtimes start a process for each GPU themselves, so a second rank would do it all again.
+    """
+    return os.environ.get(RANK_VARIABLE, "0") != "0"
+
+
+def rankless_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _OF_A_RANK.fullmatch(name)}
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 from djl_neo import pipeline
 from djl_neo.errors import InputError, NeoError
 from djl_neo.server.builder import Built, build_here, build_in_child
+from djl_neo.server.processes import RANK_VARIABLE
 from djl_neo.server.runtime import Runtime
 from djl_neo.server.selftest import SelfTestError, self_test
 from djl_neo.settings import image, names
@@ -22,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 # From `djl-neo serve`, whose overrides must beat the file: its working folder, its MODEL and its overrides, as JSON.
 SERVE_VARIABLE = "DJL_NEO_SERVE"
-RANK_VARIABLE = "OMPI_COMM_WORLD_RANK"
 DEGREE = "tensor_parallel_degree"
 ASYNC_LINES = "option.rolling_batch=disable, option.async_mode=true"
 
@@ -46,14 +46,6 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtim
         raise
     logger.info("Serving %s on the %s runtime, from %s", marker.method, marker.runtime, deployment)
     return runtime, marker
-
-
-def is_spare_rank() -> bool:
-    """Under mpirun the server starts a process for each GPU, and sends requests to the first alone.
-
-    Both GPU runtimes start a process for each GPU themselves, so a second rank that loaded would load a second copy.
-    """
-    return os.environ.get(RANK_VARIABLE, "0") != "0"
 
 
 def finished_deployment(settings: Settings) -> Path | None:

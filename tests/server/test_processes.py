@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from djl_neo.server.processes import describe_exit, tethered
+from djl_neo.server.processes import describe_exit, rankless_environment, tethered
 from tests.server.worker import REPOSITORY, assert_gone
 
 FAMILY = ["/bin/sh", "-c", "sleep 600 & echo $$ $!; wait"]  # prints its own id and its child's
@@ -43,3 +43,11 @@ def test_a_descendant_that_holds_the_output_does_not_keep_the_reader_waiting():
 def test_an_exit_is_told_from_a_signal():
     assert describe_exit(3) == "exited with 3"
     assert describe_exit(-9).startswith("was ended by signal 9")
+
+
+def test_a_child_is_no_rank_but_may_still_run_as_root(monkeypatch):
+    kept = {"OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "RANKING"}
+    dropped = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_SIZE", "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"}
+    for name in kept | dropped:
+        monkeypatch.setenv(name, "1")
+    assert rankless_environment().keys() & (kept | dropped) == kept

@@ -1,7 +1,6 @@
 """TensorRT-LLM's tools run as child processes, whose output joins our log and whose GPU memory ends with them."""
 
 import logging
-import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -9,12 +8,10 @@ from pathlib import Path
 
 from djl_neo.errors import NeoError
 from djl_neo.quantize.arithmetic import allowed_cores
-from djl_neo.server.processes import describe_exit, tethered
+from djl_neo.server.processes import describe_exit, rankless_environment, tethered
 
 logger = logging.getLogger(__name__)
 
-# With these, TensorRT-LLM would take itself for one rank of the server's MPI job, and wait for the others.
-_MPI_VARIABLE = re.compile(r"OMPI_(?!ALLOW_RUN_AS_ROOT)|PMIX_|PMI_")
 _TENSORRT_ERROR = re.compile(r"\[E\]|\[ERROR\]")
 _PYTHON_ERROR = re.compile(r"[\w.]*(Error|Exception)\b|[\w-]+: error:")
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|insufficient memory", re.IGNORECASE)
@@ -22,7 +19,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|insufficient memory", re
 
 def run_tool(name: str, command: Sequence[str], folder: Path, variables: Mapping[str, str] | None = None) -> None:
     """Runs `command` in `folder`. A failure becomes one line that quotes the tool's first complaint."""
-    environment = {key: value for key, value in os.environ.items() if not _MPI_VARIABLE.match(key)}
+    environment = rankless_environment()
     environment |= {"OMP_NUM_THREADS": str(allowed_cores()), "PYTHONUNBUFFERED": "1", **(variables or {})}
     logger.info("Running %s", shlex.join(command))
     first_error = last_exception = last_line = ""
