@@ -77,7 +77,7 @@ def _write_dataset(plan: Plan, quantization: dict[str, Any], scratch: Path) -> t
     """Writes the one layout that all its loaders read. Returns the keywords that name it, and the report."""
     assert plan.data is not None
     options, tokenizer = plan.settings.options, plan.settings.source.tokenizer()
-    length = options.calib_max_seq_length
+    length = plan.window_length
     # Windows come shuffled, as they must: it takes the first rows, and only 32 of them for AWQ.
     windows = make_windows(plan.data, tokenizer, options.calib_size, length + _SPARE_TOKENS, options.random_seed, 0)
     adds_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
