@@ -36,7 +36,7 @@ def remedy(error: BaseException) -> str | None:
     if isinstance(error, MemoryError) or re.search(r"out of memory|(can't|cannot) allocate memory", text, re.I):
         return "lower option.calib_batch_size or option.calib_size, or build ahead of time on a host with more memory"
     if isinstance(error, ImportError):
-        return "install that package, or use an LMI image, which carries everything that djl_neo needs"
+        return "install that package; under the server, add it to the image or to requirements.txt"
     if isinstance(error, PermissionError) or os.strerror(errno.EROFS) in text:
         return "give this user access to it, or name another folder"
     return None

@@ -15,6 +15,7 @@ from djl_neo.calibration.folders import DEFAULT_SPLIT, choose_files
 from djl_neo.calibration.records import format_of
 from djl_neo.calibration.rows import Row
 from djl_neo.errors import NeoError
+from djl_neo.store.bucket import s3_client
 
 _NOT_FOUND = ("404", "NoSuchKey", "NoSuchBucket")
 _DENIED = ("403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken")
@@ -95,11 +96,10 @@ class S3Data(DataSource):
 
     @contextmanager
     def _client(self) -> Iterator[Any]:
-        import boto3
         from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
         try:
-            with closing(boto3.Session().client("s3")) as client:
+            with closing(s3_client()) as client:
                 yield client
         except NoCredentialsError:
             raise self.error("there are no AWS credentials; give the host a role, or pack the data") from None

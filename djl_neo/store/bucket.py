@@ -157,14 +157,7 @@ class Bucket:
 
     @cached_property
     def _client(self) -> Any:
-        import boto3
-        from botocore.config import Config
-
-        # botocore's own limits would spend minutes of the startup time on a bucket that cannot be reached.
-        config = Config(
-            connect_timeout=5, retries={"mode": "standard"}, max_pool_connections=FILES_AT_ONCE * PARTS_AT_ONCE
-        )
-        return boto3.Session().client("s3", config=config)
+        return s3_client()
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
@@ -177,6 +170,15 @@ class Bucket:
             yield
         except (Boto3Error, BotoCoreError, ClientError, BucketError, DamagedEntry, OSError) as error:
             raise BucketError(f"Cannot {action}: {' '.join(str(error).split())}") from error
+
+
+def s3_client() -> Any:
+    import boto3
+    from botocore.config import Config
+
+    # botocore's own limits would spend minutes of the startup time on a bucket that cannot be reached.
+    config = Config(connect_timeout=5, retries={"mode": "standard"}, max_pool_connections=FILES_AT_ONCE * PARTS_AT_ONCE)
+    return boto3.Session().client("s3", config=config)
 
 
 def _expected_entry(folder: Path, kind: str, key: str) -> Entry:
