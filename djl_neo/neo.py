@@ -146,7 +146,6 @@ def _add_engine(folder: Path, cache: str) -> None:
     from djl_neo import pipeline
     from djl_neo.settings.sources import load_settings
     from djl_neo.store.cache import copy_entry
-    from djl_neo.store.entry import read_entry
     from djl_neo.store.files import delete
     from djl_neo.store.location import FOLDER_NAME
 
@@ -154,7 +153,7 @@ def _add_engine(folder: Path, cache: str) -> None:
     settings = replace(load_settings(str(folder), {"model_id": ""}), neo_job=True)
     deployment = pipeline.build(_using(settings, build_cache_dir=cache)).deployment
     shipped = folder / f"{FOLDER_NAME}.new"
-    copy_entry(deployment.with_name(read_entry(deployment).original_key), shipped)
+    copy_entry(deployment, shipped)
     delete(folder / FOLDER_NAME)  # with a bucket, the build's local cache lay here, locks and all
     shipped.rename(folder / FOLDER_NAME)
 

@@ -1,7 +1,5 @@
 """What every source of data can do: name itself, give a digest, and stream its rows."""
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +14,8 @@ from djl_neo.calibration.limits import MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO
 from djl_neo.calibration.records import format_of, read_records
 from djl_neo.calibration.rows import Row, read_rows
 from djl_neo.errors import InputError
+from djl_neo.store.digests import hash_file
+from djl_neo.store.entry import digest_of
 
 _COMPARED_RECORDS = 100
 
@@ -105,18 +105,6 @@ def _is_unknown(column: str) -> bool:
     return is_name(column) and normalize(column) not in KNOWN and not NOT_TEXT.fullmatch(normalize(column))
 
 
-def hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def hash_value(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
 @dataclass(kw_only=True)
 class LocalData(DataSource):
     _digest: str | None = field(default=None, init=False, compare=False)
@@ -128,7 +116,7 @@ class LocalData(DataSource):
                 digests = [hash_file(file) for file in self.files]
             except OSError as error:
                 raise self.error(f"a file cannot be read ({error.strerror}); check its permissions") from None
-            self._digest = digests[0] if len(digests) == 1 else hash_value(digests)
+            self._digest = digests[0] if len(digests) == 1 else digest_of(digests)
         return self._digest
 
     def key(self) -> dict[str, Any]:

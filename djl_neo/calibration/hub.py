@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.calibration.columns import chosen_columns, useful
-from djl_neo.calibration.dataset import DataSource, hash_value
+from djl_neo.calibration.dataset import DataSource
 from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.folders import DEFAULT_SPLIT, listed
 from djl_neo.calibration.rows import Row
 from djl_neo.errors import InputError, NeoError
+from djl_neo.store.entry import digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class HubData(DataSource):
 
     def digest(self) -> str:
         # A commit is a hash of the content, so a warm start needs neither the data nor `datasets`.
-        return hash_value([self._commit, self.config, self.split])
+        return digest_of([self._commit, self.config, self.split])
 
     @cached_property
     def _commit(self) -> str:

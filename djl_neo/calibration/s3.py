@@ -9,13 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from djl_neo.calibration.dataset import DataSource, hash_value
+from djl_neo.calibration.dataset import DataSource
 from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.folders import DEFAULT_SPLIT, choose_files
 from djl_neo.calibration.records import format_of
 from djl_neo.calibration.rows import Row
 from djl_neo.errors import NeoError
 from djl_neo.store.bucket import s3_client
+from djl_neo.store.entry import digest_of
 
 _NOT_FOUND = ("404", "NoSuchKey", "NoSuchBucket")
 _DENIED = ("403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken")
@@ -39,7 +40,7 @@ class S3Data(DataSource):
 
     def digest(self) -> str:
         # An ETag changes whenever the content does, so a warm start needs no download.
-        return hash_value([(format_of(entry.key), entry.size, entry.etag) for entry in self._listing[0]])
+        return digest_of([(format_of(entry.key), entry.size, entry.etag) for entry in self._listing[0]])
 
     def _read(self, warn: Warn) -> Iterator[Row]:
         objects, warnings = self._listing

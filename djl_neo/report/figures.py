@@ -13,7 +13,7 @@ def number(value: Any, spec: str = ".4g") -> str:
 def size(count: Any) -> str:
     if not isinstance(count, int | float):
         return "unknown"
-    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def _with_margin(quality: Mapping[str, Any], name: str, spec: str, margin_spec: str, unit: str = "") -> str:

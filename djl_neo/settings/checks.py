@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.report import figures
 from djl_neo.settings.decisions import Plan
 from djl_neo.settings.estimates import USABLE_MEMORY, estimate, gpu_bytes, weight_bytes
-from djl_neo.settings.hardware import KNOWN_GPUS, MOST_GPUS_IN_A_HOST, gigabytes
+from djl_neo.settings.hardware import KNOWN_GPUS, MOST_GPUS_IN_A_HOST
 from djl_neo.settings.splitting import check_heads
 
 HIGHEST_DEGREE = 128
@@ -68,8 +69,8 @@ def check_disk(plan: Plan, cache: Path, needed: int | None = None) -> None:
     if needed > free:
         parts = "checkpoint, rank files and engine" if plan.runtime == "trtllm" else "checkpoint"
         raise InputError(
-            f"The build needs about {gigabytes(needed)} of disk for its {parts}, and {cache} has {gigabytes(free)} "
-            "free; make room, or set option.build_cache_dir to a larger disk."
+            f"The build needs about {figures.size(needed)} of disk for its {parts}, and {cache} has "
+            f"{figures.size(free)} free; make room, or set option.build_cache_dir to a larger disk."
         )
 
 
@@ -123,9 +124,9 @@ def _check_memory(plan: Plan) -> None:
         remedies.append(f"lower {plan.spell_length()}")
     needed = gpu_bytes(plan, plan.tensor_parallel, tokens)
     raise InputError(
-        f"The model is too large for {plan.gpu}: as {plan.method}, its {gigabytes(weight_bytes(plan))} of weights "
-        f"and a KV cache of {tokens} tokens take {gigabytes(needed)} a GPU at TP {plan.tensor_parallel}, where "
-        f"{gigabytes(USABLE_MEMORY * memory)} are usable; {', or '.join([*remedies, 'use a larger GPU'])}."
+        f"The model is too large for {plan.gpu}: as {plan.method}, its {figures.size(weight_bytes(plan))} of weights "
+        f"and a KV cache of {tokens} tokens take {figures.size(needed)} a GPU at TP {plan.tensor_parallel}, where "
+        f"{figures.size(USABLE_MEMORY * memory)} are usable; {', or '.join([*remedies, 'use a larger GPU'])}."
     )
 
 

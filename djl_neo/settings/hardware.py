@@ -6,6 +6,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+from djl_neo.report import figures
 from djl_neo.settings.options import Options
 
 GB = 10**9
@@ -28,7 +29,7 @@ class Gpu:
         if self.compute_capability:
             facts.append(f"compute capability {dotted(self.compute_capability)}")
         if self.memory_bytes:
-            facts.append(gigabytes(self.memory_bytes))
+            facts.append(figures.size(self.memory_bytes))
         return f"{self.name} ({', '.join(facts)})" if facts else self.name
 
 
@@ -47,10 +48,6 @@ KNOWN_GPUS = (
 
 def dotted(version: tuple[int, int]) -> str:
     return f"{version[0]}.{version[1]}"
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / GB:,.1f} GB" if size >= GB else f"{size / 10**6:,.1f} MB"
 
 
 def serving_gpu(options: Options, local: Gpu | None) -> Gpu | None:

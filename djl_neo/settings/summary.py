@@ -6,8 +6,9 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from djl_neo.quantize.recipe import Scheme
+from djl_neo.report import figures
 from djl_neo.settings.estimates import estimate
-from djl_neo.settings.hardware import dotted, gigabytes
+from djl_neo.settings.hardware import dotted
 
 if TYPE_CHECKING:
     from djl_neo.settings.decisions import Plan
@@ -70,10 +71,10 @@ def as_text(plan: Plan) -> str:
         "Parallelism": f"TP {plan.tensor_parallel} (valid: {degrees}), PP {plan.pipeline_parallel}",
         "Limits": f"{limits.max_batch_size} requests, {limits.max_input_len} tokens of prompt, "
         f"{limits.max_seq_len} with the answer, {limits.max_num_tokens} in a step",
-        "Size": f"about {gigabytes(sizes.size_bytes)}",
-        "Memory": f"about {gigabytes(sizes.gpu_memory_bytes)} a device to serve one full sequence"
-        + (f", {gigabytes(sizes.build_memory_bytes)} to quantize" if plan.recipe else ""),
-        "Disk": sizes.disk_bytes and f"about {gigabytes(sizes.disk_bytes)} in the cache",
+        "Size": f"about {figures.size(sizes.size_bytes)}",
+        "Memory": f"about {figures.size(sizes.gpu_memory_bytes)} a device to serve one full sequence"
+        + (f", {figures.size(sizes.build_memory_bytes)} to quantize" if plan.recipe else ""),
+        "Disk": sizes.disk_bytes and f"about {figures.size(sizes.disk_bytes)} in the cache",
     }
     return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)
 
