@@ -14,8 +14,8 @@ from djl_neo import pipeline
 from djl_neo.calibration.source import DataSource
 from djl_neo.errors import InputError
 from djl_neo.report.files import REPORT_HTML, REPORT_JSON, write_report
-from djl_neo.runtimes import LMI_DTYPES
-from djl_neo.settings.image import TRTLLM_IMAGE_LINES
+from djl_neo.runtimes import checkpoint_lines
+from djl_neo.settings.image import ASYNC_LINES, TRTLLM_IMAGE_LINES
 from djl_neo.settings.plan import Plan, make_plan
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 from djl_neo.settings.sources import PREFIX, Settings
@@ -88,10 +88,7 @@ def _add_checkpoint(folder: Path, plan: Plan) -> tuple[Plan, Properties]:
     write_report(folder, checkpoint.report | {"runtime": plan.runtime, "valid_tensor_parallel_degrees": degrees})
     keys = {*settings.passthrough, *(PREFIX + name for name in SERVING_OPTIONS)}
     properties = {key: value for key, value in settings.properties.items() if key in keys}
-    # Stated, not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE.
-    properties["option.quantize"] = "none" if plan.method == "none" else "compressed-tensors"
-    properties["option.dtype"] = LMI_DTYPES[plan.dtype]
-    return plan, properties
+    return plan, properties | checkpoint_lines(plan.method, plan.dtype)
 
 
 def _add_source(folder: Path, plan: Plan) -> Properties:
@@ -162,7 +159,7 @@ def _with_image_lines(properties: Properties, runtime: str) -> Properties:
         defaults |= {"option.async_mode": "true", "maxWorkers": "1"}
     else:
         # vLLM's image ignores `backend`, so a folder that names no runtime suits both.
-        required |= {"option.async_mode": "true"} if runtime == "vllm" else TRTLLM_IMAGE_LINES
+        required |= ASYNC_LINES if runtime == "vllm" else TRTLLM_IMAGE_LINES
     for key, value in required.items():
         if properties.get(key, value).strip() != value:
             logger.warning("%s=%s becomes %s in the packed folder, as djl_neo needs", key, properties[key], value)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-# LMI's handlers know only the short spellings.
+# LMI's options and handlers know only the short spellings, and torch only the long ones.
 LMI_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+TORCH_DTYPES = {short: long for long, short in LMI_DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,12 @@ class Layout:
     properties: dict[str, str | None]  # as serving.properties spells them; None removes the user's line
     extras: dict[str, Any] = field(default_factory=dict)  # further keys for the JSON of `build`
     loads_checkpoint: bool = False  # the runtime reads the checkpoint's own files, so the pipeline adds them
+
+
+def checkpoint_lines(method: str, dtype: str, unquantized: str = "none") -> dict[str, str]:
+    """A folder's weights, stated and not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE."""
+    quantize = unquantized if method == "none" else "compressed-tensors"
+    return {"option.quantize": quantize, "option.dtype": LMI_DTYPES[dtype]}
 
 
 def deployer(runtime: str) -> ModuleType:

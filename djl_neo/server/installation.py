@@ -11,10 +11,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from djl_neo.errors import InputError, NeoError
+from djl_neo.settings.image import OLDEST_IMAGE
 
 logger = logging.getLogger(__name__)
 
-OLDEST = (0, 33)  # the first with async mode
 MAVEN_VERSIONS = ("0.36.0", "0.34.0", "0.33.0")
 USUAL_PARENT = Path("/usr/local")  # of djl-serving-VERSION, in the LMI images and from the Debian package
 # The server's other engines, which download native code as they start.
@@ -48,7 +48,7 @@ def find_installation(given: Path | None) -> Path:
     downloads = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "djl_neo_server"
     for parent in (USUAL_PARENT, downloads):
         newest = max(parent.glob("djl-serving-*"), key=server_version, default=None)
-        if newest and server_version(newest) >= OLDEST:
+        if newest and server_version(newest) >= OLDEST_IMAGE:
             return _checked(newest, str(newest))
     return _fetch(downloads)
 
@@ -63,7 +63,7 @@ def _checked(home: Path, origin: str) -> Path:
     version = server_version(home)
     if not version:
         raise InputError(f"{origin} has no lib/serving-VERSION.jar; name the folder of a DJL Serving installation")
-    if version < OLDEST:
+    if version < OLDEST_IMAGE:
         raise InputError(
             f"{origin} is DJL Serving {version[0]}.{version[1]}, which has no async mode; use 0.33 or later"
         )

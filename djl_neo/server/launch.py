@@ -23,6 +23,7 @@ from djl_neo.model.files import read_json
 from djl_neo.server import startup, worker_log
 from djl_neo.server.installation import find_installation, find_java
 from djl_neo.server.processes import describe_exit, tethered
+from djl_neo.settings.image import image_lines
 from djl_neo.settings.plan import make_plan
 from djl_neo.settings.properties import PROPERTIES_FILE, write_properties
 from djl_neo.settings.sources import Settings, load_settings
@@ -38,8 +39,6 @@ STOP_SECONDS = 10  # from the first signal to SIGKILL
 LONGEST_TEMPORARY_FOLDER = 50  # workers' sockets lie below it, and a socket's whole path must fit into 104 bytes
 
 DEFAULTS = {
-    "option.rolling_batch": "disable",
-    "option.async_mode": "true",
     "option.model_loading_timeout": "86400",  # whoever watches the build can stop it
     "maxWorkers": "1",  # or load adds a copy of the model for each core
 }
@@ -87,8 +86,7 @@ def check_port(port: int) -> None:
 def stage(settings: Settings, config: Mapping[str, Any], folder: Path) -> None:
     """The folder that the server loads, so that the user's own stays as it is. The worker reads the user's settings."""
     folder.mkdir()
-    defaults = DEFAULTS | ({"option.backend": "pytorch"} if "trtllm" in os.environ.get("SERVING_FEATURES", "") else {})
-    write_properties(folder / PROPERTIES_FILE, defaults | dict(settings.passthrough) | FORCED)
+    write_properties(folder / PROPERTIES_FILE, image_lines() | DEFAULTS | dict(settings.passthrough) | FORCED)
     # Without a model's configuration the server counts no GPUs, and a TensorRT-LLM image turns to MPI.
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "djl_neo").symlink_to(Path(djl_neo.__file__).resolve().parent)

@@ -8,6 +8,7 @@ Input = Any  # djl_python.Input
 Output = Any  # djl_python.Output
 
 FAILED = 424  # LMI's status for a bad request and for a failed one
+BUSY = 503
 JSON = "application/json"
 
 

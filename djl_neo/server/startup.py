@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 # From `djl-neo serve`, whose overrides must beat the file: its working folder, its MODEL and its overrides, as JSON.
 SERVE_VARIABLE = "DJL_NEO_SERVE"
 DEGREE = "tensor_parallel_degree"
-ASYNC_LINES = "option.rolling_batch=disable, option.async_mode=true"
 
 
 async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtime, Marker]:
@@ -63,9 +62,7 @@ def choose_runtime(settings: Settings) -> str:
 
 def check_mode(properties: Mapping[str, Any], runtime: str, async_mode: bool) -> None:
     """Refuse, before the build, a protocol in which the runtime could not answer."""
-    lines = ASYNC_LINES
-    if "trtllm" in os.environ.get("SERVING_FEATURES", ""):
-        lines += ", option.backend=pytorch"
+    lines = ", ".join(f"{key}={value}" for key, value in image.image_lines().items())
     if (rolling_batch := properties.get("rolling_batch", "disable")) != "disable":
         raise InputError(
             f"The server runs with option.rolling_batch={rolling_batch}, a protocol that djl_neo does not speak; "

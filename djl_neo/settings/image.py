@@ -12,13 +12,14 @@ from djl_neo.settings.sources import Settings
 
 # In the order of preference, with the package that each needs.
 GPU_RUNTIMES = {"trtllm": "tensorrt_llm", "vllm": "vllm"}
-OLDEST_IMAGE = (0, 33)
-# `backend=pytorch` is the only way past the server's own engine build; the other two pin the async protocol.
-TRTLLM_IMAGE_LINES = {"option.backend": "pytorch", "option.rolling_batch": "disable", "option.async_mode": "true"}
+OLDEST_IMAGE = (0, 33)  # the first whose server has async mode
+ASYNC_LINES = {"option.rolling_batch": "disable", "option.async_mode": "true"}
+# `backend=pytorch` is the only way past the server's own engine build.
+TRTLLM_IMAGE_LINES = {"option.backend": "pytorch", **ASYNC_LINES}
 
 
 def choose_runtime(settings: Settings) -> str:
-    features = {feature.strip() for feature in os.environ.get("SERVING_FEATURES", "").split(",")}
+    features = _features()
     _refuse_old_image(features)
     installed = [runtime for runtime, package in GPU_RUNTIMES.items() if _is_installed(package)]
     runtime = settings.options.runtime
@@ -54,9 +55,18 @@ def refuse_engine(settings: Settings) -> None:
     )
 
 
+def image_lines() -> dict[str, str]:
+    """The lines with which this image's server hands us the untouched model, in async mode."""
+    return TRTLLM_IMAGE_LINES if "trtllm" in _features() else ASYNC_LINES
+
+
 def lacking_lines(settings: Settings) -> list[str]:
     present = {key: value.lower() for key, value in settings.properties.items()}
     return [f"{key}={value}" for key, value in TRTLLM_IMAGE_LINES.items() if present.get(key) != value]
+
+
+def _features() -> set[str]:
+    return {feature.strip() for feature in os.environ.get("SERVING_FEATURES", "").split(",")}
 
 
 def _holds_engine(folder: Path) -> bool:

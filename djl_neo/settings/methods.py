@@ -10,7 +10,6 @@ from djl_neo.quantize.recipe import Recipe, Scheme
 from djl_neo.settings.sources import Settings
 
 METHODS = ("fp8", "fp8_dynamic", "smoothquant_fp8", "smoothquant_int8", "awq_w4a16", "awq_w4a8")
-DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
 def requested_method(settings: Settings, default: str = "none") -> str:

@@ -8,13 +8,14 @@ from djl_neo.calibration.source import find_data
 from djl_neo.errors import InputError
 from djl_neo.model.architectures import ARCHITECTURES
 from djl_neo.model.config import ModelConfig
+from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.settings.advice import collect_warnings
 from djl_neo.settings.checks import check_disk, check_plan, gpus_that_run, listed, refusal, valid_degrees
 from djl_neo.settings.decisions import Plan, runtime_rules
 from djl_neo.settings.hardware import local_gpu, serving_gpu
 from djl_neo.settings.image import choose_runtime, refuse_engine
 from djl_neo.settings.limits import make_limits
-from djl_neo.settings.methods import DTYPES, METHODS, make_recipe, requested_method, spell_method
+from djl_neo.settings.methods import METHODS, make_recipe, requested_method, spell_method
 from djl_neo.settings.prequantized import plan_checkpoint
 from djl_neo.settings.sources import Settings
 
@@ -70,8 +71,8 @@ def _unquantized_plan(settings: Settings) -> Plan:
 
 
 def _dtype(settings: Settings, config: ModelConfig, runtime: str) -> str:
-    if settings.options.dtype in DTYPES:
-        return DTYPES[settings.options.dtype]
+    if settings.options.dtype in TORCH_DTYPES:
+        return TORCH_DTYPES[settings.options.dtype]
     # The GPU runtimes' kernels are 16-bit, and bfloat16 is the type with the range of float32.
     return "bfloat16" if config.dtype == "float32" and runtime != "embedded" else config.dtype
 

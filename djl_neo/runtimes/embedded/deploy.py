@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from djl_neo.runtimes import LMI_DTYPES, Layout
+from djl_neo.runtimes import Layout, checkpoint_lines
 from djl_neo.settings.plan import Plan
 
 
@@ -21,9 +21,7 @@ def _properties(plan: Plan) -> dict[str, str | None]:
         "engine": "Python",
         "option.entryPoint": "djl_neo",
         "option.runtime": "embedded",
-        # Stated, not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE.
-        "option.quantize": "none" if plan.method == "none" else "compressed-tensors",
-        "option.dtype": LMI_DTYPES[plan.dtype],
+        **checkpoint_lines(plan.method, plan.dtype),
     }
     for name in ("bucket_size", "bucket_internal"):
         if name in settings.written:

@@ -12,6 +12,7 @@ from djl_neo.errors import InputError, NeoError
 from djl_neo.model.source import ModelSource
 from djl_neo.model.weights import is_finite
 from djl_neo.quantize.arithmetic import allowed_cores
+from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.embedded.attention import Step
 from djl_neo.runtimes.embedded.cache import KVCache, bytes_per_token
 from djl_neo.runtimes.embedded.defaults import read_defaults
@@ -24,7 +25,6 @@ from djl_neo.settings.options import Options
 
 logger = logging.getLogger(__name__)
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 # A prompt passes through the layers in pieces, so that its length does not decide the memory for activations.
 PREFILL_TOKENS = 256
 
@@ -65,7 +65,8 @@ class Engine:
         self.defaults = read_defaults(Path(folder))
         self.tokenizer = ModelSource(str(folder), trust_remote_code=options.trust_remote_code).tokenizer()
         self.eos_ids = frozenset([*self.defaults.eos_ids, self.tokenizer.eos_token_id]) - {None}
-        self.model = model = load_model(folder, DTYPES.get(options.dtype))
+        dtype = getattr(torch, TORCH_DTYPES[options.dtype]) if options.dtype in TORCH_DTYPES else None
+        self.model = model = load_model(folder, dtype)
 
         self.max_seq_len = sequence_length(options, default_length(model.config), context_length(model.config))
         self.max_input_len = options.max_input_len or max(self.max_seq_len - (options.max_output_len or 1), 1)

@@ -8,15 +8,13 @@ from pydantic_core import from_json
 
 from djl_neo.errors import NeoError
 from djl_neo.runtimes.embedded.defaults import SamplingFields
+from djl_neo.server.protocol import FAILED
 
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_NESTING = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
-# LMI's statuses.
-FAILED = 424
-BUSY = 503
 
 # Fields that change the reply on a GPU, with the values that change nothing. Unknown ones are ignored, as there.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING
 
+from djl_neo.runtimes.trtllm import STOCK_HANDLER
 from djl_neo.runtimes.trtllm.config import attention_windows
 from djl_neo.runtimes.trtllm.version import installed_version
 from djl_neo.settings.limits import Limits
@@ -12,7 +13,6 @@ from djl_neo.settings.limits import Limits
 if TYPE_CHECKING:
     from djl_neo.settings.plan import Plan
 
-STOCK_HANDLER = "djl_python.lmi_trtllm.trtllm_async_service"
 _FIRST_IN_LMI_036 = (1, 0)
 
 

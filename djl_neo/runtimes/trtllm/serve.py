@@ -4,15 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.runtimes.trtllm import STOCK_HANDLER
 from djl_neo.server.runtime import Runtime, StockRuntime, shortest_limit, stock_module
 from djl_neo.settings.options import Options
-
-HANDLER = "djl_python.lmi_trtllm.trtllm_async_service"
 
 
 async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
     """Do the work of the service's `initialize`, which on LMI 0.36 passes four keywords twice and so cannot run."""
-    module = stock_module(HANDLER, "trtllm")
+    module = stock_module(STOCK_HANDLER, "trtllm")
     # `backend=pytorch` got us past the server's own build. Here it would select a runtime that loads no engines.
     configs = module.TensorRtLlmProperties(**properties | {"backend": None})
     # Keywords left unset are TensorRT-LLM's own defaults, and later versions refuse some of them even so.

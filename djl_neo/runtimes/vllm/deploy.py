@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from djl_neo.runtimes import LMI_DTYPES, Layout
+from djl_neo.runtimes import Layout, checkpoint_lines
+from djl_neo.runtimes.vllm import STOCK_HANDLER
+from djl_neo.settings.image import ASYNC_LINES
 from djl_neo.settings.plan import Plan
-
-HANDLER = "djl_python.lmi_vllm.vllm_async_service"
 
 
 def key_inputs(plan: Plan) -> dict[str, Any]:
@@ -20,15 +20,11 @@ def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:
 def _properties(plan: Plan) -> dict[str, str | None]:
     properties: dict[str, str | None] = {
         "engine": "Python",
-        "option.entryPoint": HANDLER,
-        "option.rolling_batch": "disable",
-        "option.async_mode": "true",
+        "option.entryPoint": STOCK_HANDLER,
+        **ASYNC_LINES,
         "option.backend": None,
         "option.mpi_mode": None,
-        # Stated, not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE.
-        # vLLM's parser reads "None", with its capital, as no quantization.
-        "option.quantize": "None" if plan.method == "none" else "compressed-tensors",
-        "option.dtype": LMI_DTYPES[plan.dtype],
+        **checkpoint_lines(plan.method, plan.dtype, unquantized="None"),  # vLLM's parser needs the capital
     }
     if plan.scheme and plan.scheme.kv_cache:
         properties["option.kv_cache_dtype"] = "fp8"

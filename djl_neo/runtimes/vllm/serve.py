@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.runtimes.vllm import STOCK_HANDLER
 from djl_neo.server.runtime import Runtime, StockRuntime, shortest_limit, stock_module
 from djl_neo.settings.options import Options
 
-HANDLER = "djl_python.lmi_vllm.vllm_async_service"
-
 
 async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
-    module = stock_module(HANDLER, "vllm")
+    module = stock_module(STOCK_HANDLER, "vllm")
     try:
         await module.service.initialize(properties)
     except SystemExit as error:  # the handler gives the options to argparse, and an exit would end the event loop
