@@ -49,11 +49,11 @@ def run(arguments: Namespace) -> Result | None:
 def check(arguments: Namespace) -> Result:
     """Show the plan, from config.json alone."""
     from djl_neo.settings.plan import check_disk, make_plan
-    from djl_neo.steps.marker import is_deployment
+    from djl_neo.steps.finished import finished_deployment
     from djl_neo.store.location import locate
 
     settings = _settings(arguments)
-    if (folder := settings.source.local) and is_deployment(folder):
+    if folder := finished_deployment(settings):
         return _check_deployment(folder, settings)
     plan = make_plan(settings)
     check_disk(plan, locate(settings.options.build_cache_dir, settings.home).folder)

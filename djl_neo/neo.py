@@ -98,9 +98,9 @@ def _job(source: Path, output: Path) -> None:
 def _deliver(settings: Settings, output: Path) -> None:
     from djl_neo import pack, pipeline
     from djl_neo.settings.plan import make_plan
-    from djl_neo.steps.marker import is_deployment
+    from djl_neo.steps.finished import finished_deployment
 
-    if is_deployment(settings.source.local):
+    if finished_deployment(settings):
         pack.pack(settings, output)
         return
     plan = make_plan(settings)

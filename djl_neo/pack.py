@@ -19,9 +19,9 @@ from djl_neo.settings.image import ASYNC_LINES, TRTLLM_IMAGE_LINES
 from djl_neo.settings.plan import Plan, make_plan
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 from djl_neo.settings.sources import PREFIX, Settings
-from djl_neo.steps.finished import take_up
+from djl_neo.steps.finished import finished_deployment, take_up
 from djl_neo.steps.inputs import model_files
-from djl_neo.steps.marker import is_deployment, read_marker
+from djl_neo.steps.marker import read_marker
 from djl_neo.store.entry import MANIFEST, is_inside
 from djl_neo.store.files import list_files, place_files
 from djl_neo.store.location import FOLDER_NAME
@@ -43,7 +43,7 @@ Properties = dict[str, str]
 def pack(settings: Settings, output: Path, built: bool = False) -> dict[str, Any]:
     """With `built`, the quantized checkpoint takes the place of the source weights and the calibration text."""
     check_output(output)
-    if (deployment := settings.source.local) and is_deployment(deployment):
+    if deployment := finished_deployment(settings):
         method = take_up(deployment, settings)["method"]
         properties = read_properties(deployment / PROPERTIES_FILE) | dict(settings.properties)
         with filled(output) as folder:

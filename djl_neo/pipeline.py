@@ -15,8 +15,8 @@ from djl_neo.settings.sources import Settings
 from djl_neo.steps.checkpoint import BuiltCheckpoint
 from djl_neo.steps.choice import first_that_passes
 from djl_neo.steps.deployment import deployed
-from djl_neo.steps.finished import export, take_up
-from djl_neo.steps.marker import HERE, is_deployment, reroot
+from djl_neo.steps.finished import export, finished_deployment, take_up
+from djl_neo.steps.marker import HERE, reroot
 from djl_neo.store.cache import open_cache
 from djl_neo.store.output import check_output
 
@@ -41,7 +41,7 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True) -
     """A folder that is ready to serve: in the cache, or copied to `output`."""
     if output:
         check_output(output)
-    if (folder := settings.source.local) and is_deployment(folder):
+    if folder := finished_deployment(settings):
         report = take_up(folder, settings)
         cached = {"checkpoint": True, "deployment": True}
         return Build(None, folder, export(folder, output) if output else folder, cached, report, {})
@@ -74,8 +74,7 @@ def build_checkpoint(plan: Plan) -> BuiltCheckpoint:
 
 def build_for_embedded(settings: Settings) -> Path:
     """A folder that the embedded runtime loads. Settings for a GPU runtime give their checkpoint, and no engine."""
-    folder = settings.source.local
-    if folder and is_deployment(folder):
+    if folder := finished_deployment(settings):
         if take_up(folder, settings)["runtime"] == "trtllm":
             raise InputError(f"{folder} holds a TensorRT engine, which only a GPU runs; name the original model")
         return folder

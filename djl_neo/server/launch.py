@@ -27,6 +27,7 @@ from djl_neo.settings.image import image_lines
 from djl_neo.settings.plan import make_plan
 from djl_neo.settings.properties import PROPERTIES_FILE, write_properties
 from djl_neo.settings.sources import Settings, load_settings
+from djl_neo.steps.finished import finished_deployment
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ LINKED = ("model.py", "adapters")
 def serve(model: str, overrides: Mapping[str, str], port: int, djl_home: Path | None = None) -> int:
     """Run the server until a signal stops it. A failed load is raised, as the failure that the worker met."""
     settings = load_settings(model, overrides)
-    finished = startup.finished_deployment(settings)
+    finished = finished_deployment(settings)
     # Making the plan here brings its refusals before Java starts.
     config = read_json(finished / "config.json") if finished else make_plan(settings).config.raw
     check_port(port)

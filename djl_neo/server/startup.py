@@ -17,7 +17,8 @@ from djl_neo.server.runtime import Runtime
 from djl_neo.server.selftest import SelfTestError, self_test
 from djl_neo.settings import image, names
 from djl_neo.settings.sources import PREFIX, Settings, load_settings, settings_from_server
-from djl_neo.steps.marker import Marker, is_deployment, read_marker
+from djl_neo.steps.finished import finished_deployment
+from djl_neo.steps.marker import Marker, read_marker
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +46,6 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtim
         raise
     logger.info("Serving %s on the %s runtime, from %s", marker.method, marker.runtime, deployment)
     return runtime, marker
-
-
-def finished_deployment(settings: Settings) -> Path | None:
-    """The model's folder, if an earlier build made it."""
-    return settings.source.local if is_deployment(settings.source.local) else None
 
 
 def choose_runtime(settings: Settings) -> str:

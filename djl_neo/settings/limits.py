@@ -1,6 +1,7 @@
 """LMI's request limits in the runtimes' terms. Defaults give way to what the user wrote, never the reverse."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.model.config import ModelConfig
@@ -23,10 +24,16 @@ class Limits:
     max_num_tokens: int  # in one step of the engine, over the whole batch
 
 
+def rope_settings(config: ModelConfig) -> dict[str, Any]:
+    """Under the name that transformers 4 gives them, or that of version 5."""
+    rope = config.raw.get("rope_scaling") or config.raw.get("rope_parameters")
+    return rope if isinstance(rope, dict) else {}
+
+
 def context_length(config: ModelConfig) -> int:
     """How many positions the model knows. Only these kinds of RoPE scaling leave their factor out of that count."""
-    rope = config.raw.get("rope_scaling") or config.raw.get("rope_parameters")
-    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in ("linear", "dynamic", "yarn"):
+    rope = rope_settings(config)
+    if rope.get("rope_type", rope.get("type")) not in ("linear", "dynamic", "yarn"):
         return config.max_positions
     trained, factor = rope.get("original_max_position_embeddings", config.max_positions), rope.get("factor")
     if not all(isinstance(number, int | float) and 0 < number < 2**31 for number in (trained, factor)):

@@ -7,12 +7,18 @@ from djl_neo.errors import InputError, QualityError
 from djl_neo.report import gate
 from djl_neo.report.files import Report, read_report
 from djl_neo.settings.sources import Settings
-from djl_neo.steps.marker import read_marker
+from djl_neo.steps.marker import MARKER, read_marker
 from djl_neo.store.entry import MANIFEST
 from djl_neo.store.files import list_files, place_files
 from djl_neo.store.output import INVENTORY, filled
 
 logger = logging.getLogger(__name__)
+
+
+def finished_deployment(settings: Settings) -> Path | None:
+    """The model's folder, if an earlier build made it."""
+    folder = settings.source.local
+    return folder if folder and (folder / MARKER).exists() else None
 
 
 def export(deployment: Path, output: Path) -> Path:

@@ -31,10 +31,6 @@ class Marker:
         (folder / MARKER).write_text(text + "\n", encoding="ascii")
 
 
-def is_deployment(folder: Path | None) -> bool:
-    return folder is not None and (folder / MARKER).exists()
-
-
 def read_marker(folder: Path) -> Marker:
     path = folder / MARKER
     try:

@@ -19,6 +19,7 @@ from djl_neo.quantize.formats import FORMATS, Format, StoredLinear
 from djl_neo.runtimes.embedded.attention import CACHED, Step
 from djl_neo.runtimes.embedded.kernels import choose_kernel
 from djl_neo.runtimes.embedded.linears import FirstReader, FloatLinear, LaterReader, QuantizedLinear, stack
+from djl_neo.settings.limits import rope_settings
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Model(nn.Module):
         self.embedding_scale = self.embedding.new_tensor(config.hidden_size**0.5)
         self.softcap = getattr(native.config, "final_logit_softcapping", None)
         # LongRoPE (Phi-3) turns every position differently once the sequence is longer than this.
-        rope = config.raw.get("rope_scaling") or config.raw.get("rope_parameters") or {}
+        rope = rope_settings(config)
         self.short_rope_length = None
         if "long_factor" in rope:
             self.short_rope_length = (rope | config.raw).get("original_max_position_embeddings")

@@ -14,7 +14,7 @@ from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
 from djl_neo.runtimes.trtllm.flags import user_flags
 from djl_neo.settings.hardware import Capability, dotted
-from djl_neo.settings.limits import context_length
+from djl_neo.settings.limits import context_length, rope_settings
 
 if TYPE_CHECKING:
     from djl_neo.settings.plan import Plan
@@ -50,8 +50,7 @@ def runs_per_token(config: ModelConfig) -> bool:
 def _lost_per_token(config: ModelConfig) -> str | None:
     """Per-token algorithms replace whole modules by simpler ones. This is what the model would lose to that."""
     family = config.architecture.family if config.architecture else None
-    rope = config.raw.get("rope_scaling") or config.raw.get("rope_parameters")
-    if family == "phi3" and isinstance(rope, dict) and "long_factor" in rope:
+    if family == "phi3" and "long_factor" in rope_settings(config):
         return "long-context RoPE"
     return {"qwen3": "norms of Q and K", "gemma2": "query scaling and soft cap", "mixtral": "experts"}.get(family or "")
 
