@@ -17,7 +17,7 @@ from djl_neo.checkpoint.probes import describe_probes, prompt_ids
 from djl_neo.checkpoint.writer import CheckpointWriter
 from djl_neo.errors import InputError, NeoError
 from djl_neo.progress import Progress
-from djl_neo.quantize.arithmetic import using_the_hardware
+from djl_neo.quantize.arithmetic import release_gpu_memory, using_the_hardware
 from djl_neo.quantize.loop import Track, quantize_layers
 from djl_neo.quantize.quality import measure
 from djl_neo.quantize.recipe import Recipe
@@ -77,6 +77,8 @@ def build_checkpoints(
             qualities = measure(head, held_out, reference, [track.held_out for track in tracks], losses)
         sizes = [w.finish(describe_probes(head, probes, t.probes)) for w, t in zip(writers, tracks, strict=True)]
 
+    del head
+    release_gpu_memory()
     cost: dict[str, Any] = {"seconds": time.monotonic() - started, "peak_memory_bytes": peak_memory_bytes()}
     cost["device"] = str(parts.arithmetic)
     if parts.arithmetic.device.type == "cuda":

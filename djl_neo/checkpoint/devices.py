@@ -15,7 +15,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from djl_neo.errors import NeoError
+from djl_neo.errors import InputError, NeoError
 from djl_neo.quantize.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 _STEP_TIMEOUT = timedelta(minutes=10)  # for a peer that hangs; one that dies is noticed at once
 _IDLE_TIMEOUT = timedelta(days=1)  # assistants wait through the leader's downloads and engine builds
+_LOST_ASSISTANT = (
+    "A process that calibrated on another device died or hung; its own error is above. "
+    "To build on one GPU, set CUDA_VISIBLE_DEVICES."
+)
 
 
 @dataclass(frozen=True)
@@ -82,10 +86,7 @@ def team_for(job: Job, size: int | None = None) -> Iterator["Team"]:
         except RuntimeError as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):
                 raise
-            raise NeoError(
-                "A process that calibrated on another device died or hung; its own error is above. To build on one "
-                "GPU, set CUDA_VISIBLE_DEVICES."
-            ) from error
+            raise NeoError(_LOST_ASSISTANT) from error
 
 
 @contextmanager
@@ -103,8 +104,36 @@ def _own_assistants(size: int) -> Iterator[None]:
         # Joining a group waits blindly, so first hear from each assistant that it got as far as joining.
         if not all(assistant.stdout and assistant.stdout.readline() for assistant in assistants):
             raise NeoError("A process for another GPU did not start; to build on one GPU, set CUDA_VISIBLE_DEVICES.")
-        with _membership(address, 0, size, 0):
+        with _membership(address, 0, size, 0), _watching(assistants):
             yield
+
+
+@contextmanager
+def _watching(assistants: list[subprocess.Popen[bytes]]) -> Iterator[None]:
+    """gloo notices a dead peer's closed socket. NCCL has none, and would spin until its timeout unless aborted."""
+    died, finished = threading.Event(), threading.Event()
+
+    def watch(assistant: subprocess.Popen[bytes]) -> None:
+        assistant.wait()
+        if not finished.is_set():
+            died.set()
+            _abort_nccl()
+
+    for assistant in assistants:
+        threading.Thread(target=watch, args=(assistant,), daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+        if died.is_set():  # even if nothing was raised: an aborted collective leaves garbage behind
+            raise NeoError(_LOST_ASSISTANT)
+
+
+def _abort_nccl() -> None:
+    import torch.distributed as dist
+
+    if dist.is_initialized() and dist.get_backend() == "nccl":
+        dist.distributed_c10d._abort_process_group()
 
 
 @contextmanager
@@ -116,6 +145,8 @@ def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator
     if address.startswith("file:"):  # one host, so nothing needs to listen beyond it
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
+        # A failure is then raised in the caller. By default torch's watchdog ends the process without a word.
+        os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_BLOCKING_WAIT="1")
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(local_rank)
     dist.init_process_group("nccl" if cuda else "gloo", address, _STEP_TIMEOUT, size, rank)
@@ -124,10 +155,12 @@ def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator
         yield
         if rank == 0:
             dist.broadcast_object_list([None], 0, _orders)
+    except BaseException:
+        _abort_nccl()  # an orderly end would wait for peers that are stuck
+        raise
     finally:
         _orders = None
-        # After a failure NCCL would wait here for peers that are stuck; the process is ending anyway.
-        if not (cuda and sys.exc_info()[0]):
+        if dist.is_initialized():
             dist.destroy_process_group()
 
 
@@ -149,8 +182,9 @@ def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
             if (job := message[0]) is None:
                 return
             tracks = [Track(recipe, None, nothing, nothing) for recipe in job.recipes]
-            parts = open_original(job.model_folder)
-            quantize_layers(parts, tracks, job.windows, nothing, job.batch_size, Team(rank, size), lambda _: None)
+            with suppress(InputError):  # the leader meets it at the same point, and reports it
+                parts = open_original(job.model_folder)
+                quantize_layers(parts, tracks, job.windows, nothing, job.batch_size, Team(rank, size), lambda _: None)
 
 
 def _exit_with_the_leader() -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.checkpoint.replay import replay
+from djl_neo.quantize.arithmetic import release_gpu_memory
 from djl_neo.quantize.running import Head
 
 _SHORTEST_PREFIX = 8
@@ -39,4 +40,7 @@ def compute_probes(folder: Path, prompts: Sequence[Sequence[int]]) -> list[dict[
     """The probes of a model that we did not quantize."""
     ids = prompt_ids(prompts)
     head, hidden = replay(folder, ids)
-    return describe_probes(head, ids, hidden)
+    probes = describe_probes(head, ids, hidden)
+    del head
+    release_gpu_memory()
+    return probes

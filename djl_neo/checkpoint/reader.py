@@ -12,8 +12,6 @@ from djl_neo.model.config import read_config
 from djl_neo.model.weights import Weights
 from djl_neo.quantize.formats import StoredLinear
 
-__all__ = ["Checkpoint", "StoredLinear"]
-
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:

@@ -28,7 +28,8 @@ def attend(
 
     `visible` [T, S] says which keys each query sees; None means causal, with T = S.
     """
-    if visible is None and (softcap is not None or not query.is_cuda):
+    flash = query.is_cuda and query.dtype != torch.float32 and softcap is None
+    if visible is None and not flash:
         return _attend_by_blocks(query, key, value, scaling, softcap)
     if visible is None:
         output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True)

@@ -12,9 +12,7 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.model.config import ModelConfig, read_config
-from djl_neo.model.files import COMPANION_PATTERNS, companion_files, refuse_lfs_pointer, weight_files
-
-__all__ = ["ModelSource", "companion_files", "weight_files"]
+from djl_neo.model.files import COMPANION_PATTERNS, companion_files, refuse_lfs_pointer
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -1,6 +1,7 @@
 """The device and the arithmetic that are quickest on this hardware."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -93,3 +94,10 @@ def _reusing_freed_memory() -> Iterator[None]:
         yield
     finally:
         libc.malloc_trim(0)
+
+
+def release_gpu_memory() -> None:
+    """Gives back what torch's allocator has kept, for the engine build that follows on the same GPU."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -9,14 +9,13 @@ from djl_neo.model.config import ModelConfig
 # Smoothed activations stay this far below the model type's largest number; service sees larger ones than calibration.
 _HEADROOM = 16
 
+# A shape for a site's channels in which those along the middle axis have one producer, and so one factor.
+Sharing = tuple[int, int, int]
 
-def shared_channels(site: Site, config: ModelConfig, channels: int, device: torch.device) -> Tensor:
-    """[K]: the producer's channel behind each input channel. Heads that share a KV head read the same V rows."""
-    numbers = torch.arange(channels, device=device)
-    if site.kind != "value":
-        return numbers
-    span = config.head_size * (config.heads // config.kv_heads)
-    return numbers // span * config.head_size + numbers % config.head_size
+
+def sharing(site: Site, config: ModelConfig) -> Sharing:
+    """Heads that share a KV head read the same V rows. Elsewhere each channel has a producer of its own."""
+    return (config.kv_heads, -1, config.head_size) if site.kind == "value" else (1, 1, -1)
 
 
 def within_range(factors: Tensor, input_maximum: Tensor, dtype: torch.dtype) -> Tensor:
@@ -35,6 +34,7 @@ def fold_into_norm(weight: Tensor, factors: Tensor, offset: float, dtype: torch.
     return torch.where(usable, folded, weight.to(dtype)), torch.where(usable, applied, 1.0)
 
 
-def row_divisors(factors: Tensor, shared: Tensor, channels: int, rows: int) -> Tensor:
-    """[rows]: what to divide a producer's rows by. Its last `channels` rows are the ones that the site reads."""
-    return factors.new_ones(rows).scatter_(0, shared + (rows - channels), factors)
+def row_divisors(factors: Tensor, shared: Sharing, rows: int) -> Tensor:
+    """[rows]: what to divide a producing linear's rows by. Its last rows are the ones that the site reads."""
+    own = factors.view(shared)[:, 0].flatten()
+    return torch.cat([own.new_ones(rows - len(own)), own])

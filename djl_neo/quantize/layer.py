@@ -109,14 +109,14 @@ def _smooth(
     readers: _Readers, inputs: InputSummary, layer: QuantizedLayer, recipe: Recipe, config: ModelConfig, team: Team
 ) -> _Readers:
     site, dtype = readers.site, getattr(torch, recipe.dtype)
-    shared = folding.shared_channels(site, config, len(inputs.maximum), inputs.maximum.device)
-    maximum = smoothing.tie(inputs.maximum, shared, "amax")
+    shared = folding.sharing(site, config)
+    maximum = smoothing.tie(inputs.maximum, shared, torch.amax)
     if recipe.smoothing == "search":
         stride = -(-sum(map(readers.rows, site.readers)) // smoothing.SEARCH_ROWS)
         rows = torch.cat([readers.tensors[f"{name}.weight"][::stride].float() for name in site.readers])
         factors = smoothing.search(rows, inputs, _sensitivity(inputs, recipe), recipe.scheme, shared)
     else:
-        weight_maximum = smoothing.tie(readers.column_maximum(site.readers), shared, "amax")
+        weight_maximum = smoothing.tie(readers.column_maximum(site.readers), shared, torch.amax)
         factors = smoothing.smoothquant(maximum, weight_maximum, float(recipe.smoothing or 0))
     factors = team.agree_(folding.within_range(factors, maximum, dtype))
 
@@ -126,8 +126,7 @@ def _smooth(
             readers.tensors[name], factors, config.layout.norm_offset, dtype
         )
     else:
-        channels = config.kv_heads * config.head_size if site.kind == "value" else len(factors)
-        readers.divisors[site.producer] = folding.row_divisors(factors, shared, channels, readers.rows(site.producer))
+        readers.divisors[site.producer] = folding.row_divisors(factors, shared, readers.rows(site.producer))
     if site.router:
         layer.tensors[f"{site.router}.weight"] = (readers.tensors[f"{site.router}.weight"] * factors).to(dtype)
     return replace(readers, factors=factors)
@@ -183,8 +182,8 @@ def _kv_scales(summary: LayerSummary, value_factors: Tensor, recipe: Recipe) -> 
 
 def _share_expert_input_scales(layer: QuantizedLayer, config: ModelConfig) -> None:
     """Runtimes scale the inputs of all experts' down projections alike, by the largest scale."""
-    names = [site.readers[0] for site in config.sites if site.kind == "up"]
-    input_scales = [scale for name in names if (scale := layer.linears[name].input_scale) is not None]
+    downs = (site.readers[0] for site in config.sites if site.kind == "up")
+    input_scales = {name: scale for name in downs if (scale := layer.linears[name].input_scale) is not None}
     if len(input_scales) > 1:
-        largest = torch.stack(input_scales).amax(0)
-        layer.linears |= {name: replace(layer.linears[name], input_scale=largest) for name in names}
+        largest = torch.stack(list(input_scales.values())).amax(0)
+        layer.linears |= {name: replace(layer.linears[name], input_scale=largest) for name in input_scales}

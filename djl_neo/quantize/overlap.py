@@ -18,7 +18,8 @@ class Lane:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1)
+        # A new thread starts on GPU 0, and would open a context there. None is started on a CPU.
+        self._thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,))
 
     def __enter__(self) -> "Lane":
         return self

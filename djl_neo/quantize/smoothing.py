@@ -1,8 +1,11 @@
 """Smoothing factors s [K]: inputs are divided by them and weights multiplied, which leaves x W^T as it was."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from djl_neo.quantize.folding import Sharing
 from djl_neo.quantize.formats import FORMATS
 from djl_neo.quantize.recipe import Scheme
 from djl_neo.quantize.statistics import InputSummary
@@ -19,12 +22,13 @@ def smoothquant(input_maximum: Tensor, weight_maximum: Tensor, alpha: float) -> 
     return _floored(input_maximum).pow(alpha) / _floored(weight_maximum).pow(1 - alpha)
 
 
-def tie(values: Tensor, shared: Tensor, reduce: str) -> Tensor:
-    """Each channel gets the "amax" or "mean" over the channels whose entry in `shared` [K] equals its own."""
-    return torch.zeros_like(values).scatter_reduce_(0, shared, values, reduce, include_self=False)[shared]
+def tie(values: Tensor, shared: Sharing, reduce: Callable[..., Tensor]) -> Tensor:
+    """Channels that must have one factor all get the `torch.amax` or `torch.mean` of their values [K]."""
+    grouped = values.view(shared)
+    return reduce(grouped, 1, keepdim=True).expand_as(grouped).flatten()
 
 
-def search(weight: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Tensor) -> Tensor:
+def search(weight: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
     """The factors under which the scheme loses least. `sensitivity` [K] is the cost of a squared weight error."""
     columns = weight.square().mean(0)  # [K]
     if scheme.weights == "fp8":
@@ -34,7 +38,7 @@ def search(weight: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Sc
 
 
 def _balance(
-    rows: Tensor, columns: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Tensor
+    rows: Tensor, columns: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Sharing
 ) -> Tensor:
     """For integers, where rounding noise is a twelfth of the squared step, and the step follows a maximum:
 
@@ -42,7 +46,7 @@ def _balance(
 
     Each factor moves until what raising it would cost equals what it would save. No exponent is shared by channels.
     """
-    start = (_floored(tie(sensitivity, shared, "mean")) / _floored(tie(columns, shared, "mean"))).pow(0.25)
+    start = (_floored(tie(sensitivity, shared, torch.mean)) / _floored(tie(columns, shared, torch.mean))).pow(0.25)
     weights = _Steps(rows * start, scheme.group_size, FORMATS[scheme.weights].highest)
     activations = None
     if scheme.activations == "int8":
@@ -55,7 +59,7 @@ def _balance(
         if activations is not None:
             input_saving, input_cost = activations.pulls(1 / factors, columns)
             cost, saving = cost + input_cost, saving + input_saving
-        balance = (tie(saving, shared, "mean") / tie(cost, shared, "mean")).nan_to_num_(1.0)
+        balance = (tie(saving, shared, torch.mean) / tie(cost, shared, torch.mean)).nan_to_num_(1.0)
         factors.mul_(balance.clamp_(1e-3, 1e3).pow_(1.5 / (_NORM + 2))).clamp_(1 / 16, 16)
     return start * factors
 
@@ -79,9 +83,9 @@ class _Steps:
         return added.flatten(), (noise.sum(2, keepdim=True) * exposure).flatten()
 
 
-def _best_alpha(columns: Tensor, inputs: InputSummary, scheme: Scheme, shared: Tensor) -> Tensor:
+def _best_alpha(columns: Tensor, inputs: InputSummary, scheme: Scheme, shared: Sharing) -> Tensor:
     """FP8's noise is relative, so factors matter only for which inputs land on a code exactly, and which underflow."""
-    maximum, norms = tie(inputs.maximum, shared, "amax"), tie(columns, shared, "mean").sqrt()
+    maximum, norms = tie(inputs.maximum, shared, torch.amax), tie(columns, shared, torch.mean).sqrt()
     candidates = torch.stack([smoothquant(maximum, norms, alpha) for alpha in _ALPHAS])
     sample = inputs.sample[:: -(-len(inputs.sample) // 256)]
     errors = []

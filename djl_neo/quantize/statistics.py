@@ -10,6 +10,7 @@ from djl_neo.quantize.team import Team
 
 # Maxima come from every token. Correlations have settled by this many tokens a channel, and cost the most.
 _TOKENS_PER_CHANNEL = 12
+_FEWEST_POSITIONS = 32  # of a window, however many there are: the first token must remain a small share
 _SAMPLE_ROWS = 1024
 _GRAM_ROWS = 2048  # in one product: fewer are slow, and more lose precision where the result is bfloat16
 _GRAM_STRIPES = 8
@@ -36,7 +37,8 @@ class InputStatistics:
         # The first is always among them: attention leans on that token, and its activations are like no other's.
         shuffled = 1 + torch.randperm(length - 1, generator=torch.Generator().manual_seed(0))
         wanted = max(_TOKENS_PER_CHANNEL * channels if with_gram else 0, 4 * _SAMPLE_ROWS)
-        self._positions = torch.cat([shuffled, shuffled.new_zeros(1)]).roll(1)[: -(-wanted // count)].to(device)
+        used = max(_FEWEST_POSITIONS, -(-wanted // count))
+        self._positions = torch.cat([shuffled.new_zeros(1), shuffled])[:used].to(device)
         self._sampled = -(-_SAMPLE_ROWS // count)
         self._sample: list[Tensor] = []
         self._waiting: list[Tensor] = []

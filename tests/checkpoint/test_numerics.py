@@ -86,3 +86,11 @@ def test_a_weight_that_overflows_float16_is_named(tiny_model, build):
     edit_weights(tiny_model, lambda tensors: tensors["model.norm.weight"].fill_(1e6))
     with pytest.raises(InputError, match=r"model.norm.weight overflows.*dtype=bf16"):
         build(tiny_model, replace(RECIPES["fp8"], dtype="float16"))
+
+
+def test_an_excluded_expert_gets_no_input_scale(tmp_path, build):
+    model = make_model(tmp_path / "model", "mixtral")
+    (result,) = build(model, replace(RECIPES["fp8"], exclude=("experts.1.w2",)))
+    checkpoint = Checkpoint(result["folder"])
+    scaled = [f"{FIRST}block_sparse_moe.experts.{expert}.w2.input_scale" in checkpoint for expert in range(4)]
+    assert scaled == [True, False, True, True]

@@ -111,7 +111,7 @@ def test_searched_smoothing_is_as_good_as_the_best_alpha(seed):
         rounded = FORMATS["int8"].simulate(smoothed, smoothed.abs().amax(1, keepdim=True) / 127)
         return (quantize_activations(unseen / factors, scheme, None) @ rounded.T - unseen @ weight.T).square().mean()
 
-    searched = smoothing.search(weight, summary, summary.energy, scheme, torch.arange(128))
+    searched = smoothing.search(weight, summary, summary.energy, scheme, (1, 1, -1))
     by_alpha = [smoothing.smoothquant(summary.maximum, weight.abs().amax(0), tenths / 10) for tenths in range(11)]
     assert error(searched) < 1.05 * min(map(error, by_alpha))
 
@@ -142,3 +142,9 @@ def test_the_margin_covers_the_true_mean_95_times_in_100():
     trials = torch.randn(1000, 8, 1) + torch.randn(1000, 8, 32)  # windows differ, and their tokens go together
     covered = sum(abs(float(values.mean())) <= margin(values) for values in trials)
     assert covered == pytest.approx(950, abs=20)
+
+
+def test_the_first_token_stays_a_small_share_of_very_many_windows():
+    inputs = torch.ones(8192, 64, 4)
+    inputs[:, 0] = 0
+    assert summarize(inputs, batch=1024).energy.min() > 0.95
