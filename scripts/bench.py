@@ -17,13 +17,18 @@ from djl_neo.calibration.source import find_data
 from djl_neo.calibration.windows import make_windows
 from djl_neo.checkpoint.replay import replay
 from djl_neo.model.source import ModelSource
-from djl_neo.quantize.arithmetic import using_the_hardware
+from djl_neo.quantize.arithmetic import allowed_cores, using_the_hardware
 from djl_neo.quantize.quality import measure
 from djl_neo.quantize.running import open_original
 
 SEED = 1234
-# djl_neo tunes glibc so for itself. The yardstick and the peers get the same help.
-MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+# Everyone gets the same threads and one GPU at most, and the tuning of glibc that djl_neo does for itself.
+EQUAL_TERMS = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(allowed_cores())),
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 TOOL_NAMES = {"ours": "djl_neo", "llm_compressor": "llm-compressor", "modelopt": "ModelOpt"}
 
 
@@ -72,7 +77,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--calibration", help="a text file; the built-in text by default")
     parser.add_argument("--evaluation", help="a text file; by default, windows held out from the calibration text")
     parser.add_argument("--windows", type=int, default=64, help="calibration windows of 512 tokens")
-    parser.add_argument("--evaluation-windows", type=int, default=16, help="of 1,024 tokens, from the file's start")
+    parser.add_argument("--evaluation-windows", type=int, default=16, help="the file's first, of 1,024 tokens")
     parser.add_argument("--llm-compressor", default=".envs/llm-compressor/bin/python", help="its interpreter")
     parser.add_argument("--modelopt", default=".envs/modelopt/bin/python", help="its interpreter")
     parser.add_argument("--only", default="", help="a regular expression for the contenders to run")
@@ -104,7 +109,7 @@ def prepare(arguments: argparse.Namespace, scratch: Path) -> tuple[dict[str, Any
     options = {"calib_size": str(arguments.windows), "random_seed": str(SEED)} | (
         {"calib_dataset": text} if text else {}
     )
-    return shared | {"model": str(source.folder()), "group_size": group_size}, options
+    return shared | {"model": str(source.folder().resolve()), "group_size": group_size}, options
 
 
 def run(python: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
@@ -112,7 +117,7 @@ def run(python: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     command = [str(Path(python).absolute()), str(Path(__file__).with_name("bench_contender.py").absolute())]
     request = json.dumps(job | {"folder": str(folder)})
     process = subprocess.run(
-        command, input=request, text=True, capture_output=True, cwd=folder, env=os.environ | MALLOC
+        command, input=request, text=True, capture_output=True, cwd=folder, env=os.environ | EQUAL_TERMS
     )
     if process.returncode:
         sys.exit(f"{job['tool']} {job.get('options', '')} failed:\n{process.stderr[-4000:]}")
@@ -141,6 +146,10 @@ def main() -> None:
             task = job | {"tool": contender.tool, "options": options, "best": one_pass["best"]}
             results.append(run(pythons[contender.tool], task, scratch))
             print(f"{contender.name}: {results[-1]['seconds']:.1f} s", file=sys.stderr, flush=True)
+
+        again = run(sys.executable, job | {"tool": "forward_pass", "best": one_pass["best"]}, scratch)
+        print(f"One forward pass, again: {again['seconds']:.1f} s. The quicker of the two counts.", flush=True)
+        one_pass = min(one_pass, again, key=lambda result: result["seconds"])
 
         print("Scoring.", file=sys.stderr, flush=True)
         evaluation = torch.load(job["evaluation"])

@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -49,19 +50,23 @@ def save_hidden_states(model: Any, job: Job) -> None:
     torch.save(torch.cat(states), Path(job["folder"], "hidden.pt"))
 
 
-def forward_pass(job: Job) -> dict[str, Any]:
-    """The yardstick, in the type, attention and batch size that prove quickest. The peers are given the same."""
-    windows, trials = torch.load(job["windows"]), {}
+def quickest_settings(job: Job, windows: torch.Tensor) -> dict[str, Any]:
+    trials = {}
     for dtype, attention in product(("bfloat16", "float32"), ("sdpa", "eager")):
         model = load(job, dtype, attention)
         model.model.layers = model.model.layers[:2]
         for batch in (1, 2, 4, 8) * 2:  # the second round, warm, is the one that counts
-            trials[dtype, attention, batch] = timed(lambda: run_decoder(model, windows[:8], batch))["seconds"]  # noqa: B023
-    dtype, attention, batch = min(trials, key=trials.__getitem__)
-    model = load(job, dtype, attention)
-    run_decoder(model, windows[:batch], batch)
-    best = {"dtype": dtype, "attention": attention, "batch": batch}
-    return timed(lambda: run_decoder(model, windows, batch)) | {"best": best}
+            trials[dtype, attention, batch] = timed(partial(run_decoder, model, windows[:8], batch))["seconds"]
+    return dict(zip(("dtype", "attention", "batch"), min(trials, key=trials.__getitem__), strict=True))
+
+
+def forward_pass(job: Job) -> dict[str, Any]:
+    """The yardstick, in the type, attention and batch size that prove quickest. The peers are given the same."""
+    windows = torch.load(job["windows"])
+    best = job.get("best") or quickest_settings(job, windows)
+    model = load(job, best["dtype"], best["attention"])
+    run_decoder(model, windows[: best["batch"]], best["batch"])
+    return timed(lambda: run_decoder(model, windows, best["batch"])) | {"best": best}
 
 
 def reference(job: Job) -> dict[str, Any]:
@@ -108,8 +113,7 @@ def llm_compressor(job: Job) -> dict[str, Any]:
     rows = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.load(job["windows"])]
     loader = None if options["scheme"] == "FP8_DYNAMIC" else torch.utils.data.DataLoader(rows, best["batch"])  # type: ignore[arg-type]
     model = load(job, best["dtype"], best["attention"])
-    pipeline = options.get("pipeline", "independent")
-    result = timed(lambda: oneshot(model=model, recipe=recipe, dataset=loader, pipeline=pipeline))
+    result = timed(lambda: oneshot(model=model, recipe=recipe, dataset=loader))
     checkpoint = job["folder"] + "/checkpoint"
     model.save_pretrained(checkpoint, save_compressed=True)
     return result | {"checkpoint": checkpoint}

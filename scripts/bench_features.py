@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,16 @@ METHOD_OPTIONS = {
 }
 
 
-def timed(command: str, model: str, options: list[str]) -> tuple[float, dict[str, Any]]:
-    """The real command, from an empty cache."""
+def run(command: str, model: str, options: list[str]) -> dict[str, Any]:
+    """The real command, from an empty cache. A report's seconds leave out imports, which would flatter us."""
     with tempfile.TemporaryDirectory(prefix="djl_neo-bench-") as cache:
         flags = [f"--option={option}" for option in (*options, "runtime=embedded", f"build_cache_dir={cache}")]
-        started = time.perf_counter()
         process = subprocess.run(
             [sys.executable, "-m", "djl_neo", command, model, "--json", *flags], capture_output=True
         )
-        seconds = time.perf_counter() - started
     if process.returncode:
         sys.exit(process.stderr.decode())
-    return seconds, json.loads(process.stdout)
+    return json.loads(process.stdout)
 
 
 def main() -> None:
@@ -40,21 +37,19 @@ def main() -> None:
     arguments = parser.parse_args()
     data = [f"calib_dataset={arguments.calibration.resolve()}"] if arguments.calibration else []
 
-    together, comparison = timed("compare", arguments.model, data)
-    print("| Method | Seconds alone | KL | Top-1 | Perplexity | Original's | MB |\n|---|" + "--:|" * 6)
-    alone = {}
-    for report in comparison["methods"]:
-        method, quality = report["method"], report["quality"]
-        alone[method], _ = timed("build", arguments.model, [*data, *METHOD_OPTIONS[method]])
-        print(
-            f"| {method} | {alone[method]:.1f} | {quality['kl']:.4f} ± {quality['kl_margin']:.4f} | {quality['top1']:.1%} "
-            f"| {quality['perplexity']:.2f} | {quality['reference_perplexity']:.2f} | {report['size_bytes'] / 1e6:.0f} |",
-            flush=True,
-        )
-    print(f"\ncompare: {together:.1f} s, {together / sum(alone.values()):.0%} of the builds one by one")
+    def build_seconds(method: str, *options: str) -> float:
+        return run("build", arguments.model, [*data, *METHOD_OPTIONS[method], *options])["report"]["seconds"]
+
     # FP8 is the quickest build, and its activations the dearest to simulate, so the check's share is largest there.
-    unchecked, _ = timed("build", arguments.model, [*data, *METHOD_OPTIONS["fp8"], "eval_size=0"])
-    print(f"fp8 with eval_size=0: {unchecked:.1f} s, so the quality check adds {alone['fp8'] / unchecked - 1:.0%}")
+    unchecked, alone = build_seconds("fp8", "eval_size=0"), {"fp8": build_seconds("fp8")}
+    print(f"fp8: {unchecked:.1f} s with eval_size=0, so the check adds {alone['fp8'] / unchecked - 1:.0%}", flush=True)
+    reports = run("compare", arguments.model, data)["methods"]
+    for report in reports:
+        method = report["method"]
+        alone[method] = alone.get(method) or build_seconds(method)
+        print(f"{method}: {alone[method]:.1f} s alone, KL {report['quality']['kl']:.4f}", flush=True)
+    together = max(report["seconds"] for report in reports)
+    print(f"compare: {together:.1f} s, {together / sum(alone.values()):.0%} of the builds one by one")
 
 
 if __name__ == "__main__":

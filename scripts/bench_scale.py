@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -68,6 +69,7 @@ def main() -> None:
     parser.add_argument("studies", nargs="*", default=list(STUDIES)[:-1], help=f"some of {', '.join(STUDIES)}")
     parser.add_argument("--method", choices=RECIPES, default="awq")
     arguments = parser.parse_args()
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # a build would take every GPU, and the aim is stated for one
     if unknown := set(arguments.studies) - set(STUDIES):
         parser.error(f"{', '.join(unknown)}: the studies are {', '.join(STUDIES)}")
     if "gpu" in arguments.studies and not torch.cuda.is_available():
