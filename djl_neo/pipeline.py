@@ -84,6 +84,6 @@ def build_for_embedded(settings: Settings) -> Path:
     return build(settings).deployment if plan.runtime == "embedded" else build_checkpoint(plan).folder
 
 
-def discard(deployment: Path, settings: Settings) -> None:
-    """Drop a deployment that failed its self-test, here and in the bucket. A folder of the user's is left alone."""
-    open_cache(settings.options.build_cache_dir, settings.home).discard(deployment)
+def discard(deployment: Path, settings: Settings) -> Path | None:
+    """Drop a cached deployment that failed its self-test, here and in the bucket. Returns a copy that has to stay."""
+    return open_cache(settings.options.build_cache_dir, settings.home).discard(deployment)

@@ -113,7 +113,8 @@ def _build(settings: Settings, runtime: str) -> Built:
 def _discard(deployment: Path, settings: Settings, error: SelfTestError) -> NeoError:
     if finished_deployment(settings):
         return NeoError(f"{error}. Build this deployment again, in the image and on the kind of GPU that serves it")
-    pipeline.discard(deployment, settings)
+    if kept := pipeline.discard(deployment, settings):
+        return NeoError(f"{error}. {kept} is read-only, so every start finds it again; deploy the model without it")
     return NeoError(
         f"{error}. The deployment was discarded and the next start makes it again; if that fails too, "
         "choose another option.quantize or option.runtime, and report the model, the GPU and the image"

@@ -64,19 +64,22 @@ class Cache:
                     self.bucket.upload(entry.kind, entry.key, entry.folder)
                 self._note_shared(entry)
 
-    def discard(self, deployment: Path) -> None:
-        """Remove a deployment with every other that shares its engine, so that no start finds it again."""
+    def discard(self, deployment: Path) -> Path | None:
+        """Remove a deployment with every other that shares its engine. Returns one that is read-only, and so stays."""
         folders = self.local.folders(DEPLOYMENTS)
         if deployment.resolve() not in [folder.resolve() for folder in folders]:
-            return
+            return None
         key = _original_key(deployment.resolve())
+        folders = [folder for folder in folders if _original_key(folder) == key]
         for folder in folders:
-            if _original_key(folder) == key:
-                self.local.remove(DEPLOYMENTS, folder.name)
+            self.local.remove(DEPLOYMENTS, folder.name)
         if self.bucket:
             with self._tolerating_bucket():
                 self.bucket.remove(DEPLOYMENTS, key)
+        if kept := next(filter(Path.exists, folders), None):
+            return kept
         logger.info("Discarded the deployment %s", key)
+        return None
 
     def explain_miss(self, kind: str, inputs: dict[str, Any]) -> str:
         """How the nearest stored entry differs from the one that is wanted."""
