@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 from djl_neo.settings.properties import write_properties
 from tests.server.worker import REPOSITORY
@@ -76,7 +75,7 @@ class Image:
 
 def spoil_a_scale(folder):
     """The worker imports model.py in search of formatters, which lets a test reach into its quantizer."""
-    shutil.copy(Path(__file__).with_name("spoiled_scale.py"), folder / "model.py")
+    (folder / "model.py").write_text("from tests.standins import spoiled_scale\nspoiled_scale.install_once(layer=1)\n")
     return folder
 
 

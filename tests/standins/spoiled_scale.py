@@ -1,7 +1,7 @@
 """A stand-in for a faulty quantizer: the real one, with one layer's weight scales many times too large."""
 
 from dataclasses import replace
-from functools import wraps
+from functools import cache, wraps
 from itertools import count
 
 FACTOR = 24
@@ -34,3 +34,9 @@ def install(setattr, layer, methods=None):
     for name, module in list(sys.modules.items()):
         if name.startswith("djl_neo.") and getattr(module, "quantize_layer", None) is quantize_layer:
             setattr(module, "quantize_layer", stand_in)
+
+
+@cache
+def install_once(layer):
+    """For a model.py, which the server's worker runs more than once."""
+    install(setattr, layer)

@@ -116,7 +116,7 @@ class AsyncLLMEngine:
     def __init__(self, arguments):
         config = json.loads((Path(arguments.model) / "config.json").read_text())
         stored = config.get("quantization_config", {}).get("quant_method")
-        if arguments.quantization not in (None, stored):
+        if arguments.quantization not in (None, "None", stored):  # the real parser reads "None" as None
             raise ValueError(f"Quantization method {stored} of the model does not match {arguments.quantization}")
         self.model, self.tokenizer = load_model(Path(arguments.model)), runtimes.load_tokenizer(arguments.model)
         self.model_config = Ready(max_model_len=arguments.max_model_len)

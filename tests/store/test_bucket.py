@@ -8,6 +8,7 @@ import pytest
 from djl_neo.errors import InputError
 from djl_neo.store import bucket as bucket_module
 from djl_neo.store.bucket import Bucket, BucketError
+from tests.command_line import contents
 from tests.s3_server import BUCKET, object_keys, point_boto3_at, running_s3
 
 KIND, KEY = "checkpoints", "ab12" * 8
@@ -24,11 +25,6 @@ def write_entry(folder, files=FILES):
     entry = {"format_version": 1, "kind": KIND, "key": KEY, "inputs": {"data": "1"}, "files": listed}
     (folder / "entry.json").write_text(json.dumps(entry))
     return folder
-
-
-def contents(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != "entry.json")
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 @pytest.mark.parametrize(
@@ -79,7 +75,7 @@ class TestAgainstMoto:
         bucket.upload(KIND, KEY, entry)
 
         assert bucket.download(KIND, KEY, target)
-        assert contents(target) == FILES
+        assert contents(target, but=["entry.json"]) == FILES
         assert json.loads((target / "entry.json").read_text()) == json.loads((entry / "entry.json").read_text())
         [listed] = bucket.entries()
         assert (listed["key"], listed["inputs"], listed["complete"]) == (KEY, {"data": "1"}, True)
@@ -94,7 +90,7 @@ class TestAgainstMoto:
         [stored] = object_keys(s3, f"cache/{KIND}/{KEY}/files/")
         assert s3.head_object(Bucket=BUCKET, Key=stored)["ETag"].endswith('-3"')
         assert bucket.download(KIND, KEY, target)
-        assert contents(target) == files
+        assert contents(target, but=["entry.json"]) == files
 
     def test_an_upload_cut_short_is_no_entry(self, s3, bucket, entry, target):
         def cut(params, **_):
@@ -158,7 +154,7 @@ class TestAgainstMoto:
         bucket._client.meta.events.register("before-parameter-build.s3.PutObject", overtake)
         bucket.upload(KIND, KEY, entry)
         assert bucket.download(KIND, KEY, target)
-        assert contents(target) == FILES
+        assert contents(target, but=["entry.json"]) == FILES
 
     def test_a_missing_bucket_is_an_error_and_not_a_miss(self, target):
         with pytest.raises(BucketError, match="NoSuchBucket"):
