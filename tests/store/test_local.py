@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from djl_neo.errors import NeoError
 from djl_neo.store import digests
 from djl_neo.store.cache import copy_entry, open_cache
-from djl_neo.store.entry import CHECKPOINTS, changed_inputs, is_inside, make_key
+from djl_neo.store.entry import CHECKPOINTS, DEPLOYMENTS, changed_inputs, is_inside, make_key
 from djl_neo.store.location import locate
 
 INPUTS = {"weights": "abc", "shape": {"degree": 2}}
@@ -85,6 +85,17 @@ def test_a_damaged_entry_is_a_miss_and_its_removal_stays_inside(cache, entry, tm
 def test_a_copied_entry_is_found_in_its_new_cache(entry, tmp_path):
     copy_entry(entry.folder, tmp_path / "shipped")
     assert open_cache(str(tmp_path / "shipped"), None).local.find(CHECKPOINTS, KEY).files == entry.files
+
+
+def test_discarding_names_a_deployment_that_is_read_only(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with cache.building(KEY), cache.local.staged(KEY) as staging:
+        folder = cache.commit(staging, DEPLOYMENTS, INPUTS).folder
+    cache.local.folder.chmod(0o555)
+    kept = open_cache(str(cache.local.folder), None).discard(folder)
+    cache.local.folder.chmod(0o755)
+    assert kept == folder
+    assert cache.discard(folder) is None and not folder.exists()
 
 
 def test_a_file_written_a_moment_ago_is_not_remembered(tmp_path, monkeypatch):
