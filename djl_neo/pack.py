@@ -19,7 +19,7 @@ from djl_neo.settings.image import ASYNC_LINES, TRTLLM_IMAGE_LINES
 from djl_neo.settings.plan import Plan, make_plan
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 from djl_neo.settings.sources import PREFIX, Settings
-from djl_neo.steps.finished import finished_deployment, take_up
+from djl_neo.steps.finished import SERVER_FILES, finished_deployment, take_up
 from djl_neo.steps.inputs import model_files
 from djl_neo.steps.marker import read_marker
 from djl_neo.store.entry import MANIFEST, is_inside
@@ -32,8 +32,6 @@ logger = logging.getLogger(__name__)
 PACKAGE = Path(__file__).resolve().parent
 # Of our own options, those that still mean something once the model is quantized.
 SERVING_OPTIONS = ("runtime", "build_cache_dir", "bucket_size", "bucket_internal")
-# What the server and its handlers look for beside serving.properties.
-SERVER_FILES = ("model.py", "adapters", "requirements.txt", "requirements")
 NEVER_PACKED = (PROPERTIES_FILE, PACKAGE.name, FOLDER_NAME, INVENTORY, MANIFEST)
 LOADING_SECONDS = 3600  # the longest that SageMaker waits for a start
 

@@ -15,7 +15,7 @@ from djl_neo.settings.sources import Settings
 from djl_neo.steps.checkpoint import BuiltCheckpoint
 from djl_neo.steps.choice import first_that_passes
 from djl_neo.steps.deployment import deployed
-from djl_neo.steps.finished import export, finished_deployment, take_up
+from djl_neo.steps.finished import export, finished_deployment, mention_server_files, take_up
 from djl_neo.steps.marker import HERE, reroot
 from djl_neo.store.cache import open_cache
 from djl_neo.store.output import check_output
@@ -57,7 +57,10 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True) -
     checkpoint = first_that_passes(plan, cache)
     deployment = deployed(checkpoint, cache, engine)
 
-    folder = export(deployment.folder, output) if output else deployment.folder
+    folder = deployment.folder
+    if output:
+        folder = export(folder, output)
+        mention_server_files(settings, folder)
     logger.info("The deployment%s is %s", ", which was cached," if deployment.cached else "", folder)
     cached = {
         "checkpoint": deployment.cached if plan.native_recipe else checkpoint.cached,

@@ -14,7 +14,7 @@ from djl_neo.errors import InputError
 from djl_neo.model.config import ModelConfig, read_config
 from djl_neo.model.files import COMPANION_PATTERNS, companion_files, refuse_lfs_pointer
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class ModelSource:
 
     @contextmanager
     def _hub(self) -> Iterator[Any]:
-        if not _HUB_ID.fullmatch(self.location):
+        if not HUB_ID.fullmatch(self.location):
             raise InputError(f"The model {self.location!r} is neither a folder nor a Hub id; check option.model_id.")
         import huggingface_hub
 

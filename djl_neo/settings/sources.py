@@ -1,7 +1,6 @@
 """Gathers settings from the file, the environment, the command line and the server, and decides which one wins."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
-from djl_neo.model.source import ModelSource
+from djl_neo.model.source import HUB_ID, ModelSource
 from djl_neo.settings import layers, names
 from djl_neo.settings.layers import Layer, Line
 from djl_neo.settings.names import PREFIX
 from djl_neo.settings.options import Options, Written, parse_options
 from djl_neo.settings.properties import PROPERTIES_FILE
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Settings:
                 f"{self.spell('model_id')} is an address that only DJL Serving downloads; "
                 "copy the model to a folder and pass -o model_id=FOLDER."
             )
-        if not os.path.isdir(self.location) and not _HUB_ID.fullmatch(self.location):
+        if not os.path.isdir(self.location) and not HUB_ID.fullmatch(self.location):
             raise InputError(f"{self.spell('model_id')} is neither a folder nor a Hub id; correct the path.")
         return ModelSource(self.location, self.options.revision, self.options.trust_remote_code)
 
@@ -83,7 +80,7 @@ def _find_home(model: str) -> Path | None:
         return path
     if os.path.isfile(path):
         raise InputError(f"{model} is a file; name the folder that holds {PROPERTIES_FILE} or the weights.")
-    if not _HUB_ID.fullmatch(model):
+    if not HUB_ID.fullmatch(model):
         raise InputError(f"{model!r} is neither a folder nor a Hub id such as Qwen/Qwen3-8B; correct the path.")
     return None
 

@@ -14,6 +14,9 @@ from djl_neo.store.output import INVENTORY, filled
 
 logger = logging.getLogger(__name__)
 
+# What the server and its handlers look for beside serving.properties.
+SERVER_FILES = ("model.py", "adapters", "requirements.txt", "requirements")
+
 
 def finished_deployment(settings: Settings) -> Path | None:
     """The model's folder, if an earlier build made it."""
@@ -28,6 +31,12 @@ def export(deployment: Path, output: Path) -> Path:
         with filled(output) as staging:
             place_files(deployment, names, staging)
     return output.absolute()
+
+
+def mention_server_files(settings: Settings, output: Path) -> None:
+    """They are not copied, since a model.py that imports djl_neo would break a folder that needs none."""
+    if left := [name for name in SERVER_FILES if settings.home and (settings.home / name).exists()]:
+        logger.warning("%s does not hold your %s; copy in what the endpoint needs", output, ", ".join(left))
 
 
 def take_up(folder: Path, settings: Settings) -> Report:

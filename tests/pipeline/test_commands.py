@@ -88,6 +88,11 @@ def test_every_command_has_a_text_form(model, capsys):
         assert expected in capsys.readouterr().out
 
 
+def test_server_files_left_out_of_an_output_are_named(run, model, tmp_path):
+    (model / "model.py").write_text("")
+    assert "does not hold your model.py" in run("build", model, "--output", tmp_path / "output").log
+
+
 def test_an_output_folder_stands_alone(run, model, tmp_path):
     output = tmp_path / "new" / "output"
     built = run("build", model, "--output", output, bucket_size=64)
