@@ -110,8 +110,8 @@ def llm_compressor(job: Job) -> dict[str, Any]:
         recipe.insert(0, SmoothQuantModifier(smoothing_strength=options["alpha"]))
     if options.get("awq"):
         recipe.insert(0, AWQModifier())
-    rows = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.load(job["windows"])]
-    loader = None if options["scheme"] == "FP8_DYNAMIC" else torch.utils.data.DataLoader(rows, best["batch"])  # type: ignore[arg-type]
+    rows: Any = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.load(job["windows"])]
+    loader = None if options["scheme"] == "FP8_DYNAMIC" else torch.utils.data.DataLoader(rows, best["batch"])
     model = load(job, best["dtype"], best["attention"])
     result = timed(lambda: oneshot(model=model, recipe=recipe, dataset=loader))
     checkpoint = job["folder"] + "/checkpoint"

@@ -25,7 +25,7 @@ def main(figures: str, plot: str) -> None:
         axes.set(title=number_format, xlim=(0, right), ylim=(0, 1.15 * max(row["kl"] for row in shown)))
         axes.spines[["top", "right"]].set_visible(False)
     legend = {points.get_label(): points for axes in figure.axes for points in axes.collections}
-    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(handles=list(legend.values()), loc="outside upper center", ncols=3, frameon=False)
     figure.supxlabel("Time, in forward passes over the calibration text", size=10)
     figure.supylabel("KL to the original, nats a token", size=10)
     figure.savefig(plot, dpi=110)

@@ -62,7 +62,7 @@ class CheckpointWriter:
         if len(self._shards) == 1:
             self._shards[0].path.rename(self.folder / "model.safetensors")
         else:
-            weight_map = {}
+            weight_map: dict[str, str] = {}
             for number, shard in enumerate(self._shards, 1):
                 file = shard.path.rename(self.folder / f"model-{number:05}-of-{len(self._shards):05}.safetensors")
                 weight_map |= dict.fromkeys(shard.names, file.name)

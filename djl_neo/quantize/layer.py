@@ -138,7 +138,8 @@ def _round(readers: _Readers, inputs: InputSummary, recipe: Recipe, team: Team) 
     sensitivity = _sensitivity(inputs, recipe) / factors.square()
     input_scale = None
     if scheme.activations and not scheme.per_token:
-        columns = sum(readers.weight(name, slice(None, None, 8)).square_().sum(0) for name in readers.site.readers)
+        every_eighth_row = (readers.weight(name, slice(None, None, 8)) for name in readers.site.readers)
+        columns = torch.stack([rows.square_().sum(0) for rows in every_eighth_row]).sum(0)
         input_scale = team.agree_(
             scales.input_scale(
                 inputs.maximum / factors, inputs.sample / factors, columns, FORMATS[scheme.activations], dtype
@@ -159,9 +160,8 @@ def _round(readers: _Readers, inputs: InputSummary, recipe: Recipe, team: Team) 
                 spread = inputs.energy.sqrt() / factors
                 codes = round_compensated(weight, scale, spread, inputs.compensation, number_format)
             else:
-                codes = number_format.round_(weight.unflatten(1, (scale.shape[1], -1)).div_(scale[..., None])).flatten(
-                    1
-                )
+                groups = weight.unflatten(1, (scale.shape[1], -1))
+                codes = number_format.round_(groups.div_(scale[..., None])).flatten(1)
             code_blocks.append(codes.to(number_format.storage).contiguous())
             scale_blocks.append(scale)
         sizes = [readers.rows(name) for name in names]

@@ -41,16 +41,13 @@ def measure(
             reference_surprise.copy_(-reference.gather(1, following[tokens])[:, 0])
             kl.copy_(-predicted.sub_(reference).mul_(probabilities).sum(1))
     by_window = _bounded(figures).unflatten(2, ids.shape).cpu().double()
-    return [_summary(*model, losses) for model, losses in zip(by_window, layer_losses, strict=True)]
+    return [_summary(model, losses) for model, losses in zip(by_window, layer_losses, strict=True)]
 
 
-def _summary(
-    kl: Tensor, agrees: Tensor, surprise: Tensor, reference_surprise: Tensor, losses: Sequence[float]
-) -> dict[str, Any]:
-    surprise, reference_surprise = (
-        surprise[:, :-1],
-        reference_surprise[:, :-1],
-    )  # a window's last token predicts nothing
+def _summary(figures: Tensor, losses: Sequence[float]) -> dict[str, Any]:
+    """From one model's figures [4, windows, T]."""
+    kl, agrees = figures[:2]
+    surprise, reference_surprise = figures[2:, :, :-1]  # a window's last token predicts nothing
     ratio = math.exp((surprise - reference_surprise).mean())
     return {
         "kl": max(0.0, float(kl.mean())),
