@@ -5,6 +5,7 @@ PYTHON ?= python3
 TEMPLATE ?= serving_templates/cpu-smoothquant-fp8
 GPU_TEMPLATE ?= serving_templates/trtllm-smoothquant-fp8
 PROMPT ?= What is the capital of France?
+PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BIN = $(VENV)/bin
 
 # DJL Serving, boto3, vLLM and the Hub client call out unless told not to.
@@ -17,10 +18,12 @@ export HF_HUB_DISABLE_TELEMETRY = 1
 export PROMPT
 
 UV := $(shell command -v uv)
+# Unlike pip, uv compiles no bytecode unasked, and torch then takes three times as long to import.
+INSTALL = $(if $(UV),$(UV) pip install --compile-bytecode --python $(1)/bin/python,$(1)/bin/python -m pip install)
 # $(call environment,folder,requirements)
 define environment
 	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
-	$(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m pip install) --quiet $(2)
+	$(call INSTALL,$(1)) --quiet $(2)
 	touch $(1)/.installed
 endef
 
@@ -47,13 +50,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 test-server: install
 	$(BIN)/python -m pytest -m server $(ARGS)
 test-stress: install
 	$(BIN)/python -m pytest -m stress $(ARGS)
 test-floor: $(ENVS)/floor/.installed
-	$(<D)/bin/python -m pytest -m 'not (oracle or server or vllm or modelopt or lmi or stress)' $(ARGS)
+	$(<D)/bin/python -m pytest $(PARALLEL) -m 'not (oracle or server or vllm or modelopt or lmi or stress)' $(ARGS)
 test-modelopt: $(ENVS)/modelopt/.installed
 	$(<D)/bin/python -m pytest -m modelopt tests/runtimes/trtllm/test_modelopt.py $(ARGS)
 test-vllm:

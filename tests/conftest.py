@@ -22,6 +22,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # the workers fill the cores already
+        os.environ.update(OMP_NUM_THREADS="1", DJL_NEO_THREADS="1")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tests.server.real_server import Server
 from tests.server.worker import Worker
@@ -23,9 +24,9 @@ def published_engine():
     """The Python half of DJL Serving, from its published jar. Maven fetches it once for each user."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "djl_neo_tests"
     folder = cache / f"python-{PUBLISHED}"
-    if not folder.is_dir():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache / "lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
+        if not folder.is_dir():
             artifact = f"-Dartifact=ai.djl.python:python:{PUBLISHED}"
             subprocess.run(
                 ["mvn", "-B", "-q", "dependency:copy", artifact, "-DoutputDirectory=."], cwd=scratch, check=True
