@@ -10,6 +10,7 @@ from djl_neo.quantize.recipe import Scheme
 _INT4_RATIOS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.78, 0.72)
 # FP8's grid repeats every octave, and has range to spare: a larger scale clips nothing and shifts the grid.
 _FP8_RATIOS = tuple(2 ** (sixteenth / 16) for sixteenth in range(16))
+_FP8_SMALLEST = 2.0**-9
 _ELEMENTS_IN_CACHE = 1 << 17
 
 
@@ -38,9 +39,11 @@ def input_scale(maximum: Tensor, sample: Tensor, columns: Tensor, number_format:
     cover = covering_scale(maximum.max().reshape(1), number_format, dtype)
     if number_format.is_integer or not len(sample):
         return cover
-    # Only channels that are large and steady can gain from where the grid falls.
+    # Only channels that are large and steady can gain from where the grid falls. The others can only lose, beside a
+    # massive activation, by sinking into the subnormal range, whose even spacing adds the same noise to each.
     loudest = (sample.square().sum(0) * columns).topk(min(16, len(columns))).indices
     sample = sample[:, loudest]
     candidates = storable_scale(cover * cover.new_tensor(_FP8_RATIOS), dtype)
     missed = number_format.simulate(sample, candidates[:, None, None]).sub_(sample)
-    return candidates[(missed.square_().sum(1) @ columns[loudest]).argmin(0, keepdim=True)]
+    underflow = (candidates * _FP8_SMALLEST).square() / 12 * columns.sum()
+    return candidates[(missed.square_().mean(1) @ columns[loudest] + underflow).argmin(0, keepdim=True)]

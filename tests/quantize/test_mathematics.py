@@ -148,3 +148,11 @@ def test_the_first_token_stays_a_small_share_of_very_many_windows():
     inputs = torch.ones(8192, 64, 4)
     inputs[:, 0] = 0
     assert summarize(inputs, batch=1024).energy.min() > 0.95
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_static_fp8_scale_spares_no_range_beside_a_massive_activation(seed):
+    sample = torch.randn(256, 512, generator=torch.Generator().manual_seed(seed))
+    sample[:, :16] *= 30
+    maximum = torch.full((512,), 448.0 * 256)  # under a scale of 256, an input of 1 is two subnormal steps
+    assert scales.input_scale(maximum, sample, torch.ones(512), FORMATS["fp8"], torch.bfloat16) == 256
