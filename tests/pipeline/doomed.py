@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from unittest import mock
 
 HEAVY = ["djl_neo.cli", "djl_neo.pipeline", "djl_neo.checkpoint.build", "transformers.models.llama.modeling_llama"]
 WRITES = ("os.mkdir", "os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "subprocess.Popen")
@@ -13,9 +14,10 @@ def start(arguments, killed_at=None):
     """The process, and a count of its changes to the disk. It kills itself just before the one numbered `killed_at`."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([*HEAVY, "transformers.models.auto.tokenization_auto"])
-    steps = context.RawValue("i", 0)
-    process = context.Process(target=_run, args=([*map(str, arguments)], dict(os.environ), steps, killed_at))
-    process.start()
+    with mock.patch("tempfile.tempdir", None):  # a test's own folder has too long a path for the fork server's socket
+        steps = context.RawValue("i", 0)
+        process = context.Process(target=_run, args=([*map(str, arguments)], dict(os.environ), steps, killed_at))
+        process.start()
     return process, steps
 
 
