@@ -22,6 +22,6 @@ torchvision; sys_platform == "none"
 torchaudio; sys_platform == "none"
 torchcodec; sys_platform == "none"
 END
-"$folder/bin/uv" pip install --quiet --python "$folder/bin/python" --override "$folder/overrides.txt" \
+"$folder/bin/uv" pip install --quiet --compile-bytecode --python "$folder/bin/python" --override "$folder/overrides.txt" \
     "$vllm" pytest hypothesis psutil
 echo "$vllm" > "$folder/.installed"
