@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +40,7 @@ class Job:
     batch_size: int | None
 
 
-_orders: Any = None  # the process group that jobs are announced in, while this process belongs to a team
+_announce: Callable[[Job | None], Job | None] | None = None  # set while this process belongs to a team
 
 
 def _under_torchrun() -> bool:
@@ -74,14 +75,15 @@ def team_for(job: Job, size: int | None = None) -> Iterator["Team"]:
     from djl_neo.quantize.team import ALONE, Team
 
     size = size or min(torch.cuda.device_count() if torch.cuda.is_available() else 1, len(job.windows))
-    if _orders is None and size <= 1:
+    if _announce is None and size <= 1:
         yield ALONE
         return
     with ExitStack() as stack:
-        if _orders is None:
+        if _announce is None:
             stack.enter_context(_own_assistants(size))
+        assert _announce
         try:
-            dist.broadcast_object_list([job], 0, _orders)
+            _announce(job)
             yield Team(0, dist.get_world_size())
         except RuntimeError as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):
@@ -138,7 +140,7 @@ def _abort_nccl() -> None:
 
 @contextmanager
 def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator[None]:
-    global _orders
+    global _announce
     import torch
     import torch.distributed as dist
 
@@ -150,23 +152,36 @@ def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(local_rank)
     dist.init_process_group("nccl" if cuda else "gloo", address, _STEP_TIMEOUT, size, rank)
-    _orders = dist.new_group(timeout=_IDLE_TIMEOUT, backend="gloo")
+    # The last message must be a tensor that outlives the group. torch 2.7 holds the GIL while it joins gloo's threads,
+    # and deadlocks if one of them is left to free a Python tensor.
+    has_job = torch.zeros(1)
+    _announce = partial(_broadcast_job, dist.new_group(timeout=_IDLE_TIMEOUT, backend="gloo"), has_job)
     try:
         yield
         if rank == 0:
-            dist.broadcast_object_list([None], 0, _orders)
+            _announce(None)
     except BaseException:
         _abort_nccl()  # an orderly end would wait for peers that are stuck
         raise
     finally:
-        _orders = None
+        _announce = None
         if dist.is_initialized():
             dist.destroy_process_group()
 
 
+def _broadcast_job(group: Any, has_job: "Tensor", job: Job | None) -> Job | None:
+    """The leader's job in every process, or None when it dismisses the team."""
+    import torch.distributed as dist
+
+    message = [job]
+    dist.broadcast(has_job.fill_(job is not None), 0, group)
+    if has_job:
+        dist.broadcast_object_list(message, 0, group)
+    return message[0]
+
+
 def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
     import torch
-    import torch.distributed as dist
 
     from djl_neo.quantize.arithmetic import using_the_hardware
     from djl_neo.quantize.loop import Track, quantize_layers
@@ -175,11 +190,12 @@ def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
 
     nothing = torch.empty(0, 0, 0)
     with _membership(address, rank, size, local_rank), using_the_hardware():
+        assert _announce
         while True:
-            message: list[Job | None] = [None]
+            job = None
             with suppress(RuntimeError):  # a leader that failed between jobs reports that itself
-                dist.broadcast_object_list(message, 0, _orders)
-            if (job := message[0]) is None:
+                job = _announce(None)
+            if job is None:
                 return
             tracks = [Track(recipe, None, nothing, nothing) for recipe in job.recipes]
             with suppress(InputError):  # the leader meets it at the same point, and reports it

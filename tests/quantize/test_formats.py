@@ -8,7 +8,7 @@ from djl_neo.quantize.formats import FORMATS, codes_to_float, covering_scale, qu
 from djl_neo.quantize.recipe import Scheme
 
 ALL_FP8 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
-FINITE_FP8 = ALL_FP8[ALL_FP8.float().isfinite()]
+FINITE_FP8 = ALL_FP8.view(torch.uint8)[ALL_FP8.float().isfinite()].view(ALL_FP8.dtype)  # torch 2.7 cannot index FP8
 
 
 @given(st.lists(st.floats(-1000, 1000, width=32), min_size=1))
