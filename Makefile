@@ -41,7 +41,7 @@ $(ENVS)/modelopt/.installed: setup.py
 	$(call environment,$(@D),--editable '.[test]' nvidia-modelopt==0.49.0 accelerate torch==2.13.0 transformers==5.21.0)
 
 run: install
-	$(BIN)/djl-neo generate $(TEMPLATE) --prompt "$$PROMPT"
+	$(BIN)/djl-neo generate $(TEMPLATE) --chat --prompt "$$PROMPT"
 serve: install
 	$(BIN)/djl-neo serve $(TEMPLATE)
 

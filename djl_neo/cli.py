@@ -82,6 +82,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     generate = add(commands.generate, "generate")
     generate.add_argument("--prompt", metavar="TEXT", required=True)
+    generate.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
     generate.add_argument(
         "--max-new-tokens", metavar="N", type=_number(int, 1, 1_000_000), default=30, help="default 30"
     )

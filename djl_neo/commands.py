@@ -92,7 +92,7 @@ def generate(arguments: Namespace) -> Result:
 
     from djl_neo.runtimes.embedded.generate import generate_text
 
-    generated = generate_text(folder, arguments.prompt, arguments.max_new_tokens, settings.options)
+    generated = generate_text(folder, arguments.prompt, arguments.max_new_tokens, settings.options, arguments.chat)
     return Result(generated, generated["generated_text"])
 
 

@@ -120,6 +120,15 @@ def test_generate_needs_no_engine(run, model):
     assert not (model / "djl_neo_cache" / "deployments").exists()
 
 
+def test_a_chat_model_answers_a_question_with_chat_and_says_so_without(run, smollm, tmp_path):
+    question = ("generate", smollm, "--prompt", "What is the capital of France?", "--max-new-tokens", 10)
+    options = {"runtime": "embedded", "dtype": "fp32", "build_cache_dir": tmp_path / "cache"}
+
+    assert "Paris" in run(*question, "--chat", **options).json["generated_text"]
+    silent = run(*question, **options)
+    assert silent.json["generated_text"] == "" and "--chat" in silent.last_line
+
+
 def test_prune_keeps_what_the_current_deployment_uses(run, model):
     old = run("build", model, calib_size=4)
     run("build", model)

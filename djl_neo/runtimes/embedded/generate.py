@@ -1,18 +1,23 @@
 """Greedy text for the `generate` command."""
 
+import logging
 import time
 from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.runtimes.embedded.engine import Engine, Job
-from djl_neo.runtimes.embedded.jobs import check_prompt, encode
-from djl_neo.runtimes.embedded.requests import RequestError
+from djl_neo.runtimes.embedded.jobs import check_prompt, encode, render_chat
+from djl_neo.runtimes.embedded.requests import ChatRequest, RequestError
 from djl_neo.settings.options import Options
 
+logger = logging.getLogger(__name__)
 
-def generate_text(deployment: Path, prompt: str, max_new_tokens: int, options: Options) -> dict[str, Any]:
-    """The prompt is taken as it is, like `inputs` in a request: no chat template applies."""
+
+def generate_text(
+    deployment: Path, prompt: str, max_new_tokens: int, options: Options, chat: bool = False
+) -> dict[str, Any]:
+    """The prompt is taken as it is, like `inputs` in a request, or with `chat` as a user's message."""
     if max_new_tokens < 1:
         raise InputError(f"--max-new-tokens is {max_new_tokens}; give 1 or more.")
     try:
@@ -20,15 +25,23 @@ def generate_text(deployment: Path, prompt: str, max_new_tokens: int, options: O
     except UnicodeEncodeError:
         raise InputError("--prompt holds bytes that are not UTF-8; convert it, or use a UTF-8 locale.") from None
     engine = Engine(deployment, options)
+    if chat and not engine.tokenizer.chat_template:
+        raise InputError("--chat needs a chat template, and this model has none; leave the flag out.")
     started = time.perf_counter()
     try:
-        ids = encode(prompt, engine, add_special_tokens=True, truncate=None)
+        if chat:
+            request = ChatRequest.model_validate({"messages": [{"role": "user", "content": prompt}]})
+            prompt = render_chat(request, engine.tokenizer)
+        ids = encode(prompt, engine, add_special_tokens=not chat, truncate=None)
         check_prompt(ids, max_new_tokens, engine)
     except RequestError as error:
         raise InputError(error.message) from None
     tokens = list(engine.generate(Job(ids, max_new_tokens, stop_ids=engine.eos_ids)))
+    text = "".join(token.text for token in tokens)
+    if not text and not chat and engine.tokenizer.chat_template:
+        logger.warning("The model added nothing to the prompt; to put a question to a chat model, pass --chat")
     return {
-        "generated_text": "".join(token.text for token in tokens),
+        "generated_text": text,
         "token_ids": [token.id for token in tokens],
         "seconds": time.perf_counter() - started,
     }
