@@ -1,15 +1,20 @@
-"""Linears that keep their weights in the stored width. These two run anywhere, and define what kernels must compute."""
+"""Linears that keep their weights in the stored width. These two run anywhere, and define what kernels must compute.
 
-from collections.abc import Sequence
+None is an `nn.Module`: on one token, a small model spends more time in Python than in its products.
+"""
+
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from djl_neo.checkpoint.packing import pack_int4, unpack_int4
 from djl_neo.quantize.arithmetic import Arithmetic
 from djl_neo.quantize.formats import FORMATS, StoredLinear, codes_to_float
 from djl_neo.quantize.recipe import Scheme
+
+Linear = Callable[[Tensor], Tensor]
 
 # Up to this many rows, a product is limited by reading the weights, not by arithmetic.
 FEW_ROWS = 8
@@ -21,15 +26,16 @@ def block_rows(weight: Tensor, columns: int) -> int:
     return max(64, BLOCK_ELEMENTS[weight.device.type] // columns)
 
 
-class FloatLinear(nn.Module):
+class FloatLinear:
     def __init__(self, stored: StoredLinear, dtype: torch.dtype, arithmetic: Arithmetic) -> None:
-        super().__init__()
         self.weight = stored.weight.to(arithmetic.device, dtype)
         self.bias = None if stored.bias is None else stored.bias.to(arithmetic.device, dtype)
         # Without instructions for a 16-bit type, a CPU is much quicker to widen the weights first.
         self.widens = arithmetic.device.type == "cpu" and dtype not in (torch.float32, arithmetic.dtype)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if self.widens and self.bias is None and inputs.numel() == inputs.shape[-1]:
+            return self.weight.mv(inputs.flatten()).view(*inputs.shape[:-1], -1)  # a quarter quicker on such a CPU
         if not self.widens or inputs.numel() <= FEW_ROWS * inputs.shape[-1]:
             return F.linear(inputs, self.weight, self.bias)
         wide, blocks = inputs.float(), self.weight.split(block_rows(self.weight, inputs.shape[-1]))
@@ -37,7 +43,7 @@ class FloatLinear(nn.Module):
         return (outputs if self.bias is None else outputs.add_(self.bias)).to(inputs.dtype)
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear:
     """Rounds the input to its codes, multiplies codes by codes, and scales the sums, as a GPU kernel does.
 
     This class emulates the product in float32. A kernel overrides `multiply`.
@@ -46,7 +52,6 @@ class QuantizedLinear(nn.Module):
     label = "emulated in float32"
 
     def __init__(self, stored: StoredLinear, scheme: Scheme, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()
         assert stored.scale is not None
         scale = stored.scale.to(device)
         self.row_scale = scale[:, 0] if scale.shape[1] == 1 else None  # [N or 1]
@@ -74,7 +79,7 @@ class QuantizedLinear(nn.Module):
             sums.append(F.linear(rows, block))
         return torch.cat(sums, 1)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor) -> Tensor:
         rows, scale = inputs.flatten(0, -2), self.input_scale
         if self.input_format:
             rows = rows.float()
@@ -88,30 +93,24 @@ class QuantizedLinear(nn.Module):
             outputs = outputs * scale
         if self.bias is not None:
             outputs = outputs + self.bias
-        return outputs.to(inputs.dtype).view(*inputs.shape[:-1], outputs.shape[1])
+        if outputs.dtype != inputs.dtype:
+            outputs = outputs.to(inputs.dtype)
+        return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
 
-class FirstReader(nn.Module):
+class FirstReader:
     """Stands for q or gate, and computes in the same product what the other linears with that input will return."""
 
-    def __init__(self, stacked: nn.Module, sizes: Sequence[int]) -> None:
-        super().__init__()
+    def __init__(self, stacked: Linear, sizes: Sequence[int]) -> None:
         self.stacked, self.sizes = stacked, list(sizes)
         self.outputs: list[Tensor] = []
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor) -> Tensor:
         self.outputs[:] = self.stacked(inputs).split_with_sizes(self.sizes, -1)
         return self.outputs.pop(0)
 
-
-class LaterReader(nn.Module):
-    """Stands for k, v or up, which every family calls in that order."""
-
-    def __init__(self, first: FirstReader) -> None:
-        super().__init__()
-        self.outputs = first.outputs
-
-    def forward(self, inputs: Tensor) -> Tensor:
+    def next_output(self, inputs: Tensor) -> Tensor:
+        """Stands for k, v or up, which every family calls in that order."""
         return self.outputs.pop(0)
 
 

@@ -18,7 +18,7 @@ from djl_neo.quantize.arithmetic import choose_arithmetic
 from djl_neo.quantize.formats import FORMATS, Format, StoredLinear
 from djl_neo.runtimes.embedded.attention import CACHED, Step
 from djl_neo.runtimes.embedded.kernels import choose_kernel
-from djl_neo.runtimes.embedded.linears import FirstReader, FloatLinear, LaterReader, QuantizedLinear, stack
+from djl_neo.runtimes.embedded.linears import FirstReader, FloatLinear, Linear, QuantizedLinear, stack
 from djl_neo.settings.limits import rope_settings
 
 logger = logging.getLogger(__name__)
@@ -89,6 +89,7 @@ class Loader:
         if self.scheme and not quantize_activations:
             self.scheme = replace(self.scheme, activations=None, per_token=False, kv_cache=None)
         self.native = empty_model(checkpoint.folder, attention=CACHED)
+        self.products: set[str] = set()
 
     def load(self) -> Model:
         for number, layer in enumerate(self.native.model.layers):
@@ -104,10 +105,9 @@ class Loader:
             parameter = nn.Parameter(tensor.to(self.arithmetic.device, self.dtype), requires_grad=False)
             self.put(name, parameter)
         self.native.model.rotary_emb.to(self.arithmetic.device)
-        products = sorted({module.label for module in self.native.modules() if isinstance(module, QuantizedLinear)})
         if self.scheme:
-            weights = self.scheme.weights.upper()
-            logger.info("Weights stay in %s. Their products: %s.", weights, " and ".join(products) or "none")
+            products = " and ".join(sorted(self.products)) or "none"
+            logger.info("Weights stay in %s. Their products: %s.", self.scheme.weights.upper(), products)
         return Model(self.native, self.config)
 
     def load_linears(self, names: list[str]) -> None:
@@ -117,16 +117,17 @@ class Loader:
             self.check_shape(f"{name}.weight", linear.weight)
         if len(linears) > 1 and (stacked := stack(linears)):
             first = FirstReader(self.make_linear(stacked), [len(linear.weight) for linear in linears])
-            modules = [first, *(LaterReader(first) for _ in linears[1:])]
+            readers: list[Linear] = [first, *(first.next_output for _ in linears[1:])]
         else:
-            modules = [self.make_linear(linear) for linear in linears]
-        for name, module in zip(names, modules, strict=True):
-            self.put(name, module)
+            readers = [self.make_linear(linear) for linear in linears]
+        for name, reader in zip(names, readers, strict=True):
+            self.put(name, reader)
 
-    def make_linear(self, stored: StoredLinear) -> nn.Module:
+    def make_linear(self, stored: StoredLinear) -> Linear:
         if self.scheme is None or stored.scale is None:
             return FloatLinear(stored, self.dtype, self.arithmetic)
         kernel = choose_kernel(stored, self.scheme, self.dtype, self.arithmetic) if self.kernels else QuantizedLinear
+        self.products.add(kernel.label)
         return kernel(stored, self.scheme, self.dtype, self.arithmetic.device)
 
     def kv_hook(self, layer: int) -> partial[tuple[Tensor, Tensor]] | None:
@@ -141,9 +142,11 @@ class Loader:
                 f"{list(expected)}; use the config.json that belongs to these weights."
             )
 
-    def put(self, name: str, value: nn.Module | nn.Parameter) -> None:
-        parent, _, attribute = name.rpartition(".")
-        setattr(self.native.get_submodule(parent), attribute, value)
+    def put(self, name: str, value: Linear | nn.Parameter) -> None:
+        path, _, attribute = name.rpartition(".")
+        parent = self.native.get_submodule(path)
+        delattr(parent, attribute)  # or torch would insist on another module in a module's place
+        setattr(parent, attribute, value)
 
 
 def round_kv(

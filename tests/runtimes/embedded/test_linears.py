@@ -94,11 +94,13 @@ def test_a_kernel_that_is_missing_or_wrong_is_not_used(stand_in, monkeypatch, ca
     assert "torch._int_mm" in caplog.text and "emulated" in caplog.text
 
 
-@pytest.mark.parametrize("rows", [1, 40])
-def test_a_float_linear_is_the_same_when_it_widens(rows, monkeypatch):
+@pytest.mark.parametrize("with_bias", [True, False])
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_a_float_linear_is_the_same_when_it_widens(rows, with_bias, monkeypatch):
     monkeypatch.setitem(linears.BLOCK_ELEMENTS, "cpu", 1)
     torch.manual_seed(0)
     weight, bias, inputs = (torch.randn(shape).bfloat16() for shape in ((100, 64), (100,), (1, rows, 64)))
+    bias = bias if with_bias else None
     outputs = linears.FloatLinear(StoredLinear(weight, bias=bias), torch.bfloat16, AVX2)(inputs)
     torch.testing.assert_close(outputs, torch.nn.functional.linear(inputs, weight, bias))
 
@@ -119,7 +121,9 @@ def test_weights_stay_in_their_stored_width(method, bits, use_kernels, tiny_mode
     with caplog.at_level("INFO", "djl_neo.runtimes"):
         model = load_model(folder, kernels=use_kernels)
     attributes = [value for module in model.decoder.layers.modules() for value in vars(module).values()]
-    held = sum(value.nbytes for value in attributes if isinstance(value, torch.Tensor))
+    products = [getattr(value, "stacked", value) for value in attributes]
+    kept = [value for each in products if isinstance(each, linears.QuantizedLinear) for value in vars(each).values()]
+    held = sum(value.nbytes for value in kept if isinstance(value, torch.Tensor))
     weights = model.config.layers * sum(rows * columns for rows, columns in model.config.linears.values())
     assert bits <= 8 * held / weights < bits + 0.3
     if not use_kernels or (method == "fp8" and model.device == CPU):
