@@ -48,18 +48,20 @@ def _attend_by_blocks(query: Tensor, key: Tensor, value: Tensor, scaling: float,
     """
     batch, heads, length, size = query.shape
     kv_heads = key.shape[1]
+    sharing = heads // kv_heads
     block = _QUERY_BLOCK * (8 if query.is_cuda else 1)
-    query = (query * scaling).unflatten(1, (kv_heads, -1))  # [B, kv_heads, heads per KV head, T, D]
-    key, value = key.flatten(0, 1).contiguous(), value.flatten(0, 1).contiguous()  # [B * kv_heads, T, D]
-    future = query.new_full((block, block), -torch.inf).triu_(1)
-    output = query.new_empty(batch, length, kv_heads, heads // kv_heads, size)
+    # [B * kv_heads, T, sharing, D]: a block of positions is then a run of rows, which a product reads in place.
+    query = query.unflatten(1, (kv_heads, sharing)).transpose(2, 3).flatten(0, 1).contiguous()
+    key, value = (key * scaling).flatten(0, 1).contiguous(), value.flatten(0, 1).contiguous()  # [B * kv_heads, T, D]
+    future = query.new_full((block, block), -torch.inf).triu_(1).repeat_interleave(sharing, 0)
+    output = query.new_empty(batch, length, kv_heads, sharing, size)
     for start in range(0, length, block):
         rows = min(block, length - start)
         end = start + rows
-        scores = _capped(query[..., start:end, :].reshape(len(key), -1, size) @ key[:, :end].mT, softcap)
-        scores.view(-1, rows, end)[..., start:].add_(future[:rows, :rows])
-        mixed = scores.softmax(-1) @ value[:, :end]
-        output[:, start:end] = mixed.view(batch, kv_heads, -1, rows, size).permute(0, 3, 1, 2, 4)
+        scores = _capped(query[:, start:end].flatten(1, 2).bmm(key[:, :end].mT), softcap)
+        scores[..., start:].add_(future[: rows * sharing, :rows])
+        mixed = scores.softmax(-1).bmm(value[:, :end])
+        output[:, start:end] = mixed.view(batch, kv_heads, rows, sharing, size).transpose(1, 2)
     return output.flatten(2, 3)
 
 

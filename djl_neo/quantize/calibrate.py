@@ -11,7 +11,7 @@ from djl_neo.errors import InputError
 from djl_neo.model.attention import set_kv_hook
 from djl_neo.quantize.layer import LayerSummary
 from djl_neo.quantize.running import Parts
-from djl_neo.quantize.statistics import InputStatistics
+from djl_neo.quantize.statistics import InputStatistics, Wanted
 from djl_neo.quantize.team import Team
 
 log = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ _DEVICE_SHARE = 0.25  # of free GPU memory that hidden states may take before th
 
 
 class Calibration:
-    def __init__(self, parts: Parts, windows: Tensor, batch_size: int | None, with_gram: bool, team: Team) -> None:
-        self.parts, self.with_gram, self.team = parts, with_gram, team
+    def __init__(self, parts: Parts, windows: Tensor, batch_size: int | None, wanted: Wanted, team: Team) -> None:
+        self.parts, self.wanted, self.team = parts, wanted, team
         self.device = parts.arithmetic.device
         self.shape = max(len(windows), 1), max(windows.shape[1], 1)
         self.batch_size = batch_size or parts.arithmetic.batch_windows(self.shape[1])
@@ -36,7 +36,7 @@ class Calibration:
         layer = self.parts.original_layer(number, tensors)
         statistics = {}
         for site in config.sites:
-            seen = InputStatistics(config.linears[site.readers[0]][1], self.shape, self.with_gram, self.device)
+            seen = InputStatistics(config.linears[site.readers[0]][1], self.shape, self.wanted, self.device)
             reader: Any = layer.get_submodule(site.router or site.readers[0])
             reader.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.add(inputs[0]))
             if site.kind == "up" and number == config.layers - 1:  # nothing reads the last layer's output
@@ -48,7 +48,8 @@ class Calibration:
             torch.maximum(peaks, torch.stack([states.abs().amax((0, 2)) for states in (key, value)]), out=peaks)
             return key, value
 
-        set_kv_hook(layer, observe_kv)
+        if self.wanted.maxima:
+            set_kv_hook(layer, observe_kv)
         output_peak = self._run(layer)
         for site, seen in statistics.items():
             if site.router and len(sample := seen.sample()[::4]):
@@ -74,7 +75,7 @@ class Calibration:
             batch = self.hidden[start : start + self.batch_size]
             try:
                 output = self.parts.run(layer, batch.to(self.device, non_blocking=True))
-                peak = torch.maximum(peak, output.abs().max())
+                peak = torch.maximum(peak, torch.stack(output.aminmax()).abs().max())
             except torch.OutOfMemoryError:
                 if not self._use_less_memory():
                     raise

@@ -18,6 +18,7 @@ from djl_neo.quantize.overlap import Lane
 from djl_neo.quantize.quality import layer_loss
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.running import Parts
+from djl_neo.quantize.statistics import Wanted
 from djl_neo.quantize.team import Team
 
 
@@ -43,9 +44,12 @@ def quantize_layers(
 ) -> None:
     """Advances the tracks' hidden states, and the original model's held-out ones in `reference`, to the last layer."""
     config, device = parts.config, parts.arithmetic.device
-    with_gram = any(track.recipe.rounding == "compensated" for track in tracks)
+    wanted = Wanted(
+        gram=any(track.recipe.rounding == "compensated" for track in tracks),
+        maxima=any(track.recipe.needs_maxima for track in tracks),
+    )
     windows = windows if any(track.recipe.needs_data for track in tracks) else windows[:0]
-    calibration = Calibration(parts, windows, batch_size, with_gram, team)
+    calibration = Calibration(parts, windows, batch_size, wanted, team)
     excluded = [track.recipe.excluded(config) for track in tracks]
 
     with Lane(device) as reading, Lane(device) as writing:

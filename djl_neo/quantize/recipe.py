@@ -45,6 +45,13 @@ class Recipe:
         uses_statistics = self.smoothing is not None or self.rounding == "compensated" or scheme.weights == "int4"
         return uses_statistics or scheme.static_activations or scheme.kv_cache is not None
 
+    @property
+    def needs_maxima(self) -> bool:
+        """Whether the result depends on the largest activations. A search for integer weights uses typical ones."""
+        scheme = self.scheme
+        smooths_by_them = self.smoothing is not None and (self.smoothing != "search" or scheme.weights == "fp8")
+        return smooths_by_them or scheme.static_activations or scheme.kv_cache is not None or self.dtype == "float16"
+
     def key(self) -> dict[str, Any]:
         return asdict(self) | {"exclude": sorted(self.exclude), "algorithm_version": ALGORITHM_VERSION}
 

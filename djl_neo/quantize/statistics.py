@@ -8,7 +8,7 @@ from torch import Tensor
 from djl_neo.quantize.compensation import Compensation, factorize
 from djl_neo.quantize.team import Team
 
-# Maxima come from every token. Correlations have settled by this many tokens a channel, and cost the most.
+# Correlations have settled by this many tokens a channel, and cost the most.
 _TOKENS_PER_CHANNEL = 12
 _FEWEST_POSITIONS = 32  # of a window, however many there are: the first token must remain a small share
 _SAMPLE_ROWS = 1024
@@ -18,26 +18,35 @@ _ENERGY_FLOOR = 0.01
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """The costly statistics, which are gathered only if a recipe reads them."""
+
+    gram: bool
+    maxima: bool  # over every token
+
+
+@dataclass(frozen=True)
 class InputSummary:
-    maximum: Tensor  # [K] the largest magnitude of each channel
+    maximum: Tensor  # [K] the largest magnitude of each channel: in the sample alone, unless maxima were wanted
     energy: Tensor  # [K] each channel's mean square, above zero even for a dead channel
     sample: Tensor  # [rows, K]
     compensation: Compensation | None
 
 
 class InputStatistics:
-    def __init__(self, channels: int, windows: tuple[int, int], with_gram: bool, device: torch.device) -> None:
+    def __init__(self, channels: int, windows: tuple[int, int], wanted: Wanted, device: torch.device) -> None:
         """`windows` is the number and length of all the team's windows, which sets how many rows of each are used."""
         count, length = windows
+        self.wanted = wanted
         self.tokens = 0
         self.maximum = torch.zeros(channels, device=device)
         self.squares = torch.zeros(channels, device=device)
-        self.gram = torch.zeros(channels, channels, device=device) if with_gram else None
+        self.gram = torch.zeros(channels, channels, device=device) if wanted.gram else None
         # The same positions in every window, so that no result depends on how windows are batched or shared out.
         # The first is always among them: attention leans on that token, and its activations are like no other's.
         shuffled = 1 + torch.randperm(length - 1, generator=torch.Generator().manual_seed(0))
-        wanted = max(_TOKENS_PER_CHANNEL * channels if with_gram else 0, 4 * _SAMPLE_ROWS)
-        used = max(_FEWEST_POSITIONS, -(-wanted // count))
+        rows = max(_TOKENS_PER_CHANNEL * channels if wanted.gram else 0, 4 * _SAMPLE_ROWS)
+        used = max(_FEWEST_POSITIONS, -(-rows // count))
         self._positions = torch.cat([shuffled.new_zeros(1), shuffled])[:used].to(device)
         self._sampled = -(-_SAMPLE_ROWS // count)
         self._sample: list[Tensor] = []
@@ -45,13 +54,15 @@ class InputStatistics:
 
     def add(self, inputs: Tensor) -> None:
         """Windows [B, T, K], or the rows [tokens, K] that were routed to an expert, of which none can be spared."""
-        torch.maximum(self.maximum, inputs.flatten(0, -2).abs().amax(0), out=self.maximum)
+        if self.wanted.maxima:
+            self._raise_maximum(inputs)
         rows = inputs.index_select(1, self._positions) if inputs.dim() == 3 else inputs[None]
         if sum(map(len, self._sample)) < _SAMPLE_ROWS:
             sampled = self._sampled if inputs.dim() == 3 else _SAMPLE_ROWS // 8
             self._sample.append(rows[:, -sampled:].flatten(0, 1).clone())
+            self._raise_maximum(self._sample[-1])
         self._waiting.append(rows.flatten(0, 1))
-        if sum(map(len, self._waiting)) >= _GRAM_ROWS:
+        if self.gram is None or sum(map(len, self._waiting)) >= _GRAM_ROWS:
             self._absorb_waiting_rows()
 
     def summarize(self, team: Team) -> InputSummary:
@@ -75,10 +86,16 @@ class InputStatistics:
         """[rows, K] in float32: the input rows kept so far."""
         return torch.cat([self.maximum.new_empty(0, len(self.maximum)), *(rows.float() for rows in self._sample)])
 
+    def _raise_maximum(self, inputs: Tensor) -> None:
+        # The bits of magnitudes sort as integers do, with NaN last, and a CPU compares integers quicker.
+        bits = inputs.flatten(0, -2).abs().view(torch.int32 if inputs.dtype == torch.float32 else torch.int16)
+        torch.maximum(self.maximum, bits.amax(0).view(inputs.dtype), out=self.maximum)
+
     def _absorb_waiting_rows(self) -> None:
         if not self._waiting:
             return
-        rows, self._waiting = torch.cat(self._waiting), []
+        rows = torch.cat(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
+        self._waiting = []
         self.tokens += len(rows)
         if self.gram is None:
             self.squares += torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32).square_()

@@ -96,6 +96,16 @@ def test_a_shared_pass_gives_the_bytes_of_a_build_alone(tiny_model, build):
     assert weights_of(alone) == weights_of(together)
 
 
+@pytest.mark.parametrize("smoothing", ["search", 0.5, None])
+def test_a_recipe_that_spares_the_maxima_gives_the_same_bytes_with_them(smoothing, tiny_model, build):
+    recipes = [replace(recipe, smoothing=smoothing, rounding="nearest") for recipe in RECIPES.values()]
+    sparing = [recipe for recipe in recipes if not recipe.needs_maxima]
+    assert bool(sparing) == (smoothing != 0.5)
+    text = {"windows": random_windows(24, 64), "held_out": random_windows(0)}  # more tokens than are sampled
+    for recipe, beside in zip(sparing, build(tiny_model, *sparing, recipes[0], **text), strict=False):
+        assert weights_of(build(tiny_model, recipe, **text)[0]) == weights_of(beside), recipe.method
+
+
 def test_stored_types_and_shared_scales(tiny_model, build):
     fp8, int8, int4 = (
         Checkpoint(result["folder"])

@@ -10,7 +10,7 @@ from djl_neo.quantize.compensation import factorize, round_compensated
 from djl_neo.quantize.formats import FORMATS, covering_scale, quantize_activations
 from djl_neo.quantize.quality import margin
 from djl_neo.quantize.recipe import Scheme
-from djl_neo.quantize.statistics import InputStatistics
+from djl_neo.quantize.statistics import InputStatistics, Wanted
 from djl_neo.quantize.team import ALONE
 
 CPU = torch.device("cpu")
@@ -25,7 +25,7 @@ def correlated_inputs(windows, channels, seed, length=64):
 
 
 def summarize(inputs, batch=4):
-    statistics = InputStatistics(inputs.shape[2], inputs.shape[:2], True, CPU)
+    statistics = InputStatistics(inputs.shape[2], inputs.shape[:2], Wanted(gram=True, maxima=True), CPU)
     for windows in inputs.split(batch):
         statistics.add(windows)
     return statistics.summarize(ALONE)
@@ -81,6 +81,16 @@ def test_a_gram_matrix_that_will_not_factor_is_damped_until_it_does():
     compensation = factorize(gram, torch.ones(64), tokens=10**6)
     assert compensation.feedback.isfinite().all()
     assert ((compensation.uncompensated > 0) & (compensation.uncompensated <= 1.0001)).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_maxima_come_from_every_token_and_keep_nan(dtype):
+    inputs = torch.randn(64, 512, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
+    inputs[3, 77, :3] = torch.tensor([-1e30, -torch.inf, -torch.nan])
+    statistics = InputStatistics(8, (64, 512), Wanted(gram=False, maxima=True), CPU)
+    for batch in inputs.split(5):
+        statistics.add(batch)
+    torch.testing.assert_close(statistics.maximum, inputs.abs().amax((0, 1)).float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_statistics_do_not_depend_on_the_batch_size():
