@@ -22,6 +22,8 @@ from djl_neo.quantize.quality import measure
 from djl_neo.quantize.running import open_original
 
 SEED = 1234
+# A shared host's noise can decide between contenders that take up to this many passes, so those are timed repeatedly.
+CLOSE_RACE = 2
 # Everyone gets the same threads and one GPU at most, and the tuning of glibc that djl_neo does for itself.
 EQUAL_TERMS = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(allowed_cores())),
@@ -82,6 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--modelopt", default=".envs/modelopt/bin/python", help="its interpreter")
     parser.add_argument("--only", default="", help="a regular expression for the contenders to run")
     parser.add_argument("--slow", action="store_true", help="also the peers' slower and weaker recipes")
+    parser.add_argument("--rounds", type=int, default=2, help="timings of the pass and of the quick contenders")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     return parser.parse_args()
 
@@ -138,18 +141,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="djl_neo-bench-") as name:
         scratch = Path(name)
         job, our_options = prepare(arguments, scratch)
-        one_pass = run(sys.executable, job | {"tool": "forward_pass"}, scratch)
-        print(f"One forward pass: {one_pass['seconds']:.1f} s with {one_pass['best']}", flush=True)
-        results = []
-        for contender in chosen:
-            options = contender.options | (our_options if contender.tool == "ours" else {})
-            task = job | {"tool": contender.tool, "options": options, "best": one_pass["best"]}
-            results.append(run(pythons[contender.tool], task, scratch))
-            print(f"{contender.name}: {results[-1]['seconds']:.1f} s", file=sys.stderr, flush=True)
-
-        again = run(sys.executable, job | {"tool": "forward_pass", "best": one_pass["best"]}, scratch)
-        print(f"One forward pass, again: {again['seconds']:.1f} s. The quicker of the two counts.", flush=True)
-        one_pass = min(one_pass, again, key=lambda result: result["seconds"])
+        passes: list[float] = []
+        runs: list[list[dict[str, Any]]] = [[] for _ in chosen]
+        for _ in range(max(arguments.rounds, 1)):
+            one_pass = run(sys.executable, job | {"tool": "forward_pass"}, scratch)
+            print(f"One forward pass: {one_pass['seconds']:.1f} s with {one_pass['best']}", flush=True)
+            job["best"] = one_pass["best"]
+            passes.append(one_pass["seconds"])
+            for contender, earlier in zip(chosen, runs, strict=True):
+                if not earlier or earlier[0]["seconds"] < CLOSE_RACE * passes[0]:
+                    options = contender.options | (our_options if contender.tool == "ours" else {})
+                    task = job | {"tool": contender.tool, "options": options}
+                    earlier.append(run(pythons[contender.tool], task, scratch))
+                    print(f"{contender.name}: {earlier[-1]['seconds']:.1f} s", file=sys.stderr, flush=True)
+        results = [min(each, key=lambda result: result["seconds"]) for each in runs]
 
         print("Scoring.", file=sys.stderr, flush=True)
         evaluation = torch.load(job["evaluation"])
@@ -160,10 +165,11 @@ def main() -> None:
 
     rows = [
         {"format": contender.format, "tool": TOOL_NAMES[contender.tool], "recipe": contender.recipe}
-        | {"seconds": result["seconds"], "passes": result["seconds"] / one_pass["seconds"]}
+        | {"seconds": result["seconds"], "passes": result["seconds"] / min(passes)}
+        | {"seconds_by_round": [timing["seconds"] for timing in each]}
         | {"peak_memory_bytes": result["peak_memory_bytes"]}
         | {key: score[key] for key in ("kl", "kl_margin", "perplexity", "reference_perplexity")}
-        for contender, result, score in zip(chosen, results, scores, strict=True)
+        for contender, each, result, score in zip(chosen, runs, results, scores, strict=True)
     ]
     print_table(rows)
     if arguments.json:
