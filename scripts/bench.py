@@ -177,12 +177,13 @@ def main() -> None:
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
-    print("\n| Format | Tool and recipe | Seconds | x one pass | Peak GB | KL | x best peer's KL | Perplexity |")
+    print("\n| Format | Tool and recipe | Seconds, by round | x one pass | Peak GB | KL | x best peer's KL | Perplexity |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for row in rows:
         peers = [other["kl"] for other in rows if other["format"] == row["format"] and other["tool"] != "djl_neo"]
+        times = ", ".join(f"{seconds:.1f}" for seconds in row["seconds_by_round"])
         print(
-            f"| {row['format']} | {row['tool']} {row['recipe']} | {row['seconds']:.1f} | {row['passes']:.2f} "
+            f"| {row['format']} | {row['tool']} {row['recipe']} | {times} | {row['passes']:.2f} "
             f"| {row['peak_memory_bytes'] / 1e9:.2f} | {row['kl']:.4f} "
             f"| {format(row['kl'] / min(peers), '.2f') if peers else ''} | {row['perplexity']:.2f} |"
         )

@@ -20,10 +20,10 @@ def main(figures: str, plot: str) -> None:
             colour, marker = STYLES[row["tool"]]
             point = row["passes"], row["kl"]
             axes.scatter(*point, color=colour, marker=marker, label=row["tool"], clip_on=False)
-            # Given room, a peer's label goes left and ours right, so that neighbours stay legible.
-            on_left = row["passes"] > right * (0.75 if row["tool"] == "djl_neo" else 0.25)
-            side, gap = ("right", -6) if on_left else ("left", 6)
-            axes.annotate(row["recipe"], point, (gap, -3), textcoords="offset points", ha=side, size=8, color=colour)
+            # Our labels go below and the peers' above, so that neighbours stay legible.
+            rise = -13 if row["tool"] == "djl_neo" else 7
+            side = "right" if row["passes"] > 0.8 * right else "left" if row["passes"] < 0.1 * right else "center"
+            axes.annotate(row["recipe"], point, (0, rise), textcoords="offset points", ha=side, size=8, color=colour)
         axes.set(title=number_format, xlim=(0, right), ylim=(0, 1.15 * max(row["kl"] for row in shown)))
         axes.spines[["top", "right"]].set_visible(False)
     legend = {points.get_label(): points for axes in figure.axes for points in axes.collections}
