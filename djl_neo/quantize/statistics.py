@@ -49,7 +49,9 @@ class InputStatistics:
         used = max(_FEWEST_POSITIONS, -(-rows // count))
         self._positions = torch.cat([shuffled.new_zeros(1), shuffled])[:used].to(device)
         self._sampled = -(-_SAMPLE_ROWS // count)
-        self._sample: list[Tensor] = []
+        # Allocated ahead: a small piece kept from every batch would split the heap that the next batch wants to reuse.
+        self._sample = torch.empty(_SAMPLE_ROWS, channels, device=device)
+        self._sample_length = 0
         self._waiting: list[Tensor] = []
 
     def add(self, inputs: Tensor) -> None:
@@ -57,10 +59,12 @@ class InputStatistics:
         if self.wanted.maxima:
             self._raise_maximum(inputs)
         rows = inputs.index_select(1, self._positions) if inputs.dim() == 3 else inputs[None]
-        if sum(map(len, self._sample)) < _SAMPLE_ROWS:
+        if room := _SAMPLE_ROWS - self._sample_length:
             sampled = self._sampled if inputs.dim() == 3 else _SAMPLE_ROWS // 8
-            self._sample.append(rows[:, -sampled:].flatten(0, 1).clone())
-            self._raise_maximum(self._sample[-1])
+            kept = rows[:, -sampled:].flatten(0, 1)[:room]
+            self._sample[self._sample_length :][: len(kept)] = kept
+            self._sample_length += len(kept)
+            self._raise_maximum(kept)
         self._waiting.append(rows.flatten(0, 1))
         if self.gram is None or sum(map(len, self._waiting)) >= _GRAM_ROWS:
             self._absorb_waiting_rows()
@@ -84,7 +88,7 @@ class InputStatistics:
 
     def sample(self) -> Tensor:
         """[rows, K] in float32: the input rows kept so far."""
-        return torch.cat([self.maximum.new_empty(0, len(self.maximum)), *(rows.float() for rows in self._sample)])
+        return self._sample[: self._sample_length]
 
     def _raise_maximum(self, inputs: Tensor) -> None:
         # The bits of magnitudes sort as integers do, with NaN last, and a CPU compares integers quicker.
