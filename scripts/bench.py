@@ -177,7 +177,9 @@ def main() -> None:
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
-    print("\n| Format | Tool and recipe | Seconds, by round | x one pass | Peak GB | KL | x best peer's KL | Perplexity |")
+    print(
+        "\n| Format | Tool and recipe | Seconds, by round | x one pass | Peak GB | KL | x best peer's KL | Perplexity |"
+    )
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for row in rows:
         peers = [other["kl"] for other in rows if other["format"] == row["format"] and other["tool"] != "djl_neo"]
