@@ -64,7 +64,8 @@ class InputStatistics:
             kept = rows[:, -sampled:].flatten(0, 1)[:room]
             self._sample[self._sample_length :][: len(kept)] = kept
             self._sample_length += len(kept)
-            self._raise_maximum(kept)
+            if not self.wanted.maxima:
+                self._raise_maximum(kept)
         self._waiting.append(rows.flatten(0, 1))
         if self.gram is None or sum(map(len, self._waiting)) >= _GRAM_ROWS:
             self._absorb_waiting_rows()
