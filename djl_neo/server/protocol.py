@@ -1,8 +1,11 @@
 """Replies in the forms that DJL Serving reads. `djl_python` exists only inside a worker, so it is imported late."""
 
 import json
+import socket
 from collections.abc import Iterator
 from typing import Any
+
+from djl_neo.server.stream_end import wait_until_read
 
 Input = Any  # djl_python.Input
 Output = Any  # djl_python.Output
@@ -44,7 +47,18 @@ def batch(texts: list[str]) -> Output:
 
 
 def stream(chunks: Iterator[str], content_type: str) -> Output:
-    return _output(content_type).add_stream_content(map(_encodable, chunks), None)
+    """A reply in plain mode that goes out chunk by chunk."""
+
+    def paced(connection: socket.socket) -> Iterator[str]:
+        yield from map(_encodable, chunks)
+        wait_until_read(connection)
+
+    def send(connection: socket.socket) -> None:
+        _output(content_type).add_stream_content(paced(connection), None).send(connection)
+
+    output = _output(content_type)
+    output.send = send  # the only place where the worker shows a handler its socket
+    return output
 
 
 def error(code: int, message: str) -> Output:

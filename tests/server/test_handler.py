@@ -1,6 +1,8 @@
 """The handler with the embedded runtime, inside DJL Serving's real Python worker."""
 
 import json
+import socket
+import time
 
 import pytest
 
@@ -64,6 +66,17 @@ def test_a_stream_comes_token_by_token_and_says_what_the_whole_reply_says(worker
     assert (answer.code, answer.content_type, len(answer.chunks)) == (200, "application/jsonlines", 3)
     text = worker.ask(greedy(tokens=3)).json()["generated_text"]
     assert "".join(line["token"]["text"] for line in answer.lines()) == text
+
+
+def test_the_end_of_a_plain_stream_waits_until_the_rest_is_read(first_start):
+    worker, _ = first_start
+    worker.send({"Content-Type": "application/json"}, {"data": json.dumps(greedy(tokens=1, stream=True))})
+    while b"generated_text" not in worker.socket.recv(4096, socket.MSG_PEEK):
+        time.sleep(0.01)
+    time.sleep(0.5)  # ample for an end that is not held back
+    assert worker.socket.recv(4096, socket.MSG_PEEK).endswith(b"}\n")
+    code, _, _, chunks = worker.receive()
+    assert (code, len(chunks)) == (200, 1)
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"\xff\xfe", b'{"inputs": "\\ud800"}', b'{"inputs": 3}'])

@@ -121,6 +121,18 @@ def test_200_mixed_requests_from_16_clients_leave_it_healthy(start_server, tiny_
     assert "Failure count" not in server.log
 
 
+def test_plain_mode_finds_the_end_of_streams_of_every_length(start_server, tiny_model):
+    """With varied lengths, some stream's end soon falls on the edge of the server's read buffer."""
+    server = start_server(configure(tiny_model, quantize="smoothquant", runtime="embedded", **SMALL)).ready()
+
+    def lines(number):
+        parameters = {"max_new_tokens": 1 + number % 12, "ignore_eos": True, "seed": number, "temperature": 1}
+        return len(server.ask({"inputs": "glass", "parameters": parameters, "stream": True}).lines())
+
+    with ThreadPoolExecutor(16) as clients:
+        assert list(clients.map(lines, range(1200))) == [*range(1, 13)] * 100
+
+
 @pytest.fixture
 def start_serve(installation, request, tiny_model, tmp_path):
     def start(*overrides):
