@@ -1,8 +1,8 @@
 """A way around DJL Serving's misreading of the end of a stream in plain mode.
 
-The worker ends a stream with a mark of five bytes. If one of the server's reads stops inside that mark, the server takes
-it for the start of a new reply, and no request is answered again. A read can stop there only if earlier bytes have
-filled its buffer, so the mark is held back until those have been read.
+The worker ends a stream with a mark of five bytes. If one of the server's reads stops inside that mark, the server
+takes it for the start of a new reply, and no request is answered again. A read can stop there only if earlier bytes
+have filled its buffer, so the mark is held back until those have been read.
 """
 
 import fcntl
