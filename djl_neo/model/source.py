@@ -30,11 +30,7 @@ class ModelSource:
 
     def config(self) -> ModelConfig:
         """The model's configuration. Of a Hub model, only config.json is fetched."""
-        if self.local:
-            return read_config(self.local)
-        with self._hub() as hub:
-            path = hub.hf_hub_download(self.location, "config.json", revision=self.revision)
-        return read_config(Path(path).parent)
+        return read_config(self.local or self._config_folder)
 
     def folder(self) -> Path:
         """The folder with the weights, which a Hub model is first downloaded to."""
@@ -65,13 +61,21 @@ class ModelSource:
             ) from error
 
     @cached_property
+    def _config_folder(self) -> Path:
+        with self._hub() as hub:
+            return Path(hub.hf_hub_download(self.location, "config.json", revision=self.revision)).parent
+
+    @cached_property
     def _snapshot(self) -> Path:
+        # The Hub's cache names a folder after its commit. A branch may have moved since config.json was checked, and a
+        # mirror may list a newer commit than the one whose files it holds.
+        commit = self._config_folder.name
         wanted = ["config.json", "djl_neo.json", "report.json", *COMPANION_PATTERNS]
         with self._hub() as hub:
             # Many repositories hold their weights twice; the pickled ones are fetched only if they are all there is.
             for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
                 patterns = [*wanted, weights]
-                folder = Path(hub.snapshot_download(self.location, revision=self.revision, allow_patterns=patterns))
+                folder = Path(hub.snapshot_download(self.location, revision=commit, allow_patterns=patterns))
                 if any(folder.glob(weights)):
                     break
         return folder
