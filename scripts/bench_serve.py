@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -24,7 +23,7 @@ import transformers
 
 from djl_neo.model.source import ModelSource
 from djl_neo.pipeline import build
-from djl_neo.quantize.arithmetic import allowed_cores, choose_arithmetic, using_threads
+from djl_neo.quantize.arithmetic import allowed_cores, choose_arithmetic
 from djl_neo.runtimes.embedded.endpoint import Endpoint
 from djl_neo.settings.options import Options
 from djl_neo.settings.sources import load_settings
@@ -38,7 +37,6 @@ METHODS = {"INT8": "smoothquant", "INT4": "awq"}
 # Speed does not depend on how well the weights were rounded, so the builds are the quickest possible.
 QUICK_BUILD = {"runtime": "embedded", "rounding": "nearest", "calib_size": "2", "eval_size": "0"}
 FLOAT_TYPES = ("bfloat16", "float16", "float32")
-TRIAL_ROUNDS, TRIAL_TOKENS = 4, 12
 LARGE_CACHE = 8192
 BUCKET_TARGET, STREAM_TARGET = 1.6, 1.5
 
@@ -118,17 +116,6 @@ def measure(contenders: dict[str, tuple[Any, ...]], count: int, rounds: int) -> 
     }
 
 
-def float_type_trial(folder: Path) -> dict[str, float]:
-    """`generate`'s decoding steps a second in each type, at its best: a passing load must not pick a slow baseline."""
-    generators = {dtype: reference(folder, dtype) for dtype in FLOAT_TYPES}
-    best = dict.fromkeys(generators, 0.0)
-    with using_threads(allowed_cores()):
-        for dtype in FLOAT_TYPES * TRIAL_ROUNDS:
-            step = statistics.median(later - earlier for earlier, later in pairwise(generators[dtype](TRIAL_TOKENS)))
-            best[dtype] = max(best[dtype], 1 / step)
-    return best
-
-
 def benchmark(model: str, count: int, rounds: int, scratch: Path) -> dict[str, Any]:
     original = ModelSource(model).folder()
     overrides = QUICK_BUILD | {"build_cache_dir": str(scratch)}
@@ -136,44 +123,38 @@ def benchmark(model: str, count: int, rounds: int, scratch: Path) -> dict[str, A
         name: build(load_settings(model, overrides | {"quantize": method})).deployment
         for name, method in METHODS.items()
     }
-    trial = float_type_trial(original)
-    quickest = max(trial, key=trial.__getitem__)
-
-    baseline = f"generate, {quickest}"
     bucketed, whole = (f"INT4, cache of {LARGE_CACHE}, {buckets}" for buckets in ("buckets of 128", "no buckets"))
     fitting = {"max_seq_len": count + 128}  # `generate` holds no more cache than it needs, either
     contenders: dict[str, tuple[Any, ...]] = {
-        baseline: (reference, original, quickest),
+        **{f"generate, {dtype}": (reference, original, dtype) for dtype in FLOAT_TYPES},
         **{name: (embedded, folder, fitting) for name, folder in folders.items()},
         bucketed: (embedded, folders["INT4"], {"max_seq_len": LARGE_CACHE, "bucket_size": 128}),
         whole: (embedded, folders["INT4"], {"max_seq_len": LARGE_CACHE, "bucket_size": 0}),
     }
     figures = measure(contenders, count, rounds)
     speed = {name: row["tokens_per_second"] for name, row in figures.items()}
+    float_types = {dtype: speed[f"generate, {dtype}"] for dtype in FLOAT_TYPES}
     return {
         "model": model,
         "hardware": f"{choose_arithmetic()}, {allowed_cores()} threads",
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         "new_tokens": count,
         "rounds": rounds,
-        "float_types": trial,
+        "float_types": float_types,
         "contenders": figures,
         "bucket_gain": speed[bucketed] / speed[whole],
-        "gain_over_generate": {name: speed[name] / speed[baseline] for name in METHODS},
+        "gain_over_generate": {name: speed[name] / max(float_types.values()) for name in METHODS},
     }
 
 
 def show(result: dict[str, Any]) -> None:
     print(f"{result['model']}, {result['hardware']}: {result['new_tokens']} tokens, medians of {result['rounds']}")
-    print(
-        "generate's tokens/s in a short trial: " + ", ".join(f"{k} {v:.1f}" for k, v in result["float_types"].items())
-    )
     print(f"\n{'':38}{'tokens/s':>10}{'first token, ms':>18}{'resident MiB added':>21}")
     for name, row in result["contenders"].items():
         print(f"{name:38}{row['tokens_per_second']:10.1f}{row['first_token_ms']:18.0f}{row['memory_mib']:21.0f}")
     print(f"\nBuckets against none: {result['bucket_gain']:.2f} x (target {BUCKET_TARGET})")
     gains = ", ".join(f"{name} {gain:.2f} x" for name, gain in result["gain_over_generate"].items())
-    print(f"Against generate: {gains} (target {STREAM_TARGET} for either)")
+    print(f"Against the quickest generate: {gains} (target {STREAM_TARGET} for either)")
 
 
 def main() -> None:
