@@ -7,7 +7,7 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.runtimes.embedded.engine import Engine, Job
-from djl_neo.runtimes.embedded.jobs import check_prompt, encode, render_chat
+from djl_neo.runtimes.embedded.jobs import check_prompt, encode, encode_chat
 from djl_neo.runtimes.embedded.requests import ChatRequest, RequestError
 from djl_neo.settings.options import Options
 
@@ -30,9 +30,9 @@ def generate_text(
     started = time.perf_counter()
     try:
         if chat:
-            request = ChatRequest.model_validate({"messages": [{"role": "user", "content": prompt}]})
-            prompt = render_chat(request, engine.tokenizer)
-        ids = encode(prompt, engine, add_special_tokens=not chat, truncate=None)
+            ids = encode_chat(ChatRequest.model_validate({"messages": [{"role": "user", "content": prompt}]}), engine)
+        else:
+            ids = encode(prompt, engine, add_special_tokens=True, truncate=None)
         check_prompt(ids, max_new_tokens, engine)
     except RequestError as error:
         raise InputError(error.message) from None

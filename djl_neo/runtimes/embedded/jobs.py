@@ -39,7 +39,7 @@ def make_job(request: Request, engine: Engine) -> Job:
         score_prompt = request.echo and alternatives is not None
     else:
         parameters = request
-        ids = encode(render_chat(request, engine.tokenizer), engine, False, request.truncate)
+        ids = encode_chat(request, engine)
         default_length, alternatives = engine.max_seq_len, request.top_logprobs if request.logprobs else None
         score_prompt = False
 
@@ -65,8 +65,8 @@ def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
     return Sampling(**values)
 
 
-def render_chat(request: ChatRequest, tokenizer: Any) -> str:
-    if not tokenizer.chat_template:
+def encode_chat(request: ChatRequest, engine: Engine) -> list[int]:
+    if not engine.tokenizer.chat_template:
         raise bad_input("this model has no chat template; send inputs or prompt instead of messages")
     settings = {
         "tokenize": False,
@@ -76,9 +76,10 @@ def render_chat(request: ChatRequest, tokenizer: Any) -> str:
     }
     messages = [message.model_dump() for message in request.messages]
     try:
-        return tokenizer.apply_chat_template(messages, **request.chat_template_kwargs | settings)
+        text = engine.tokenizer.apply_chat_template(messages, **request.chat_template_kwargs | settings)
     except Exception as error:  # a template raises what it likes, for instance about the order of roles
         raise bad_input(f"the model's chat template refused the messages: {error}") from None
+    return encode(text, engine, add_special_tokens=False, truncate=request.truncate)  # the template has added them
 
 
 def encode(text: str, engine: Engine, add_special_tokens: bool, truncate: int | None) -> list[int]:
