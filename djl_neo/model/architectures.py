@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+_ATTENTION_NORM = "input_layernorm"
+
 
 @dataclass(frozen=True)
 class Site:
@@ -16,6 +18,10 @@ class Site:
     producer: str
     kind: Literal["norm", "value", "up"]
     router: str | None = None  # reads the input too, and stays unquantized
+
+    @property
+    def feeds_attention(self) -> bool:
+        return self.producer == _ATTENTION_NORM
 
     @property
     def fused_readers(self) -> list[tuple[str, ...]]:
@@ -44,7 +50,7 @@ class Architecture:
             *(Site((self.down.format(expert),), self.gate_up[-1].format(expert), "up") for expert in numbers),
             Site((self.attention_output,), self.qkv[-1], "value"),
             Site(gate_up, self.mlp_norm, "norm", self.router),
-            Site(self.qkv, "input_layernorm", "norm"),
+            Site(self.qkv, _ATTENTION_NORM, "norm"),
         ]
 
 

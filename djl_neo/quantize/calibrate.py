@@ -11,7 +11,7 @@ from djl_neo.errors import InputError
 from djl_neo.model.attention import set_kv_hook
 from djl_neo.quantize.layer import LayerSummary
 from djl_neo.quantize.running import Parts
-from djl_neo.quantize.statistics import InputStatistics, Wanted
+from djl_neo.quantize.statistics import InputStatistics, Wanted, opening_weight
 from djl_neo.quantize.team import Team
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,8 @@ class Calibration:
         layer = self.parts.original_layer(number, tensors)
         statistics = {}
         for site in config.sites:
-            seen = InputStatistics(config.linears[site.readers[0]][1], self.shape, self.wanted, self.device)
+            channels = config.linears[site.readers[0]][1]
+            seen = InputStatistics(channels, self.shape, self.wanted, self.device, opening_weight(site))
             reader: Any = layer.get_submodule(site.router or site.readers[0])
             reader.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.add(inputs[0]))
             if site.kind == "up" and number == config.layers - 1:  # nothing reads the last layer's output

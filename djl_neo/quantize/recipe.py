@@ -9,7 +9,7 @@ from djl_neo.model.architectures import layer_prefix
 from djl_neo.model.config import ModelConfig
 
 # Part of every cache key. Raise it when a change to the quantizer makes old results worth replacing.
-ALGORITHM_VERSION = 1
+ALGORITHM_VERSION = 2
 
 ByteFormat = Literal["fp8", "int8"]
 

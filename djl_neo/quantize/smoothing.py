@@ -50,8 +50,8 @@ def _balance(
     weights = _Steps(rows * start, scheme.group_size, FORMATS[scheme.weights].highest)
     activations = None
     if scheme.activations == "int8":
-        tokens = inputs.sample.abs() if scheme.per_token else inputs.maximum[None]
-        activations = _Steps(torch.maximum(tokens, inputs.energy.sqrt()) / start, None, FORMATS["int8"].highest)
+        tokens = _tokens(inputs) if scheme.per_token else torch.maximum(inputs.maximum, inputs.energy.sqrt())[None]
+        activations = _Steps(tokens / start, None, FORMATS["int8"].highest)
     sensitivity, columns = sensitivity / start.square(), columns * start.square()
     factors = torch.ones_like(start)
     for _ in range(_ITERATIONS):
@@ -62,6 +62,14 @@ def _balance(
         balance = (tie(saving, shared, torch.mean) / tie(cost, shared, torch.mean)).nan_to_num_(1.0)
         factors.mul_(balance.clamp_(1e-3, 1e3).pow_(1.5 / (_NORM + 2))).clamp_(1 / 16, 16)
     return start * factors
+
+
+def _tokens(inputs: InputSummary) -> Tensor:
+    """Magnitudes [rows, K] of sampled and opening tokens. Noise goes by a row's square, so its size sets its weight."""
+    emphasis = (inputs.opening_weight * len(inputs.sample) / max(len(inputs.openings), 1)) ** 0.5
+    rows = torch.maximum(torch.cat([inputs.sample, inputs.openings]).abs_(), inputs.energy.sqrt())
+    rows[len(inputs.sample) :] *= emphasis
+    return rows
 
 
 class _Steps:

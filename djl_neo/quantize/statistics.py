@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from djl_neo.model.architectures import Site
 from djl_neo.quantize.compensation import Compensation, factorize
 from djl_neo.quantize.team import Team
 
@@ -15,6 +16,18 @@ _SAMPLE_ROWS = 1024
 _GRAM_ROWS = 2048  # in one product: fewer are slow, and more lose precision where the result is bfloat16
 _GRAM_STRIPES = 8
 _ENERGY_FLOOR = 0.01
+_OPENING_ROWS = 128
+
+
+def opening_weight(site: Site) -> float:
+    """What a window's first token counts for at a site, beside one for all its tokens together.
+
+    Every later token attends to its key and value. And the last MLPs cancel its massive activations, which magnifies
+    their errors. A norm hides both, by making the token no larger than others; elsewhere its size speaks for it.
+    """
+    if site.kind != "norm":
+        return 0.0
+    return 1 / 2 if site.feeds_attention else 1 / 16
 
 
 @dataclass(frozen=True)
@@ -28,30 +41,58 @@ class Wanted:
 @dataclass(frozen=True)
 class InputSummary:
     maximum: Tensor  # [K] the largest magnitude of each channel: in the sample alone, unless maxima were wanted
-    energy: Tensor  # [K] each channel's mean square, above zero even for a dead channel
+    energy: Tensor  # [K] each channel's mean square, openings weighed in; above zero even for a dead channel
     sample: Tensor  # [rows, K]
+    openings: Tensor  # [rows, K] the first tokens of windows
+    opening_weight: float
     compensation: Compensation | None
 
 
+class _FirstRows:
+    """The first rows offered, in float32.
+
+    Their room is allocated ahead: a small piece kept from every batch would split the heap that the next one reuses.
+    """
+
+    def __init__(self, limit: int, channels: int, device: torch.device) -> None:
+        self._room = torch.empty(limit, channels, device=device)
+        self.rows = self._room[:0]
+
+    @property
+    def full(self) -> bool:
+        return len(self.rows) == len(self._room)
+
+    def offer(self, rows: Tensor) -> Tensor:
+        """Returns those of the rows that were kept."""
+        free = self._room[len(self.rows) :][: len(rows)]
+        free.copy_(rows[: len(free)])
+        self.rows = self._room[: len(self.rows) + len(free)]
+        return free
+
+    def of_team(self, team: Team) -> Tensor:
+        return team.join(self.rows)[: len(self._room)] if len(self._room) else self.rows
+
+
 class InputStatistics:
-    def __init__(self, channels: int, windows: tuple[int, int], wanted: Wanted, device: torch.device) -> None:
+    def __init__(
+        self, channels: int, windows: tuple[int, int], wanted: Wanted, device: torch.device, opening_weight: float = 0.0
+    ) -> None:
         """`windows` is the number and length of all the team's windows, which sets how many rows of each are used."""
         count, length = windows
-        self.wanted = wanted
+        self.wanted, self.opening_weight = wanted, opening_weight
         self.tokens = 0
         self.maximum = torch.zeros(channels, device=device)
         self.squares = torch.zeros(channels, device=device)
         self.gram = torch.zeros(channels, channels, device=device) if wanted.gram else None
         # The same positions in every window, so that no result depends on how windows are batched or shared out.
-        # The first is always among them: attention leans on that token, and its activations are like no other's.
+        # The first is always among them: its activations are like no other's.
         shuffled = 1 + torch.randperm(length - 1, generator=torch.Generator().manual_seed(0))
         rows = max(_TOKENS_PER_CHANNEL * channels if wanted.gram else 0, 4 * _SAMPLE_ROWS)
         used = max(_FEWEST_POSITIONS, -(-rows // count))
         self._positions = torch.cat([shuffled.new_zeros(1), shuffled])[:used].to(device)
         self._sampled = -(-_SAMPLE_ROWS // count)
-        # Allocated ahead: a small piece kept from every batch would split the heap that the next batch wants to reuse.
-        self._sample = torch.empty(_SAMPLE_ROWS, channels, device=device)
-        self._sample_length = 0
+        self._sample = _FirstRows(_SAMPLE_ROWS, channels, device)
+        self._openings = _FirstRows(_OPENING_ROWS if opening_weight else 0, channels, device)
         self._waiting: list[Tensor] = []
 
     def add(self, inputs: Tensor) -> None:
@@ -59,13 +100,13 @@ class InputStatistics:
         if self.wanted.maxima:
             self._raise_maximum(inputs)
         rows = inputs.index_select(1, self._positions) if inputs.dim() == 3 else inputs[None]
-        if room := _SAMPLE_ROWS - self._sample_length:
+        if not self._sample.full:
             sampled = self._sampled if inputs.dim() == 3 else _SAMPLE_ROWS // 8
-            kept = rows[:, -sampled:].flatten(0, 1)[:room]
-            self._sample[self._sample_length :][: len(kept)] = kept
-            self._sample_length += len(kept)
+            kept = self._sample.offer(rows[:, -sampled:].flatten(0, 1))
             if not self.wanted.maxima:
                 self._raise_maximum(kept)
+        if inputs.dim() == 3 and not self._openings.full:
+            self._openings.offer(inputs[:, 0])
         self._waiting.append(rows.flatten(0, 1))
         if self.gram is None or sum(map(len, self._waiting)) >= _GRAM_ROWS:
             self._absorb_waiting_rows()
@@ -74,22 +115,26 @@ class InputStatistics:
         """Ends the collection."""
         self._absorb_waiting_rows()
         tokens = int(team.sum_(torch.tensor(self.tokens, device=self.maximum.device)))
+        sample, openings = self._sample.of_team(team), self._openings.of_team(team)
+        weighted = openings * (self.opening_weight / max(len(openings), 1))
         gram, self.gram = self.gram, None
         if gram is not None:
             self.squares = gram.diagonal().clone()
             _mirror_lower_(team.sum_(gram).div_(max(tokens, 1)))
-        energy = team.sum_(self.squares) / max(tokens, 1)
+            if len(openings):
+                gram.addmm_(weighted.T, openings)
+        energy = team.sum_(self.squares) / max(tokens, 1) + (weighted * openings).sum(0)
         # A channel that was silent here may not be in service, so its weights must not be treated as free.
         typical = torch.maximum(energy.median(), energy.mean() * 1e-6).clamp(min=1e-20)
         energy += _ENERGY_FLOOR * typical
         compensation = None
         if gram is not None:
             compensation = factorize(gram, energy, tokens)
-        return InputSummary(team.max_(self.maximum), energy, team.join(self.sample())[:_SAMPLE_ROWS], compensation)
+        return InputSummary(team.max_(self.maximum), energy, sample, openings, self.opening_weight, compensation)
 
     def sample(self) -> Tensor:
         """[rows, K] in float32: the input rows kept so far."""
-        return self._sample[: self._sample_length]
+        return self._sample.rows
 
     def _raise_maximum(self, inputs: Tensor) -> None:
         # The bits of magnitudes sort as integers do, with NaN last, and a CPU compares integers quicker.

@@ -5,12 +5,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from djl_neo.model.architectures import ARCHITECTURES
 from djl_neo.quantize import folding, scales, smoothing
 from djl_neo.quantize.compensation import factorize, round_compensated
-from djl_neo.quantize.formats import FORMATS, covering_scale, quantize_activations
+from djl_neo.quantize.formats import FORMATS, StoredLinear, covering_scale, quantize_activations
 from djl_neo.quantize.quality import margin
 from djl_neo.quantize.recipe import Scheme
-from djl_neo.quantize.statistics import InputStatistics, Wanted
+from djl_neo.quantize.statistics import InputStatistics, Wanted, opening_weight
 from djl_neo.quantize.team import ALONE
 
 CPU = torch.device("cpu")
@@ -24,8 +25,8 @@ def correlated_inputs(windows, channels, seed, length=64):
     return torch.randn(windows, length, channels) @ mixing * torch.randn(channels).exp()
 
 
-def summarize(inputs, batch=4):
-    statistics = InputStatistics(inputs.shape[2], inputs.shape[:2], Wanted(gram=True, maxima=True), CPU)
+def summarize(inputs, batch=4, opening=0.0, gram=True):
+    statistics = InputStatistics(inputs.shape[2], inputs.shape[:2], Wanted(gram, maxima=True), CPU, opening)
     for windows in inputs.split(batch):
         statistics.add(windows)
     return statistics.summarize(ALONE)
@@ -95,9 +96,10 @@ def test_maxima_come_from_every_token_and_keep_nan(dtype):
 
 def test_statistics_do_not_depend_on_the_batch_size():
     inputs = correlated_inputs(24, 448, 0)
-    small, large = summarize(inputs, batch=1), summarize(inputs, batch=7)
+    small, large = (summarize(inputs, batch, opening=0.5) for batch in (1, 7))
     assert torch.equal(small.maximum, inputs.abs().amax((0, 1)))
     assert torch.equal(small.sample, large.sample)
+    assert torch.equal(small.openings, large.openings)
     torch.testing.assert_close(small.compensation.feedback, large.compensation.feedback, atol=1e-3, rtol=0)
 
 
@@ -158,6 +160,55 @@ def test_the_first_token_stays_a_small_share_of_very_many_windows():
     inputs = torch.ones(8192, 64, 4)
     inputs[:, 0] = 0
     assert summarize(inputs, batch=1024).energy.min() > 0.95
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_openings_weigh_most_before_attention_and_only_behind_a_norm(architecture):
+    *others, mlp, attention = architecture.sites(experts=2 if architecture.router else 0)
+    assert attention.readers == architecture.qkv
+    assert opening_weight(attention) > opening_weight(mlp) > 0
+    assert not any(map(opening_weight, others))
+
+
+@pytest.mark.parametrize("gram", [True, False])
+@pytest.mark.parametrize("windows", [3, 200])
+def test_openings_weigh_the_same_however_many_windows_there_are(windows, gram):
+    inputs = torch.ones(windows, 64, 4)
+    inputs[:, 0, 0] = 10
+    added = summarize(inputs, opening=0.5, gram=gram).energy - summarize(inputs, gram=gram).energy
+    torch.testing.assert_close(added, torch.tensor([50, 0.5, 0.5, 0.5]), atol=0.02, rtol=0)
+
+
+def inputs_with_a_sink(seed):
+    """Seen and unseen windows whose first token is as large as others, but mostly in one channel that they spare."""
+    torch.manual_seed(seed)
+    inputs = torch.randn(32, 512, 128)
+    inputs[..., 0] *= 0.05
+    inputs[:, 0] = 0.2 * torch.randn(128) + 0.01 * torch.randn(32, 128)
+    inputs[:, 0, 0] = 11
+    return inputs.split(24)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("scheme", [Scheme("int8", "channel", None, "int8", True), Scheme("int4", "group", 64)])
+def test_weighing_openings_spares_the_first_token_at_little_cost_to_others(scheme, seed):
+    seen, unseen = inputs_with_a_sink(seed)
+    weight = torch.randn(96, 128)
+
+    def errors(opening):
+        summary = summarize(seen, opening=opening)
+        sensitivity = summary.energy * summary.compensation.uncompensated
+        factors = smoothing.search(weight, summary, sensitivity, scheme, (1, 1, -1))
+        smoothed, spread = weight * factors, summary.energy.sqrt() / factors
+        scale = scales.weight_scale(smoothed, sensitivity / factors.square(), scheme, torch.float32)
+        codes = round_compensated(smoothed, scale, spread, summary.compensation, FORMATS[scheme.weights])
+        output = quantize_activations(unseen / factors, scheme, None) @ StoredLinear(codes, scale).dequantize().T
+        squared = (output - unseen @ weight.T).square()
+        return squared[:, 0].mean(), squared[:, 1:].mean()
+
+    (first, others), (weighed_first, weighed_others) = errors(0.0), errors(1 / 16)
+    assert weighed_first < 0.5 * first
+    assert weighed_others < 1.15 * others
 
 
 @pytest.mark.parametrize("seed", range(5))
