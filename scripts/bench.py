@@ -16,8 +16,8 @@ import torch
 from djl_neo.calibration.source import find_data
 from djl_neo.calibration.windows import make_windows
 from djl_neo.checkpoint.replay import replay
+from djl_neo.host.arithmetic import allowed_cores, using_the_hardware
 from djl_neo.model.source import ModelSource
-from djl_neo.quantize.arithmetic import allowed_cores, using_the_hardware
 from djl_neo.quantize.quality import measure
 from djl_neo.quantize.running import open_original
 

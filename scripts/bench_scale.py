@@ -14,8 +14,9 @@ import torch
 
 from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.shards import TensorFileWriter
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.skeleton import empty_model
-from djl_neo.quantize.recipe import Recipe, Scheme
+from djl_neo.quantize.recipe import Recipe
 
 KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 SHAPES = {

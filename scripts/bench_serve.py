@@ -21,9 +21,9 @@ import psutil
 import torch
 import transformers
 
+from djl_neo.host.arithmetic import allowed_cores, choose_arithmetic
 from djl_neo.model.source import ModelSource
 from djl_neo.pipeline import build
-from djl_neo.quantize.arithmetic import allowed_cores, choose_arithmetic
 from djl_neo.runtimes.embedded.endpoint import Endpoint
 from djl_neo.settings.options import Options
 from djl_neo.settings.sources import load_settings

@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.architectures import ARCHITECTURES
-from djl_neo.quantize.recipe import Recipe, Scheme
+from djl_neo.quantize.recipe import Recipe
 
 FAMILIES = {architecture.family: name for name, architecture in ARCHITECTURES.items()}
 

@@ -16,8 +16,8 @@ from djl_neo.checkpoint import devices
 from djl_neo.checkpoint.probes import describe_probes, prompt_ids
 from djl_neo.checkpoint.writer import CheckpointWriter
 from djl_neo.errors import InputError, NeoError
+from djl_neo.host.arithmetic import release_gpu_memory, using_the_hardware
 from djl_neo.progress import Progress
-from djl_neo.quantize.arithmetic import release_gpu_memory, using_the_hardware
 from djl_neo.quantize.loop import Track, quantize_layers
 from djl_neo.quantize.quality import measure
 from djl_neo.quantize.recipe import Recipe
@@ -60,11 +60,11 @@ def build_checkpoints(
                 on_layer(done, progress.total, progress.elapsed)
 
         try:
-            with devices.team_for(devices.Job(model_folder, recipes, windows, batch_size)) as team:
+            with devices.ranks_for(devices.Job(model_folder, recipes, windows, batch_size)) as ranks:
                 methods = ", ".join(recipe.method for recipe in recipes)
-                log.info("Quantizing to %s on %d x %s.", methods, team.size, parts.arithmetic)
+                log.info("Quantizing to %s on %d x %s.", methods, ranks.size, parts.arithmetic)
                 progress = Progress("Quantizing layer", parts.config.layers)
-                quantize_layers(parts, tracks, windows, reference, batch_size, team, report)
+                quantize_layers(parts, tracks, windows, reference, batch_size, ranks, report)
             head = parts.head()
         except torch.OutOfMemoryError as error:
             raise NeoError(

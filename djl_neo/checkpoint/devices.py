@@ -22,7 +22,7 @@ from djl_neo.quantize.recipe import Recipe
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from djl_neo.quantize.team import Team
+    from djl_neo.quantize.ranks import Ranks
 
 _STEP_TIMEOUT = timedelta(minutes=10)  # for a peer that hangs; one that dies is noticed at once
 _IDLE_TIMEOUT = timedelta(days=1)  # assistants wait through the leader's downloads and engine builds
@@ -40,11 +40,11 @@ class Job:
     batch_size: int | None
 
 
-_announce: Callable[[Job | None], Job | None] | None = None  # set while this process belongs to a team
+_announce: Callable[[Job | None], Job | None] | None = None  # set while this process is one of several ranks
 
 
 def _under_torchrun() -> bool:
-    # DJL's MPI ranks have RANK and WORLD_SIZE too, but they are not a team: one builds while the others wait.
+    # DJL's MPI ranks have RANK and WORLD_SIZE too, but they share no work: one builds while the others wait.
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
@@ -67,16 +67,16 @@ def assist() -> None:
 
 
 @contextmanager
-def team_for(job: Job, size: int | None = None) -> Iterator["Team"]:
-    """The team that does `job`, with the assistants already at work on their shares."""
+def ranks_for(job: Job, size: int | None = None) -> Iterator["Ranks"]:
+    """The ranks that do `job`, with the assistants already at work on their shares."""
     import torch
     import torch.distributed as dist
 
-    from djl_neo.quantize.team import ALONE, Team
+    from djl_neo.quantize.ranks import ONE_RANK, Ranks
 
     size = size or min(torch.cuda.device_count() if torch.cuda.is_available() else 1, len(job.windows))
     if _announce is None and size <= 1:
-        yield ALONE
+        yield ONE_RANK
         return
     with ExitStack() as stack:
         if _announce is None:
@@ -84,7 +84,7 @@ def team_for(job: Job, size: int | None = None) -> Iterator["Team"]:
         assert _announce
         try:
             _announce(job)
-            yield Team(0, dist.get_world_size())
+            yield Ranks(0, dist.get_world_size())
         except RuntimeError as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):
                 raise
@@ -170,7 +170,7 @@ def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator
 
 
 def _broadcast_job(group: Any, has_job: "Tensor", job: Job | None) -> Job | None:
-    """The leader's job in every process, or None when it dismisses the team."""
+    """The leader's job in every process, or None when it dismisses the assistants."""
     import torch.distributed as dist
 
     message = [job]
@@ -183,10 +183,10 @@ def _broadcast_job(group: Any, has_job: "Tensor", job: Job | None) -> Job | None
 def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
     import torch
 
-    from djl_neo.quantize.arithmetic import using_the_hardware
+    from djl_neo.host.arithmetic import using_the_hardware
     from djl_neo.quantize.loop import Track, quantize_layers
+    from djl_neo.quantize.ranks import Ranks
     from djl_neo.quantize.running import open_original
-    from djl_neo.quantize.team import Team
 
     nothing = torch.empty(0, 0, 0)
     with _membership(address, rank, size, local_rank), using_the_hardware():
@@ -200,7 +200,7 @@ def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
             tracks = [Track(recipe, None, nothing, nothing) for recipe in job.recipes]
             with suppress(InputError):  # the leader meets it at the same point, and reports it
                 parts = open_original(job.model_folder)
-                quantize_layers(parts, tracks, job.windows, nothing, job.batch_size, Team(rank, size), lambda _: None)
+                quantize_layers(parts, tracks, job.windows, nothing, job.batch_size, Ranks(rank, size), lambda _: None)
 
 
 def _exit_with_the_leader() -> None:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from djl_neo.checkpoint.packing import unpack_int4
 from djl_neo.checkpoint.schema import read_scheme
 from djl_neo.errors import InputError
+from djl_neo.formats.numbers import StoredLinear
+from djl_neo.formats.packing import unpack_int4
 from djl_neo.model.architectures import layer_prefix
 from djl_neo.model.config import read_config
 from djl_neo.model.weights import Weights
-from djl_neo.quantize.formats import StoredLinear
 
 
 class Checkpoint:

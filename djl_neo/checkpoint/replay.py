@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from djl_neo.checkpoint.reader import Checkpoint
+from djl_neo.host.arithmetic import choose_arithmetic, using_the_hardware
 from djl_neo.model.architectures import layer_prefix
-from djl_neo.quantize.arithmetic import choose_arithmetic, using_the_hardware
 from djl_neo.quantize.layer import QuantizedLayer
 from djl_neo.quantize.running import Head, Parts
 

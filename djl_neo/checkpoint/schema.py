@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from djl_neo.errors import InputError
+from djl_neo.formats.scheme import ByteFormat, Scheme
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.files import read_json
-from djl_neo.quantize.recipe import ByteFormat, Scheme
 
 MANIFEST = "djl_neo.json"
 FORMAT_VERSION = 1

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from djl_neo.checkpoint.packing import pack_int4
 from djl_neo.checkpoint.schema import FORMAT_VERSION, MANIFEST, quantization_config
 from djl_neo.checkpoint.shards import TensorFileWriter
+from djl_neo.formats.numbers import StoredLinear
+from djl_neo.formats.packing import pack_int4
 from djl_neo.model.architectures import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.files import companion_files
 from djl_neo.model.skeleton import with_legacy_rope
 from djl_neo.model.weights import Weights, checked_cast
-from djl_neo.quantize.formats import StoredLinear
 from djl_neo.quantize.layer import QuantizedLayer
 from djl_neo.quantize.recipe import Recipe
 

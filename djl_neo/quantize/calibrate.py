@@ -10,9 +10,9 @@ from torch import Tensor
 from djl_neo.errors import InputError
 from djl_neo.model.attention import set_kv_hook
 from djl_neo.quantize.layer import LayerSummary
+from djl_neo.quantize.ranks import Ranks
 from djl_neo.quantize.running import Parts
-from djl_neo.quantize.statistics import InputStatistics, Wanted, opening_weight
-from djl_neo.quantize.team import Team
+from djl_neo.quantize.statistics import CostlyStatistics, InputStatistics, opening_weight
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +20,14 @@ _DEVICE_SHARE = 0.25  # of free GPU memory that hidden states may take before th
 
 
 class Calibration:
-    def __init__(self, parts: Parts, windows: Tensor, batch_size: int | None, wanted: Wanted, team: Team) -> None:
-        self.parts, self.wanted, self.team = parts, wanted, team
+    def __init__(
+        self, parts: Parts, windows: Tensor, batch_size: int | None, wanted: CostlyStatistics, ranks: Ranks
+    ) -> None:
+        self.parts, self.wanted, self.ranks = parts, wanted, ranks
         self.device = parts.arithmetic.device
         self.shape = max(len(windows), 1), max(windows.shape[1], 1)
         self.batch_size = batch_size or parts.arithmetic.batch_windows(self.shape[1])
-        self.hidden = parts.embed(team.share(windows), parts.arithmetic.dtype)  # [windows, T, H], updated in place
+        self.hidden = parts.embed(ranks.share(windows), parts.arithmetic.dtype)  # [windows, T, H], updated in place
         if self.device.type == "cuda":
             fits = self.hidden.nbytes < _DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
             self.hidden = self.hidden.to(self.device) if fits else self.hidden.pin_memory()
@@ -59,15 +61,15 @@ class Calibration:
                     expert(sample.to(self.hidden.dtype))
         del layer, reader
 
-        self.team.max_(peaks)
+        self.ranks.max_(peaks)
         maxima = [output_peak, *(seen.maximum.max() for seen in statistics.values())]
-        if not self.team.sum_(torch.stack(maxima)).isfinite().all():
+        if not self.ranks.sum_(torch.stack(maxima)).isfinite().all():
             raise InputError(
                 f"Layer {number} of the original model gives NaN or infinity; check its weights and config."
             )
-        inputs = {site: seen.summarize(self.team) for site, seen in statistics.items()}
+        inputs = {site: seen.summarize(self.ranks) for site, seen in statistics.items()}
         value_maximum = peaks[1].repeat_interleave(config.heads // config.kv_heads, dim=0).flatten()
-        return LayerSummary(inputs, peaks[0].max().reshape(1), value_maximum, float(self.team.max_(output_peak)))
+        return LayerSummary(inputs, peaks[0].max().reshape(1), value_maximum, float(self.ranks.max_(output_peak)))
 
     def _run(self, layer: torch.nn.Module) -> Tensor:
         """Replaces the hidden states by the layer's output, and returns its largest magnitude."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import NeoError
-from djl_neo.quantize.formats import Format
+from djl_neo.formats.numbers import Format
 
 # Columns are rounded several at a time, in about this many steps whatever the width. Columns of one step cannot
 # compensate each other, which costs about 1 / STEPS of the gain and keeps the loop, and a GPU's launches, short.

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from djl_neo.formats.numbers import FORMATS, StoredLinear, covering_scale
 from djl_neo.model.architectures import Site
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize import folding, scales, smoothing
 from djl_neo.quantize.compensation import round_compensated
-from djl_neo.quantize.formats import FORMATS, StoredLinear, covering_scale
+from djl_neo.quantize.ranks import ONE_RANK, Ranks
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.statistics import InputSummary
-from djl_neo.quantize.team import ALONE, Team
 
 _SOLVE_ELEMENTS = 1 << 24  # of the weights in one solve on a CPU, which needs about five float32 copies of them
 _CUDA_SOLVE_ELEMENTS = 1 << 26
@@ -41,7 +41,7 @@ def quantize_layer(
     recipe: Recipe,
     config: ModelConfig,
     excluded: Collection[str] = (),
-    team: Team = ALONE,
+    ranks: Ranks = ONE_RANK,
 ) -> QuantizedLayer:
     """Smooths and rounds the layer whose original `tensors` are given, and leaves those as they are."""
     dtype = getattr(torch, recipe.dtype)
@@ -55,8 +55,8 @@ def quantize_layer(
             layer.linears |= {name: StoredLinear(readers.weight(name).to(dtype)) for name in site.readers}
         else:
             if recipe.smoothing is not None:
-                readers = _smooth(readers, inputs, layer, recipe, config, team)
-            layer.linears |= _round(readers, inputs, recipe, team)
+                readers = _smooth(readers, inputs, layer, recipe, config, ranks)
+            layer.linears |= _round(readers, inputs, recipe, ranks)
         if site.kind == "value" and recipe.scheme.kv_cache:
             layer.tensors |= _kv_scales(summary, readers.factors, recipe)
     for name, linear in layer.linears.items():
@@ -82,10 +82,10 @@ class _Readers:
         weight = self.tensors[f"{name}.weight"][rows].to(torch.float32, copy=True).mul_(self.factors)
         return weight.div_(self.divisors[name][rows, None]) if name in self.divisors else weight
 
-    def blocks(self, names: tuple[str, ...], team: Team = ALONE) -> Iterator[Tensor]:
+    def blocks(self, names: tuple[str, ...], ranks: Ranks = ONE_RANK) -> Iterator[Tensor]:
         """This process's share of the named weights' stacked rows, in blocks of bounded size."""
         total = sum(map(self.rows, names))
-        first, last = (total * rank // team.size for rank in (team.rank, team.rank + 1))
+        first, last = (total * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
         height = (_CUDA_SOLVE_ELEMENTS if self.factors.is_cuda else _SOLVE_ELEMENTS) // len(self.factors)
         for start in range(first, last, height):
             parts, end = [], min(start + height, last)
@@ -106,7 +106,7 @@ def _sensitivity(inputs: InputSummary, recipe: Recipe) -> Tensor:
 
 
 def _smooth(
-    readers: _Readers, inputs: InputSummary, layer: QuantizedLayer, recipe: Recipe, config: ModelConfig, team: Team
+    readers: _Readers, inputs: InputSummary, layer: QuantizedLayer, recipe: Recipe, config: ModelConfig, ranks: Ranks
 ) -> _Readers:
     site, dtype = readers.site, getattr(torch, recipe.dtype)
     shared = folding.sharing(site, config)
@@ -118,7 +118,7 @@ def _smooth(
     else:
         weight_maximum = smoothing.tie(readers.column_maximum(site.readers), shared, torch.amax)
         factors = smoothing.smoothquant(maximum, weight_maximum, float(recipe.smoothing or 0))
-    factors = team.agree_(folding.within_range(factors, maximum, dtype))
+    factors = ranks.agree_(folding.within_range(factors, maximum, dtype))
 
     if site.kind == "norm":
         name = f"{site.producer}.weight"
@@ -132,7 +132,7 @@ def _smooth(
     return replace(readers, factors=factors)
 
 
-def _round(readers: _Readers, inputs: InputSummary, recipe: Recipe, team: Team) -> dict[str, StoredLinear]:
+def _round(readers: _Readers, inputs: InputSummary, recipe: Recipe, ranks: Ranks) -> dict[str, StoredLinear]:
     scheme, dtype, factors = recipe.scheme, getattr(torch, recipe.dtype), readers.factors
     number_format = FORMATS[scheme.weights]
     sensitivity = _sensitivity(inputs, recipe) / factors.square()
@@ -140,7 +140,7 @@ def _round(readers: _Readers, inputs: InputSummary, recipe: Recipe, team: Team) 
     if scheme.activations and not scheme.per_token:
         every_eighth_row = (readers.weight(name, slice(None, None, 8)) for name in readers.site.readers)
         columns = torch.stack([rows.square_().sum(0) for rows in every_eighth_row]).sum(0)
-        input_scale = team.agree_(
+        input_scale = ranks.agree_(
             scales.input_scale(
                 inputs.maximum / factors, inputs.sample / factors, columns, FORMATS[scheme.activations], dtype
             )
@@ -151,7 +151,7 @@ def _round(readers: _Readers, inputs: InputSummary, recipe: Recipe, team: Team) 
         if scheme.granularity == "tensor":
             tensor_scale = covering_scale(readers.column_maximum(names).max().view(1, 1), number_format, dtype)
         code_blocks, scale_blocks = [], []
-        for weight in readers.blocks(names, team):
+        for weight in readers.blocks(names, ranks):
             if tensor_scale is None:
                 scale = scales.weight_scale(weight, sensitivity, scheme, dtype)
             else:
@@ -165,7 +165,7 @@ def _round(readers: _Readers, inputs: InputSummary, recipe: Recipe, team: Team) 
             code_blocks.append(codes.to(number_format.storage).contiguous())
             scale_blocks.append(scale)
         sizes = [readers.rows(name) for name in names]
-        all_codes, all_scales = (team.join(torch.cat(blocks)).split(sizes) for blocks in (code_blocks, scale_blocks))
+        all_codes, all_scales = (ranks.join(torch.cat(blocks)).split(sizes) for blocks in (code_blocks, scale_blocks))
         for name, codes, scale in zip(names, all_codes, all_scales, strict=True):
             linears[name] = StoredLinear(codes, scale if tensor_scale is None else tensor_scale, input_scale)
     return linears

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError
+from djl_neo.formats.numbers import StoredLinear
 from djl_neo.model.architectures import layer_prefix
 from djl_neo.model.weights import checked_cast
 from djl_neo.quantize import layer as layers
 from djl_neo.quantize.calibrate import Calibration
-from djl_neo.quantize.formats import StoredLinear
 from djl_neo.quantize.layer import LayerSummary, QuantizedLayer
-from djl_neo.quantize.overlap import Lane
+from djl_neo.quantize.overlap import BackgroundQueue
 from djl_neo.quantize.quality import layer_loss
+from djl_neo.quantize.ranks import Ranks
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.running import Parts
-from djl_neo.quantize.statistics import Wanted
-from djl_neo.quantize.team import Team
+from djl_neo.quantize.statistics import CostlyStatistics
 
 
 @dataclass
@@ -39,20 +39,20 @@ def quantize_layers(
     windows: Tensor,
     reference: Tensor,
     batch_size: int | None,
-    team: Team,
+    ranks: Ranks,
     on_layer: Callable[[int], None],
 ) -> None:
     """Advances the tracks' hidden states, and the original model's held-out ones in `reference`, to the last layer."""
     config, device = parts.config, parts.arithmetic.device
-    wanted = Wanted(
+    wanted = CostlyStatistics(
         gram=any(track.recipe.rounding == "compensated" for track in tracks),
         maxima=any(track.recipe.needs_maxima for track in tracks),
     )
     windows = windows if any(track.recipe.needs_data for track in tracks) else windows[:0]
-    calibration = Calibration(parts, windows, batch_size, wanted, team)
+    calibration = Calibration(parts, windows, batch_size, wanted, ranks)
     excluded = [track.recipe.excluded(config) for track in tracks]
 
-    with Lane(device) as reading, Lane(device) as writing:
+    with BackgroundQueue(device) as reading, BackgroundQueue(device) as writing:
         next_tensors = reading.start(partial(_read_layer, parts, 0))
         unfinished_writes: list[Callable[[], None]] = []
 
@@ -65,7 +65,7 @@ def quantize_layers(
             for track, skipped in zip(tracks, excluded, strict=True):
                 _refuse_overflow(number, summary, track.recipe)
                 names = {name.removeprefix(prefix) for name in skipped if name.startswith(prefix)}
-                quantized = layers.quantize_layer(tensors, summary, track.recipe, config, names, team)
+                quantized = layers.quantize_layer(tensors, summary, track.recipe, config, names, ranks)
                 if track.store is None:
                     continue
                 unfinished_writes.append(writing.start(partial(track.store, number, quantized)))

@@ -9,7 +9,7 @@ import torch
 Result = TypeVar("Result")
 
 
-class Lane:
+class BackgroundQueue:
     """Runs jobs in order, on a thread and a CUDA stream of their own.
 
     On a CPU a job runs when its result is asked for: the kernel already reads ahead and writes behind, and a second
@@ -21,7 +21,7 @@ class Lane:
         # A new thread starts on GPU 0, and would open a context there. None is started on a CPU.
         self._thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,))
 
-    def __enter__(self) -> "Lane":
+    def __enter__(self) -> "BackgroundQueue":
         return self
 
     def __exit__(self, *_: object) -> None:

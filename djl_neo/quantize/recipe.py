@@ -1,33 +1,16 @@
-"""What to make: the number formats (a scheme) and how to get there (a recipe). Imports no torch."""
+"""A recipe: the scheme to reach, and how to get there. Imports no torch."""
 
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from djl_neo.errors import InputError
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.architectures import layer_prefix
 from djl_neo.model.config import ModelConfig
 
 # Part of every cache key. Raise it when a change to the quantizer makes old results worth replacing.
 ALGORITHM_VERSION = 2
-
-ByteFormat = Literal["fp8", "int8"]
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """All formats are symmetric. A weight [N, K] has scales [1, 1] by tensor, [N, 1] by channel, [N, K/G] by group."""
-
-    weights: Literal["fp8", "int8", "int4"]
-    granularity: Literal["tensor", "channel", "group"]
-    group_size: int | None = None
-    activations: ByteFormat | None = None
-    per_token: bool = False  # activations are scaled as they come, token by token, instead of by one stored scale
-    kv_cache: ByteFormat | None = None
-
-    @property
-    def static_activations(self) -> bool:
-        return self.activations is not None and not self.per_token
 
 
 @dataclass(frozen=True)

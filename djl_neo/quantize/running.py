@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from djl_neo.errors import InputError
+from djl_neo.formats.numbers import FORMATS, StoredLinear, codes_to_float, quantize_activations
+from djl_neo.formats.scheme import Scheme
+from djl_neo.host.arithmetic import Arithmetic, choose_arithmetic
 from djl_neo.model.architectures import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from djl_neo.model.attention import set_kv_hook
 from djl_neo.model.config import ModelConfig, read_config
 from djl_neo.model.skeleton import empty_model, run_layer
 from djl_neo.model.weights import Weights
-from djl_neo.quantize.arithmetic import Arithmetic, choose_arithmetic
-from djl_neo.quantize.formats import FORMATS, StoredLinear, codes_to_float, quantize_activations
 from djl_neo.quantize.layer import QuantizedLayer
-from djl_neo.quantize.recipe import Scheme
 
 
 class SimulatedLinear(nn.Module):

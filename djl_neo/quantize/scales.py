@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from djl_neo.quantize.formats import FORMATS, Format, covering_scale, storable_scale
-from djl_neo.quantize.recipe import Scheme
+from djl_neo.formats.numbers import FORMATS, Format, covering_scale, storable_scale
+from djl_neo.formats.scheme import Scheme
 
 # Candidates, as multiples of the scale that just covers the values.
 _INT4_RATIOS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.78, 0.72)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from djl_neo.formats.numbers import FORMATS
+from djl_neo.formats.scheme import Scheme
 from djl_neo.quantize.folding import Sharing
-from djl_neo.quantize.formats import FORMATS
-from djl_neo.quantize.recipe import Scheme
 from djl_neo.quantize.statistics import InputSummary
 
 _FLOOR = 1e-5  # of a magnitude, as a share of the largest: dead channels must not get infinite factors

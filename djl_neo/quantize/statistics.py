@@ -7,7 +7,7 @@ from torch import Tensor
 
 from djl_neo.model.architectures import Site
 from djl_neo.quantize.compensation import Compensation, factorize
-from djl_neo.quantize.team import Team
+from djl_neo.quantize.ranks import Ranks
 
 # Correlations have settled by this many tokens a channel, and cost the most.
 _TOKENS_PER_CHANNEL = 12
@@ -31,7 +31,7 @@ def opening_weight(site: Site) -> float:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class CostlyStatistics:
     """The costly statistics, which are gathered only if a recipe reads them."""
 
     gram: bool
@@ -69,15 +69,20 @@ class _FirstRows:
         self.rows = self._room[: len(self.rows) + len(free)]
         return free
 
-    def of_team(self, team: Team) -> Tensor:
-        return team.join(self.rows)[: len(self._room)] if len(self._room) else self.rows
+    def of_all_ranks(self, ranks: Ranks) -> Tensor:
+        return ranks.join(self.rows)[: len(self._room)] if len(self._room) else self.rows
 
 
 class InputStatistics:
     def __init__(
-        self, channels: int, windows: tuple[int, int], wanted: Wanted, device: torch.device, opening_weight: float = 0.0
+        self,
+        channels: int,
+        windows: tuple[int, int],
+        wanted: CostlyStatistics,
+        device: torch.device,
+        opening_weight: float = 0.0,
     ) -> None:
-        """`windows` is the number and length of all the team's windows, which sets how many rows of each are used."""
+        """`windows` is the number and length of all the ranks' windows, which sets how many rows of each are used."""
         count, length = windows
         self.wanted, self.opening_weight = wanted, opening_weight
         self.tokens = 0
@@ -111,26 +116,26 @@ class InputStatistics:
         if self.gram is None or sum(map(len, self._waiting)) >= _GRAM_ROWS:
             self._absorb_waiting_rows()
 
-    def summarize(self, team: Team) -> InputSummary:
+    def summarize(self, ranks: Ranks) -> InputSummary:
         """Ends the collection."""
         self._absorb_waiting_rows()
-        tokens = int(team.sum_(torch.tensor(self.tokens, device=self.maximum.device)))
-        sample, openings = self._sample.of_team(team), self._openings.of_team(team)
+        tokens = int(ranks.sum_(torch.tensor(self.tokens, device=self.maximum.device)))
+        sample, openings = self._sample.of_all_ranks(ranks), self._openings.of_all_ranks(ranks)
         weighted = openings * (self.opening_weight / max(len(openings), 1))
         gram, self.gram = self.gram, None
         if gram is not None:
             self.squares = gram.diagonal().clone()
-            _mirror_lower_(team.sum_(gram).div_(max(tokens, 1)))
+            _mirror_lower_(ranks.sum_(gram).div_(max(tokens, 1)))
             if len(openings):
                 gram.addmm_(weighted.T, openings)
-        energy = team.sum_(self.squares) / max(tokens, 1) + (weighted * openings).sum(0)
+        energy = ranks.sum_(self.squares) / max(tokens, 1) + (weighted * openings).sum(0)
         # A channel that was silent here may not be in service, so its weights must not be treated as free.
         typical = torch.maximum(energy.median(), energy.mean() * 1e-6).clamp(min=1e-20)
         energy += _ENERGY_FLOOR * typical
         compensation = None
         if gram is not None:
             compensation = factorize(gram, energy, tokens)
-        return InputSummary(team.max_(self.maximum), energy, sample, openings, self.opening_weight, compensation)
+        return InputSummary(ranks.max_(self.maximum), energy, sample, openings, self.opening_weight, compensation)
 
     def sample(self) -> Tensor:
         """[rows, K] in float32: the input rows kept so far."""

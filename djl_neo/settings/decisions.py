@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from djl_neo.calibration.source import DataSource
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
-from djl_neo.quantize.recipe import Recipe, Scheme
+from djl_neo.quantize.recipe import Recipe
 from djl_neo.settings import summary
 from djl_neo.settings.hardware import Capability, Gpu
 from djl_neo.settings.limits import Limits

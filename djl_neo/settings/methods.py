@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Literal
 
 from djl_neo.errors import InputError
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.architectures import layer_prefix
 from djl_neo.model.config import ModelConfig
-from djl_neo.quantize.recipe import Recipe, Scheme
+from djl_neo.quantize.recipe import Recipe
 from djl_neo.settings.sources import Settings
 
 METHODS = ("fp8", "fp8_dynamic", "smoothquant_fp8", "smoothquant_int8", "awq_w4a16", "awq_w4a8")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from djl_neo.quantize.recipe import Scheme
+from djl_neo.formats.scheme import Scheme
 from djl_neo.report import figures
 from djl_neo.settings.estimates import estimate
 from djl_neo.settings.hardware import dotted

@@ -11,9 +11,9 @@ from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.replay import replay
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.errors import NeoError
+from djl_neo.formats.numbers import StoredLinear
+from djl_neo.host.arithmetic import Arithmetic
 from djl_neo.quantize import layer, running
-from djl_neo.quantize.arithmetic import Arithmetic
-from djl_neo.quantize.formats import StoredLinear
 from tests.tiny_models import FAMILIES, RECIPES, make_model, random_windows
 
 

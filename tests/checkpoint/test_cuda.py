@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from djl_neo.formats.numbers import FORMATS
 from djl_neo.quantize import calibrate
 from djl_neo.quantize.compensation import factorize, round_compensated
-from djl_neo.quantize.formats import FORMATS
 from tests.tiny_models import RECIPES, make_model, random_windows
 
 pytestmark = pytest.mark.gpu

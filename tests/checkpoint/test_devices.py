@@ -19,8 +19,8 @@ from tests.tiny_models import RECIPES, random_windows
 def use_two_processes(monkeypatch):
     monkeypatch.setenv("DJL_NEO_THREADS", "1")
     if torch.cuda.device_count() == 1:
-        pytest.skip("with a GPU the team uses NCCL, which needs two")
-    return lambda: monkeypatch.setattr(devices, "team_for", partial(devices.team_for, size=2))
+        pytest.skip("with a GPU the ranks use NCCL, which needs two")
+    return lambda: monkeypatch.setattr(devices, "ranks_for", partial(devices.ranks_for, size=2))
 
 
 def assistants():

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from djl_neo.checkpoint.packing import pack_int4, unpack_int4
-from djl_neo.quantize.formats import FORMATS, codes_to_float, covering_scale, quantize_activations
-from djl_neo.quantize.recipe import Scheme
+from djl_neo.formats.numbers import FORMATS, codes_to_float, covering_scale, quantize_activations
+from djl_neo.formats.packing import pack_int4, unpack_int4
+from djl_neo.formats.scheme import Scheme
 
 ALL_FP8 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
 FINITE_FP8 = ALL_FP8.view(torch.uint8)[ALL_FP8.float().isfinite()].view(ALL_FP8.dtype)  # torch 2.7 cannot index FP8

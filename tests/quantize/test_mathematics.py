@@ -5,14 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from djl_neo.formats.numbers import FORMATS, StoredLinear, covering_scale, quantize_activations
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.architectures import ARCHITECTURES
 from djl_neo.quantize import folding, scales, smoothing
 from djl_neo.quantize.compensation import factorize, round_compensated
-from djl_neo.quantize.formats import FORMATS, StoredLinear, covering_scale, quantize_activations
 from djl_neo.quantize.quality import margin
-from djl_neo.quantize.recipe import Scheme
-from djl_neo.quantize.statistics import InputStatistics, Wanted, opening_weight
-from djl_neo.quantize.team import ALONE
+from djl_neo.quantize.ranks import ONE_RANK
+from djl_neo.quantize.statistics import CostlyStatistics, InputStatistics, opening_weight
 
 CPU = torch.device("cpu")
 seeds = st.integers(0, 2**31)
@@ -26,10 +26,10 @@ def correlated_inputs(windows, channels, seed, length=64):
 
 
 def summarize(inputs, batch=4, opening=0.0, gram=True):
-    statistics = InputStatistics(inputs.shape[2], inputs.shape[:2], Wanted(gram, maxima=True), CPU, opening)
+    statistics = InputStatistics(inputs.shape[2], inputs.shape[:2], CostlyStatistics(gram, maxima=True), CPU, opening)
     for windows in inputs.split(batch):
         statistics.add(windows)
-    return statistics.summarize(ALONE)
+    return statistics.summarize(ONE_RANK)
 
 
 def output_errors(name, seen, unseen):
@@ -88,7 +88,7 @@ def test_a_gram_matrix_that_will_not_factor_is_damped_until_it_does():
 def test_maxima_come_from_every_token_and_keep_nan(dtype):
     inputs = torch.randn(64, 512, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
     inputs[3, 77, :3] = torch.tensor([-1e30, -torch.inf, -torch.nan])
-    statistics = InputStatistics(8, (64, 512), Wanted(gram=False, maxima=True), CPU)
+    statistics = InputStatistics(8, (64, 512), CostlyStatistics(gram=False, maxima=True), CPU)
     for batch in inputs.split(5):
         statistics.add(batch)
     torch.testing.assert_close(statistics.maximum, inputs.abs().amax((0, 1)).float(), rtol=0, atol=0, equal_nan=True)

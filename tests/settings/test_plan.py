@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from djl_neo.errors import InputError
-from djl_neo.quantize.recipe import Recipe, Scheme
+from djl_neo.formats.scheme import Scheme
+from djl_neo.quantize.recipe import Recipe
 from djl_neo.settings.methods import METHODS, spell_method
 from djl_neo.settings.plan import check_disk, comparable_plans, gpus_that_run, make_plan
 from djl_neo.settings.sources import settings_from_server

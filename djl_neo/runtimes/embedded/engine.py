@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError, NeoError
+from djl_neo.host.arithmetic import allowed_cores
 from djl_neo.model.source import ModelSource
 from djl_neo.model.weights import is_finite
-from djl_neo.quantize.arithmetic import allowed_cores
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.embedded.attention import Step
 from djl_neo.runtimes.embedded.cache import KVCache, bytes_per_token

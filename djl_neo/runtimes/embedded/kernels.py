@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.quantize.arithmetic import Arithmetic
-from djl_neo.quantize.formats import FORMATS, StoredLinear
-from djl_neo.quantize.recipe import Scheme
+from djl_neo.formats.numbers import FORMATS, StoredLinear
+from djl_neo.formats.scheme import Scheme
+from djl_neo.host.arithmetic import Arithmetic
 from djl_neo.runtimes.embedded.linears import FEW_ROWS, QuantizedLinear
 
 logger = logging.getLogger(__name__)

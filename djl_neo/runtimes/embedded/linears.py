@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.checkpoint.packing import pack_int4, unpack_int4
-from djl_neo.quantize.arithmetic import Arithmetic
-from djl_neo.quantize.formats import FORMATS, StoredLinear, codes_to_float
-from djl_neo.quantize.recipe import Scheme
+from djl_neo.formats.numbers import FORMATS, StoredLinear, codes_to_float
+from djl_neo.formats.packing import pack_int4, unpack_int4
+from djl_neo.formats.scheme import Scheme
+from djl_neo.host.arithmetic import Arithmetic
 
 Linear = Callable[[Tensor], Tensor]
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import InputError
+from djl_neo.formats.numbers import FORMATS, Format, StoredLinear
+from djl_neo.host.arithmetic import choose_arithmetic
 from djl_neo.model.architectures import EMBEDDING, layer_prefix
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.skeleton import empty_model
-from djl_neo.quantize.arithmetic import choose_arithmetic
-from djl_neo.quantize.formats import FORMATS, Format, StoredLinear
 from djl_neo.runtimes.embedded.attention import CACHED, Step
 from djl_neo.runtimes.embedded.kernels import choose_kernel
 from djl_neo.runtimes.embedded.linears import FirstReader, FloatLinear, Linear, QuantizedLinear, stack

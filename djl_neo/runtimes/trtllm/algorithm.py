@@ -1,7 +1,7 @@
 """The `quant_algo` under which TensorRT-LLM computes what a scheme describes."""
 
 from djl_neo.errors import InputError
-from djl_neo.quantize.recipe import Scheme
+from djl_neo.formats.scheme import Scheme
 
 FP8 = "FP8"
 FP8_PER_TOKEN = "FP8_PER_CHANNEL_PER_TOKEN"

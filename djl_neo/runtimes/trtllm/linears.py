@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError
-from djl_neo.quantize.formats import FORMATS, StoredLinear
+from djl_neo.formats.numbers import FORMATS, StoredLinear
 from djl_neo.runtimes.trtllm.algorithm import FP8, FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, W4A8
 from djl_neo.runtimes.trtllm.modules import Module, Part
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.shards import TensorFileWriter
 from djl_neo.errors import InputError
+from djl_neo.formats.numbers import FORMATS, StoredLinear
 from djl_neo.model.architectures import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from djl_neo.model.weights import checked_cast
-from djl_neo.quantize.formats import FORMATS, StoredLinear
 from djl_neo.runtimes.trtllm.algorithm import FP8, INT8_PER_TOKEN, quant_algo
 from djl_neo.runtimes.trtllm.config import engine_config
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from djl_neo.checkpoint.schema import read_scheme
 from djl_neo.errors import InputError
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
-from djl_neo.quantize.recipe import Recipe, Scheme
+from djl_neo.quantize.recipe import Recipe
 from djl_neo.runtimes.trtllm import algorithm, version
 from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions

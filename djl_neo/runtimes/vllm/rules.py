@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from djl_neo.errors import InputError
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
-from djl_neo.quantize.recipe import Scheme
 from djl_neo.settings.hardware import Capability
 from djl_neo.settings.limits import context_length
 from djl_neo.settings.splitting import check_groups, split_widths

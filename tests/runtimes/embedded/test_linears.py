@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from djl_neo.quantize.arithmetic import Arithmetic, choose_arithmetic
-from djl_neo.quantize.formats import FORMATS, StoredLinear, quantize_activations
-from djl_neo.quantize.recipe import Scheme
+from djl_neo.formats.numbers import FORMATS, StoredLinear, quantize_activations
+from djl_neo.formats.scheme import Scheme
+from djl_neo.host.arithmetic import Arithmetic, choose_arithmetic
 from djl_neo.runtimes.embedded import kernels, linears
 from djl_neo.runtimes.embedded.engine import Engine, Job
 from djl_neo.runtimes.embedded.model import load_model

@@ -3,8 +3,8 @@
 import pytest
 
 from djl_neo.errors import InputError
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import parse_config
-from djl_neo.quantize.recipe import Scheme
 from djl_neo.runtimes.trtllm.algorithm import quant_algo
 from djl_neo.runtimes.trtllm.config import attention_windows, engine_config, family_fields
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions

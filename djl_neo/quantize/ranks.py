@@ -1,4 +1,4 @@
-"""The processes that calibrate together, one a device. A team of one makes every operation here a no-op."""
+"""The processes that calibrate together, one a device. With one rank, every operation here is a no-op."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Team:
+class Ranks:
     rank: int = 0
     size: int = 1
 
@@ -47,4 +47,4 @@ class Team:
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
 
-ALONE = Team()
+ONE_RANK = Ranks()

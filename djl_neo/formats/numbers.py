@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from djl_neo.quantize.recipe import Scheme
+from djl_neo.formats.scheme import Scheme
 
 
 @dataclass(frozen=True)

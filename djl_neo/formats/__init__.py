@@ -1,0 +1,1 @@
+"""Number formats as values: their grids, their scales and their packing."""
