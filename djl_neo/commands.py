@@ -48,8 +48,10 @@ def run(arguments: Namespace) -> Result | None:
 
 def check(arguments: Namespace) -> Result:
     """Show the plan, from config.json alone."""
-    from djl_neo.settings.plan import check_disk, make_plan
-    from djl_neo.steps.finished import finished_deployment
+    from djl_neo.pipeline.finished import finished_deployment
+    from djl_neo.planning.checks import check_disk
+    from djl_neo.planning.planner import make_plan
+    from djl_neo.planning.summary import as_text, describe
     from djl_neo.store.location import locate
 
     settings = _settings(arguments)
@@ -59,7 +61,7 @@ def check(arguments: Namespace) -> Result:
     check_disk(plan, locate(settings.options.build_cache_dir, settings.home).folder)
     for warning in plan.warnings:
         logger.warning("%s", warning)
-    return Result(plan.describe(), plan.summary())
+    return Result(describe(plan), as_text(plan))
 
 
 def build(arguments: Namespace) -> Result:
@@ -187,7 +189,7 @@ def _settings(arguments: Namespace) -> Settings:
 
 
 def _check_deployment(folder: Path, settings: Settings) -> Result:
-    from djl_neo.steps.finished import take_up
+    from djl_neo.pipeline.finished import take_up
 
     report = take_up(folder, settings)
     data = {name: report.get(name) for name in ("method", "runtime", "valid_tensor_parallel_degrees")}

@@ -4,14 +4,16 @@ import logging
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.host.gpus import Gpu, local_gpu
+from djl_neo.pipeline.checkpoint import quantized
+from djl_neo.planning.checks import gpus_that_run, refusal
+from djl_neo.planning.methods import spell_method
+from djl_neo.planning.planner import comparable_plans
+from djl_neo.planning.target import serving_gpu
 from djl_neo.report import figures, gate
 from djl_neo.report.files import FORMAT_VERSION, REPORT_HTML, REPORT_JSON, Report, write_report
-from djl_neo.settings.checks import refusal
-from djl_neo.settings.hardware import Gpu, local_gpu, serving_gpu
-from djl_neo.settings.methods import spell_method
-from djl_neo.settings.plan import Plan, comparable_plans, gpus_that_run
+from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.sources import Settings
-from djl_neo.steps.checkpoint import quantized
 from djl_neo.store.cache import open_cache
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,13 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from djl_neo import logs
 from djl_neo.errors import NeoError
-from djl_neo.server import deadlock, protocol, worker_log
-from djl_neo.server.processes import is_spare_rank
-from djl_neo.server.protocol import Input, Output
-from djl_neo.server.runtime import Runtime
+from djl_neo.host.processes import is_spare_rank
+from djl_neo.runtimes import protocol
+from djl_neo.runtimes.protocol import Input, Output
+from djl_neo.runtimes.runtime import Runtime
+from djl_neo.server import deadlock, worker_log
 
 
 class Handler:
@@ -44,7 +46,7 @@ class Handler:
                 self.smoothed = marker.smoothed
         except Exception as error:
             # Of an exception, the server would report only "invoke handler failure".
-            failure = worker_log.explain(error)
+            failure = logs.explain(error)
             worker_log.log_failed_start(failure)
             if async_mode:
                 deadlock.stop_starting_server()

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 
-from djl_neo.errors import NeoError
+from djl_neo.errors import InputError, NeoError, QualityError
 
 # TOKEN as a whole word only: OPTION_MAX_NUM_TOKENS and TOKENIZERS_PARALLELISM are no secrets.
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|APIKEY|(API|ACCESS|PRIVATE)_KEY)(_|$)", re.I)
@@ -56,6 +56,14 @@ def one_line(error: BaseException) -> str:
         return cause
     advice = remedy(error) or "djl_neo did not expect this: please report it, with the traceback in the log"
     return f"{type(error).__name__}: {cause}; {advice}" if cause else f"{type(error).__name__}; {advice}"
+
+
+def explain(error: BaseException) -> NeoError:
+    """Any failure as one of our three kinds, told in one line. An unexpected one leaves its traceback in the log."""
+    if not is_explained(error):
+        logging.getLogger("djl_neo").error("Unexpected failure", exc_info=error)
+    kind = next((kind for kind in (InputError, QualityError) if isinstance(error, kind)), NeoError)
+    return kind(one_line(error))
 
 
 class _Formatter(logging.Formatter):

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from djl_neo import logs
 from djl_neo.errors import InputError
-from djl_neo.server.processes import is_spare_rank
+from djl_neo.host.processes import is_spare_rank
 
 if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
+    from djl_neo.runtimes.plan import Plan
     from djl_neo.settings.sources import Settings
 
 logger = logging.getLogger(__name__)
@@ -97,8 +97,8 @@ def _job(source: Path, output: Path) -> None:
 
 def _deliver(settings: Settings, output: Path) -> None:
     from djl_neo import pack, pipeline
-    from djl_neo.settings.plan import make_plan
-    from djl_neo.steps.finished import finished_deployment
+    from djl_neo.pipeline.finished import finished_deployment
+    from djl_neo.planning.planner import make_plan
 
     if finished_deployment(settings):
         pack.pack(settings, output)

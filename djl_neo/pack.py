@@ -13,15 +13,16 @@ from typing import Any
 from djl_neo import pipeline
 from djl_neo.calibration.source import DataSource
 from djl_neo.errors import InputError
+from djl_neo.pipeline.finished import SERVER_FILES, finished_deployment, take_up
+from djl_neo.pipeline.inputs import model_files
+from djl_neo.pipeline.marker import read_marker
+from djl_neo.planning.image import TRTLLM_IMAGE_LINES
+from djl_neo.planning.planner import make_plan
 from djl_neo.report.files import REPORT_HTML, REPORT_JSON, write_report
-from djl_neo.runtimes import checkpoint_lines
-from djl_neo.settings.image import ASYNC_LINES, TRTLLM_IMAGE_LINES
-from djl_neo.settings.plan import Plan, make_plan
+from djl_neo.runtimes import ASYNC_LINES, checkpoint_lines
+from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 from djl_neo.settings.sources import PREFIX, Settings
-from djl_neo.steps.finished import SERVER_FILES, finished_deployment, take_up
-from djl_neo.steps.inputs import model_files
-from djl_neo.steps.marker import read_marker
 from djl_neo.store.entry import MANIFEST, is_inside
 from djl_neo.store.files import list_files, place_files
 from djl_neo.store.location import FOLDER_NAME

@@ -17,9 +17,9 @@ from typing import Any
 
 from djl_neo import logs, pipeline
 from djl_neo.errors import InputError
+from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes import LMI_DTYPES
 from djl_neo.settings.names import ALIASES, OURS
-from djl_neo.settings.plan import make_plan
 from djl_neo.settings.sources import PREFIX, Settings, load_settings
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from djl_neo.settings.image import TRTLLM_IMAGE_LINES
-from djl_neo.settings.plan import make_plan
+from djl_neo.planning.image import TRTLLM_IMAGE_LINES
+from djl_neo.planning.planner import make_plan
 from djl_neo.settings.sources import load_settings
 
 TEMPLATES = Path(__file__).parents[1] / "serving_templates"

@@ -1,1 +1,1 @@
-"""What this machine offers: GPUs, cores and arithmetic."""
+"""What this machine offers: GPUs, cores, arithmetic, installed packages and child processes."""

@@ -3,17 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from djl_neo.host.sizes import size
+
 NOT_FINITE = "not finite"
 
 
 def number(value: Any, spec: str = ".4g") -> str:
     return format(value, spec) if isinstance(value, int | float) else NOT_FINITE
-
-
-def size(count: Any) -> str:
-    if not isinstance(count, int | float):
-        return "unknown"
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def _with_margin(quality: Mapping[str, Any], name: str, spec: str, margin_spec: str, unit: str = "") -> str:

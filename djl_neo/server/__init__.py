@@ -1,1 +1,1 @@
-"""Life inside DJL Serving: its protocol, its log, the start of a worker, and launching the server itself."""
+"""Life inside DJL Serving: its log, the start of a worker, and launching the server itself."""

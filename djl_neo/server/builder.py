@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from djl_neo import logs, pipeline
 from djl_neo.errors import NeoError
+from djl_neo.host.processes import describe_exit, rankless_environment, tethered
 from djl_neo.server import worker_log
-from djl_neo.server.processes import describe_exit, rankless_environment, tethered
 from djl_neo.settings.sources import Settings
 
 # The child searches the worker's path, so that it runs this very copy of the package.
@@ -56,6 +56,6 @@ def main() -> None:
     try:
         outcome = build_here(settings)._asdict()
     except Exception as error:
-        failure = worker_log.explain(error)
+        failure = logs.explain(error)
         outcome = {"failure": type(failure).__name__, "message": str(failure)}
     print(f"\n{OUTCOME}{json.dumps(outcome, default=str)}")  # a progress bar may have left its line open

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from djl_neo.errors import InputError, NeoError
-from djl_neo.settings.image import OLDEST_IMAGE
+from djl_neo.planning.image import OLDEST_IMAGE
 
 logger = logging.getLogger(__name__)
 

@@ -16,18 +16,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import djl_neo
 from djl_neo import logs
 from djl_neo.errors import InputError, NeoError
+from djl_neo.host.processes import describe_exit, tethered
 from djl_neo.model.files import read_json
+from djl_neo.pipeline.finished import finished_deployment
+from djl_neo.planning.image import image_lines
+from djl_neo.planning.planner import make_plan
 from djl_neo.server import startup, worker_log
 from djl_neo.server.installation import find_installation, find_java
-from djl_neo.server.processes import describe_exit, tethered
-from djl_neo.settings.image import image_lines
-from djl_neo.settings.plan import make_plan
 from djl_neo.settings.properties import PROPERTIES_FILE, write_properties
 from djl_neo.settings.sources import Settings, load_settings
-from djl_neo.steps.finished import finished_deployment
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +89,7 @@ def stage(settings: Settings, config: Mapping[str, Any], folder: Path) -> None:
     write_properties(folder / PROPERTIES_FILE, image_lines() | DEFAULTS | dict(settings.passthrough) | FORCED)
     # Without a model's configuration the server counts no GPUs, and a TensorRT-LLM image turns to MPI.
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "djl_neo").symlink_to(Path(djl_neo.__file__).resolve().parent)
+    (folder / "djl_neo").symlink_to(Path(__file__).resolve().parents[1])
     for name in LINKED:
         if settings.home and (settings.home / name).exists():
             (folder / name).symlink_to(settings.home / name)

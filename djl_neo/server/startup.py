@@ -11,14 +11,15 @@ from typing import Any
 
 from djl_neo import pipeline
 from djl_neo.errors import InputError, NeoError
+from djl_neo.host.processes import RANK_VARIABLE
+from djl_neo.pipeline.finished import finished_deployment
+from djl_neo.pipeline.marker import Marker, read_marker
+from djl_neo.planning import image
+from djl_neo.runtimes.runtime import Runtime
 from djl_neo.server.builder import Built, build_here, build_in_child
-from djl_neo.server.processes import RANK_VARIABLE
-from djl_neo.server.runtime import Runtime
 from djl_neo.server.selftest import SelfTestError, self_test
-from djl_neo.settings import image, names
+from djl_neo.settings import names
 from djl_neo.settings.sources import PREFIX, Settings, load_settings, settings_from_server
-from djl_neo.steps.finished import finished_deployment
-from djl_neo.steps.marker import Marker, read_marker
 
 logger = logging.getLogger(__name__)
 

@@ -35,14 +35,6 @@ def configure() -> None:
         logger.propagate = False
 
 
-def explain(error: BaseException) -> NeoError:
-    """Any failure as one of `FAILURES`, told in one line. An unexpected one leaves its traceback in the log."""
-    if not logs.is_explained(error):
-        logger.error("Unexpected failure", exc_info=error)
-    kind = next((kind for kind in (InputError, QualityError) if isinstance(error, kind)), NeoError)
-    return kind(logs.one_line(error))
-
-
 def log_failed_start(failure: NeoError) -> None:
     logger.error("djl_neo cannot start (%s): %s", type(failure).__name__, failure)
 

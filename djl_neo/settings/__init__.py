@@ -1,1 +1,1 @@
-"""From serving.properties and the environment to a checked plan, without importing torch or reading a weight."""
+"""From serving.properties, the environment and the command line to typed values."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from djl_neo.errors import InputError
-from djl_neo.runtimes.trtllm import flags
+from djl_neo.settings import build_flags
 from djl_neo.settings.options import Options, Written, split_list
 
 PREFIX = "option."
@@ -135,7 +135,7 @@ RENAMED = {
 
 # Read by the engine build or by that handler, and by no other runtime. The server has a log_level too.
 _HANDLER_NAMES = {"batch_scheduler_policy", *(key.removeprefix(PREFIX) for pair in RENAMED.items() for key in pair)}
-TRTLLM_ONLY = (flags.NAMES - {"log_level"}) | _HANDLER_NAMES
+TRTLLM_ONLY = (build_flags.NAMES - {"log_level"}) | _HANDLER_NAMES
 
 # Common names of the server and of vLLM. We only need them to tell a near miss from somebody else's option.
 _OTHERS = re.findall(

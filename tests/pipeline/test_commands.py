@@ -48,7 +48,7 @@ def test_an_unexpected_failure_has_a_traceback_and_then_one_line(run, model, mon
     def fail(settings):
         raise RuntimeError("denied for\nvery/secret+value")
 
-    monkeypatch.setattr("djl_neo.settings.plan.make_plan", fail)
+    monkeypatch.setattr("djl_neo.planning.planner.make_plan", fail)
     outcome = run("check", model, status=1)
 
     assert "Traceback" in outcome.log and "very/secret+value" not in outcome.log

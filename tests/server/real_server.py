@@ -8,9 +8,9 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from djl_neo.host.processes import tethered
 from djl_neo.server.installation import find_java
 from djl_neo.server.launch import HOST, READY, server_command
-from djl_neo.server.processes import tethered
 from tests.server.worker import PATIENCE, REPOSITORY, Answer, Log
 
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from djl_neo.host.processes import tethered
 from djl_neo.server.deadlock import MAIN_CLASS, is_starting_server
-from djl_neo.server.processes import tethered
 
 LISTENERS = {
     "none": "",

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from djl_neo.server.processes import describe_exit, rankless_environment, tethered
+from djl_neo.host.processes import describe_exit, rankless_environment, tethered
 from tests.server.worker import REPOSITORY, assert_gone
 
 FAMILY = ["/bin/sh", "-c", "sleep 600 & echo $$ $!; wait"]  # prints its own id and its child's
@@ -22,7 +22,7 @@ def test_descendants_end_with_the_block():
 def test_descendants_end_when_their_owner_is_killed():
     program = f"""
 import os, signal
-from djl_neo.server.processes import tethered
+from djl_neo.host.processes import tethered
 with tethered({FAMILY!r}, os.environ) as process:
     print(process.stdout.readline(), flush=True)
     os.kill(os.getpid(), signal.SIGKILL)

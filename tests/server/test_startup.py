@@ -6,10 +6,10 @@ import json
 import pytest
 
 from djl_neo.errors import InputError
+from djl_neo.pipeline.marker import Marker
 from djl_neo.server import startup
 from djl_neo.server.builder import Built
 from djl_neo.settings.sources import settings_from_server
-from djl_neo.steps.marker import Marker
 from tests.server.folders import configure
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from djl_neo.checkpoint.schema import quantization_config
 from djl_neo.errors import InputError
+from djl_neo.host import packages
+from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes.trtllm import version
-from djl_neo.settings import image
-from djl_neo.settings.plan import make_plan
 from djl_neo.settings.sources import load_settings
 
 
@@ -54,7 +54,7 @@ class Host:
         for variable in [variable for variable in os.environ if variable.startswith(server)]:
             monkeypatch.delenv(variable)
         monkeypatch.setenv("PATH", str(self._programs))
-        monkeypatch.setattr(image, "find_spec", lambda package: None)
+        monkeypatch.setattr(packages, "find_spec", lambda package: None)
         monkeypatch.setattr(version, "installed_release", lambda: None)
         for package in ("tensorrt_llm", "vllm", "djl_python"):
             monkeypatch.delitem(sys.modules, package, raising=False)

@@ -1,6 +1,6 @@
 import pytest
 
-from djl_neo.settings.hardware import Gpu, local_gpu
+from djl_neo.host.gpus import Gpu, local_gpu
 
 H100 = ("NVIDIA H100 80GB HBM3", (9, 0), 81559 * 2**20)
 L4 = ("NVIDIA L4", (8, 9), 23034 * 2**20)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from djl_neo.errors import InputError
-from djl_neo.settings.plan import make_plan
+from djl_neo.planning.planner import make_plan
 from djl_neo.settings.sources import settings_from_server
 
 

@@ -10,9 +10,11 @@ import pytest
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
+from djl_neo.planning.checks import check_disk, gpus_that_run
+from djl_neo.planning.methods import METHODS, spell_method
+from djl_neo.planning.planner import comparable_plans, make_plan
+from djl_neo.planning.summary import as_text, describe
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.settings.methods import METHODS, spell_method
-from djl_neo.settings.plan import check_disk, comparable_plans, gpus_that_run, make_plan
 from djl_neo.settings.sources import settings_from_server
 from tests.tiny_models import RECIPES
 
@@ -111,7 +113,7 @@ def test_a_refusal_offers_only_a_group_size_that_works(host, shape, options, off
 @pytest.mark.parametrize("runtime", ["embedded", "vllm", "trtllm"])
 def test_groups_limit_the_degree(host, runtime):
     options = f"quantize=awq runtime={runtime}"
-    assert host.plan(options).describe()["valid_tensor_parallel_degrees"] == [1, 2, 4]
+    assert describe(host.plan(options))["valid_tensor_parallel_degrees"] == [1, 2, 4]
     message = host.refusal(f"{options} tensor_parallel_degree=8")
     assert "5632" in message and "1, 2, 4." in message and "option.awq_block_size=64" in message
     assert host.plan(f"{options} tensor_parallel_degree=8 awq_block_size=64").tensor_parallel == 8
@@ -145,7 +147,7 @@ def test_the_recipe_depends_on_no_degree_gpu_or_limit(host):
 
 @pytest.mark.parametrize(("shape", "billions"), [("smollm", 0.1345), ("llama-8b", 8.03), ("mixtral", 46.7)])
 def test_parameter_counts_are_the_published_ones(host, shape, billions):
-    assert host.model(shape).plan().describe()["estimates"]["parameters"] == pytest.approx(billions * 1e9, rel=1e-3)
+    assert describe(host.model(shape).plan())["estimates"]["parameters"] == pytest.approx(billions * 1e9, rel=1e-3)
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "awq_w4a16"])
@@ -155,7 +157,7 @@ def test_the_size_estimate_is_close_to_a_real_checkpoint(host, tmp_path, recipe)
     make_model(host.folder)
     stored = make_checkpoint(host.folder, tmp_path / "checkpoint", RECIPES[recipe])
     size = sum(file.stat().st_size for file in stored.glob("*.safetensors"))
-    estimates = host.plan(f"quantize={recipe[:3]}").describe()["estimates"]
+    estimates = describe(host.plan(f"quantize={recipe[:3]}"))["estimates"]
     assert estimates["size_bytes"] == pytest.approx(size, rel=0.02)
 
 
@@ -284,7 +286,7 @@ def test_compare_plans_every_method_whatever_the_gpu(host):
 
 def test_a_plan_describes_itself(host):
     plan = host.gpus("L4").plan("quantize=awq runtime=trtllm max_perplexity_increase=5")
-    described = json.loads(json.dumps(plan.describe()))
+    described = json.loads(json.dumps(describe(plan)))
     assert [described[key] for key in ("method", "runtime", "group_size", "warnings")] == [
         "awq_w4a16",
         "trtllm",
@@ -293,14 +295,15 @@ def test_a_plan_describes_itself(host):
     ]
     assert (described["gpu"]["compute_capability"], described["calibration"]["source"]) == ("8.9", "calibration.jsonl")
     for fact in ("INT4 weights in groups of 128", "calibration.jsonl", "at most 5%", "NVIDIA L4", "valid: 1, 2, 4"):
-        assert fact in plan.summary()
+        assert fact in as_text(plan)
 
 
 def test_planning_imports_nothing_heavy(host):
     program = (
-        "import sys; from djl_neo.settings.plan import make_plan; from djl_neo.settings.sources import load_settings\n"
+        "import sys; from djl_neo.planning.planner import make_plan; from djl_neo.planning.summary import as_text\n"
+        "from djl_neo.settings.sources import load_settings\n"
         "for runtime in ('trtllm', 'vllm', 'embedded'):\n"
-        "    make_plan(load_settings(sys.argv[1], {'quantize': 'auto', 'runtime': runtime})).summary()\n"
+        "    as_text(make_plan(load_settings(sys.argv[1], {'quantize': 'auto', 'runtime': runtime})))\n"
         "print(sorted({'torch', 'transformers', 'datasets', 'boto3'} & sys.modules.keys()))"
     )
     command = [sys.executable, "-c", program, str(host.folder)]

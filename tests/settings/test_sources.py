@@ -3,7 +3,8 @@ import json
 import pytest
 
 from djl_neo.errors import InputError
-from djl_neo.settings.plan import make_plan
+from djl_neo.planning.planner import make_plan
+from djl_neo.planning.summary import as_text, describe
 from djl_neo.settings.properties import write_properties
 from djl_neo.settings.sources import load_settings, settings_from_server
 
@@ -93,7 +94,7 @@ def test_effective_properties_load_again_to_the_same_options(host):
 )
 def test_secrets_in_the_environment_are_neither_passed_on_nor_shown(host, variable, value):
     plan = host.environment(**{variable: value}).plan()
-    assert "hunter2" not in json.dumps([dict(plan.settings.properties), plan.describe(), plan.summary()])
+    assert "hunter2" not in json.dumps([dict(plan.settings.properties), describe(plan), as_text(plan)])
 
 
 def test_ordinary_options_that_mention_tokens_are_no_secrets(host):

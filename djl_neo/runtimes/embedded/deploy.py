@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.runtimes import Layout, checkpoint_lines
-from djl_neo.settings.plan import Plan
+from djl_neo.runtimes.plan import Plan
 
 
 def key_inputs(plan: Plan) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from djl_neo.runtimes.embedded.engine import Engine, Job, Token
 from djl_neo.runtimes.embedded.jobs import make_job
 from djl_neo.runtimes.embedded.replies import reply_objects
 from djl_neo.runtimes.embedded.requests import Request, RequestError, parse_request
-from djl_neo.server.protocol import BUSY, FAILED
-from djl_neo.settings.limits import DEFAULT_BATCH_SIZE
+from djl_neo.runtimes.limits import DEFAULT_BATCH_SIZE
+from djl_neo.runtimes.protocol import BUSY, FAILED
 from djl_neo.settings.options import Options
 
 __all__ = ["Endpoint", "Reply", "RequestError"]

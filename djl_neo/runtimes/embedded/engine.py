@@ -20,7 +20,7 @@ from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.embedded.rules import default_length
 from djl_neo.runtimes.embedded.sampling import Sampler, Sampling
 from djl_neo.runtimes.embedded.text import Detokenizer, StopFilter
-from djl_neo.settings.limits import context_length, sequence_length
+from djl_neo.runtimes.limits import context_length, sequence_length
 from djl_neo.settings.options import Options
 
 logger = logging.getLogger(__name__)

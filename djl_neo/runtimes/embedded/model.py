@@ -19,7 +19,7 @@ from djl_neo.model.skeleton import empty_model
 from djl_neo.runtimes.embedded.attention import CACHED, Step
 from djl_neo.runtimes.embedded.kernels import choose_kernel
 from djl_neo.runtimes.embedded.linears import FirstReader, FloatLinear, Linear, QuantizedLinear, stack
-from djl_neo.settings.limits import rope_settings
+from djl_neo.runtimes.limits import rope_settings
 
 logger = logging.getLogger(__name__)
 

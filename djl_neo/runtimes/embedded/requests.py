@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from djl_neo.errors import NeoError
 from djl_neo.runtimes.embedded.defaults import SamplingFields
-from djl_neo.server.protocol import FAILED
+from djl_neo.runtimes.protocol import FAILED
 
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_NESTING = 64

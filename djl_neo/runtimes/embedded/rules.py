@@ -1,18 +1,13 @@
 """What the embedded runtime can run: every scheme that we can read, on any hardware, in one process."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from djl_neo.checkpoint.schema import read_scheme
+from djl_neo.host.gpus import Capability
 from djl_neo.model.config import ModelConfig
-from djl_neo.settings.hardware import Capability
-from djl_neo.settings.limits import context_length
-from djl_neo.settings.splitting import check_groups
-
-if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
+from djl_neo.runtimes.limits import context_length
+from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.splitting import check_groups
 
 LONGEST_DEFAULT_CACHE = 4096
 

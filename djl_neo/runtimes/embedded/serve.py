@@ -5,10 +5,11 @@ from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
 from typing import Any
 
+from djl_neo import logs
+from djl_neo.runtimes import protocol
 from djl_neo.runtimes.embedded.endpoint import Endpoint, Reply, RequestError
-from djl_neo.server import protocol, worker_log
-from djl_neo.server.protocol import Input, Output
-from djl_neo.server.runtime import Runtime
+from djl_neo.runtimes.protocol import Input, Output
+from djl_neo.runtimes.runtime import Runtime
 from djl_neo.settings.options import Options
 
 FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -68,7 +69,7 @@ class EmbeddedRuntime(Runtime):
         except RequestError:
             raise
         except Exception as error:  # the worker would log it as it is, with whatever the client put into it
-            raise RequestError(protocol.FAILED, str(worker_log.explain(error))) from None
+            raise RequestError(protocol.FAILED, str(logs.explain(error))) from None
 
 
 async def _frames(reply: Reply) -> AsyncGenerator[Output, None]:

@@ -5,8 +5,8 @@ from typing import Any
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
+from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.trtllm.algorithm import kv_cache_quant_algo, quant_algo
-from djl_neo.settings.limits import context_length
 
 # TensorRT-LLM's gelu is the tanh form.
 _ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(("gelu", "gelu_new", "gelu_pytorch_tanh"), "gelu")

@@ -1,26 +1,22 @@
 """A TensorRT-LLM deployment: rank files, the engine built from them, and the tokenizer beside it."""
 
-from __future__ import annotations
-
 import logging
 import platform
 import shutil
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.host.gpus import Gpu, dotted, local_gpu
 from djl_neo.model.files import companion_files
 from djl_neo.runtimes import Layout
+from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm.engine import BUILDER, build_command, find_builder, verify_engine
 from djl_neo.runtimes.trtllm.flags import WITHOUT_EFFECT, user_flags
 from djl_neo.runtimes.trtllm.properties import default_windows, engine_properties
 from djl_neo.runtimes.trtllm.version import installed_release, tensorrt_release
-from djl_neo.settings.hardware import Gpu, dotted, local_gpu
 from djl_neo.store.files import place_files
-
-if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
 
 logger = logging.getLogger(__name__)
 

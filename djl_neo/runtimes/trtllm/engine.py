@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import NeoError
+from djl_neo.runtimes.limits import Limits
 from djl_neo.runtimes.trtllm.algorithm import FP8, W4A8
 from djl_neo.runtimes.trtllm.flags import Flags
-from djl_neo.settings.limits import Limits
 
 BUILDER = "trtllm-build"
 

@@ -2,69 +2,16 @@
 
 import os
 import re
-from typing import TYPE_CHECKING
 
 from djl_neo.errors import InputError
 from djl_neo.runtimes.trtllm.version import installed_release, installed_version
-
-if TYPE_CHECKING:
-    from djl_neo.settings.sources import Settings
+from djl_neo.settings.build_flags import ALIASES, CHOICES, NAMES, NUMBERS, PATHS, REMOVED_IN, SWITCHES
+from djl_neo.settings.sources import Settings
 
 # A flag's value, or True for a bare switch.
 Flags = dict[str, str | bool]
 
 _YES_NO = {"true": True, "enable": True, "false": False, "disable": False}
-_DTYPES = ("auto", "float16", "bfloat16", "float32", "disable")
-
-_FEATURES = (
-    "context_fmha",
-    "multiple_profiles",
-    "pp_reduce_scatter",
-    "reduce_fusion",
-    "remove_input_padding",
-    "streamingllm",
-    "use_fp8_context_fmha",
-    "use_fused_mlp",
-    "use_paged_context_fmha",
-    "user_buffer",
-)
-_SWITCHES = (
-    "fast_build",
-    "gather_all_token_logits",
-    "gather_context_logits",
-    "gather_generation_logits",
-    "monitor_memory",
-    "weight_sparsity",
-    "weight_streaming",
-)
-_NUMBERS = (
-    "gpus_per_node",
-    "max_beam_width",
-    "max_draft_len",
-    "max_prompt_embedding_table_size",
-    "opt_num_tokens",
-    "tokens_per_block",
-    "workers",
-)
-_CHOICES = {
-    "fp8_rowwise_gemm_plugin": _DTYPES,
-    "gemm_allreduce_plugin": ("float16", "bfloat16", "disable"),
-    "gemm_plugin": (*_DTYPES, "fp8"),
-    "gemm_swiglu_plugin": ("fp8", "disable"),
-    "gpt_attention_plugin": _DTYPES,
-    "kv_cache_type": ("paged", "continuous", "disabled"),
-    "log_level": ("internal_error", "error", "warning", "info", "verbose", "debug"),
-    "low_latency_gemm_plugin": ("fp8", "disable"),
-    "low_latency_gemm_swiglu_plugin": ("fp8", "disable"),
-    "moe_plugin": _DTYPES,
-    "nccl_plugin": _DTYPES,
-    "profiling_verbosity": ("layer_names_only", "detailed", "none"),
-    "speculative_decoding_mode": ("draft_tokens_external", "lookahead_decoding"),
-}
-_PATHS = ("input_timing_cache", "output_timing_cache")
-_ALIASES = {"num_engine_workers": "workers", "max_multimodal_len": "max_prompt_embedding_table_size"}
-_REMOVED_IN = {"gpus_per_node": (1, 2), "cluster_key": (1, 2)}
-
 _REFUSED = {
     **dict.fromkeys(
         ("checkpoint_dir", "output_dir", "model_config", "build_config", "model_cls_file", "model_cls_name"),
@@ -79,12 +26,11 @@ _REFUSED = {
     **dict.fromkeys(("builder_opt", "enable_xqa", "strongly_typed"), "trtllm-build no longer has this flag"),
 }
 
-NAMES = frozenset({*_FEATURES, *_SWITCHES, *_NUMBERS, *_CHOICES, *_PATHS, *_ALIASES, *_REMOVED_IN})
 # These change how a build runs and not what it makes, so they are no part of a cache key.
-WITHOUT_EFFECT = frozenset({"workers", "log_level", "monitor_memory", *_PATHS})
+WITHOUT_EFFECT = frozenset({"workers", "log_level", "monitor_memory", *PATHS})
 
 
-def user_flags(settings: "Settings") -> Flags:
+def user_flags(settings: Settings) -> Flags:
     """The user's options that are flags of `trtllm-build`, in that command's spelling."""
     flags: Flags = {}
     for key, text in settings.passthrough.items():
@@ -94,21 +40,21 @@ def user_flags(settings: "Settings") -> Flags:
         given = f"{key}={text!r}"
         if name in _REFUSED and not _is_default(name, text):
             raise InputError(f"{given} cannot be honoured: {_REFUSED[name]}. Remove it.")
-        if name in _REMOVED_IN and (installed_version() or (0, 0)) >= _REMOVED_IN[name]:
+        if name in REMOVED_IN and (installed_version() or (0, 0)) >= REMOVED_IN[name]:
             raise InputError(f"{given} is no flag of trtllm-build in TensorRT-LLM {installed_release()}. Remove it.")
-        if name in _PATHS:
+        if name in PATHS:
             flags[name] = os.path.abspath(os.path.join(settings.home or "", os.path.expanduser(text)))
         elif name in NAMES:
-            name = _ALIASES.get(name, name)
+            name = ALIASES.get(name, name)
             flags[name] = _value(name, text, given)
     return {name: value for name, value in sorted(flags.items()) if value is not False}
 
 
 def _value(name: str, text: str, given: str) -> str | bool:
     word = text.lower()
-    if name in _CHOICES:
-        expected, value = f"one of {', '.join(_CHOICES[name])}", word if word in _CHOICES[name] else None
-    elif name in _NUMBERS:
+    if name in CHOICES:
+        expected, value = f"one of {', '.join(CHOICES[name])}", word if word in CHOICES[name] else None
+    elif name in NUMBERS:
         least = 0 if name in ("max_draft_len", "max_prompt_embedding_table_size") else 1
         valid = re.fullmatch(r"[0-9]{1,9}", word) and int(word) >= least
         expected, value = f"a whole number from {least}", str(int(word)) if valid else None
@@ -116,7 +62,7 @@ def _value(name: str, text: str, given: str) -> str | bool:
         expected, value = "a GPU's name, such as H100-SXM", text if re.fullmatch(r"\w[\w-]*", text) else None
     elif word in _YES_NO:
         # LMI's guides write true and false where the command wants enable and disable.
-        return _YES_NO[word] if name in _SWITCHES else "enable" if _YES_NO[word] else "disable"
+        return _YES_NO[word] if name in SWITCHES else "enable" if _YES_NO[word] else "disable"
     else:
         expected, value = "true or false", None
     if value is None:

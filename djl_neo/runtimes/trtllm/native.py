@@ -8,13 +8,12 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import djl_neo
 from djl_neo.calibration.windows import make_windows
 from djl_neo.errors import InputError, NeoError
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm.algorithm import FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, kv_cache_quant_algo, quant_algo
 from djl_neo.runtimes.trtllm.process import run_tool
-from djl_neo.settings.plan import Plan
 
 # Our own rank files repeat a per-tensor scale for each row. Here it takes another algorithm.
 _PER_TENSOR = {INT8: "W8A8_SQ_PER_TENSOR_PLUGIN", INT8_PER_TOKEN: "W8A8_SQ_PER_TENSOR_PER_TOKEN_PLUGIN"}
@@ -45,7 +44,7 @@ def write_native_rank_files(
             request["calibration"], report = _write_dataset(plan, quantization, scratch)
         (scratch / "request.json").write_text(json.dumps(request))
         folder.mkdir(parents=True, exist_ok=True)
-        search_path = [str(Path(djl_neo.__file__).parent.parent), os.environ.get("PYTHONPATH", "")]
+        search_path = [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", "")]
         variables = {
             "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
             "HF_DATASETS_CACHE": str(scratch / "cache"),  # it keeps a copy of the user's text

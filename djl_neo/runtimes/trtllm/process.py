@@ -8,7 +8,7 @@ from pathlib import Path
 
 from djl_neo.errors import NeoError
 from djl_neo.host.arithmetic import allowed_cores
-from djl_neo.server.processes import describe_exit, rankless_environment, tethered
+from djl_neo.host.processes import describe_exit, rankless_environment, tethered
 
 logger = logging.getLogger(__name__)
 

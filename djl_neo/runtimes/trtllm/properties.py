@@ -1,17 +1,12 @@
 """The lines of serving.properties under which LMI's TensorRT-LLM images load an engine as it was built."""
 
-from __future__ import annotations
-
 import json
-from typing import TYPE_CHECKING
 
+from djl_neo.runtimes.limits import Limits
+from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm import STOCK_HANDLER
 from djl_neo.runtimes.trtllm.config import attention_windows
 from djl_neo.runtimes.trtllm.version import installed_version
-from djl_neo.settings.limits import Limits
-
-if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
 
 _FIRST_IN_LMI_036 = (1, 0)
 

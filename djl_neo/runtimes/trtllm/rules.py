@@ -1,24 +1,19 @@
 """What a TensorRT-LLM engine can run. It drops most of what it cannot with a warning at best, so we refuse first."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from djl_neo.checkpoint.schema import read_scheme
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
+from djl_neo.host.gpus import Capability, dotted
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.runtimes.limits import context_length, rope_settings
+from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm import algorithm, version
 from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
 from djl_neo.runtimes.trtllm.flags import user_flags
-from djl_neo.settings.hardware import Capability, dotted
-from djl_neo.settings.limits import context_length, rope_settings
-
-if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
 
 # An engine sets aside memory for its longest prompt, so a context of 128,000 has to be asked for.
 LONGEST_DEFAULT_SEQUENCE = 8192

@@ -1,7 +1,8 @@
 """Which TensorRT-LLM is installed, read from package metadata: importing it takes seconds and needs a GPU."""
 
 import re
-from importlib import metadata
+
+from djl_neo.host.packages import release_of
 
 OLDEST = (0, 21)
 NEWEST = (1, 2)  # 1.3 builds no engines
@@ -9,16 +10,9 @@ NEWEST = (1, 2)  # 1.3 builds no engines
 _TENSORRT_DISTRIBUTIONS = ("tensorrt", "tensorrt_cu12", "tensorrt_cu13")
 
 
-def _release(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def installed_release() -> str | None:
     """TensorRT-LLM's full version, such as `0.21.0rc1`, or None where it is not installed."""
-    return _release("tensorrt_llm")
+    return release_of("tensorrt_llm")
 
 
 def installed_version() -> tuple[int, int] | None:
@@ -29,4 +23,4 @@ def installed_version() -> tuple[int, int] | None:
 
 def tensorrt_release() -> str | None:
     """The full version of TensorRT itself, which refuses engines that any other version built."""
-    return next(filter(None, map(_release, _TENSORRT_DISTRIBUTIONS)), None)
+    return next(filter(None, map(release_of, _TENSORRT_DISTRIBUTIONS)), None)

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from djl_neo.runtimes import Layout, checkpoint_lines
+from djl_neo.runtimes import ASYNC_LINES, Layout, checkpoint_lines
+from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.vllm import STOCK_HANDLER
-from djl_neo.settings.image import ASYNC_LINES
-from djl_neo.settings.plan import Plan
 
 
 def key_inputs(plan: Plan) -> dict[str, Any]:

@@ -1,19 +1,14 @@
 """What vLLM, behind LMI's handler, can run of a compressed-tensors checkpoint."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
+from djl_neo.host.gpus import Capability
 from djl_neo.model.config import ModelConfig
-from djl_neo.settings.hardware import Capability
-from djl_neo.settings.limits import context_length
-from djl_neo.settings.splitting import check_groups, split_widths
-
-if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
+from djl_neo.runtimes.limits import context_length
+from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.splitting import check_groups, split_widths
 
 GROUP_SIZES = (32, 64, 128)
 VOCABULARY_PADDING = 64

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.runtimes.runtime import Runtime, StockRuntime, shortest_limit, stock_module
 from djl_neo.runtimes.vllm import STOCK_HANDLER
-from djl_neo.server.runtime import Runtime, StockRuntime, shortest_limit, stock_module
 from djl_neo.settings.options import Options
 
 

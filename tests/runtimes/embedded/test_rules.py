@@ -1,4 +1,4 @@
-from djl_neo.settings.plan import gpus_that_run
+from djl_neo.planning.checks import gpus_that_run
 from tests.settings.host import host
 
 __all__ = ["host"]

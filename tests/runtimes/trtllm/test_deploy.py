@@ -11,11 +11,11 @@ import pytest
 
 from djl_neo import pipeline
 from djl_neo.errors import InputError, NeoError
+from djl_neo.host.gpus import Gpu
+from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes.trtllm import deploy as deployer
-from djl_neo.runtimes.trtllm import flags
 from djl_neo.runtimes.trtllm.version import installed_version
-from djl_neo.settings.hardware import Gpu
-from djl_neo.settings.plan import make_plan
+from djl_neo.settings import build_flags
 from djl_neo.settings.properties import read_properties
 from djl_neo.settings.sources import load_settings
 from tests.standins import trtllm_build
@@ -128,9 +128,11 @@ def test_users_flags_reach_the_builder_in_its_spelling(stored, builder, tmp_path
 
 
 def test_builder_takes_every_flag_that_we_pass_on(stored, builder, tmp_path):
-    given = dict.fromkeys((*flags._FEATURES, *flags._SWITCHES), "true") | dict.fromkeys(flags._NUMBERS, "1")
-    given |= {name: choices[0] for name, choices in flags._CHOICES.items()} | {"cluster_key": "H100-SXM"}
-    given |= dict.fromkeys(flags._PATHS, tmp_path / "timings")
+    given = dict.fromkeys((*build_flags.FEATURES, *build_flags.SWITCHES), "true") | dict.fromkeys(
+        build_flags.NUMBERS, "1"
+    )
+    given |= {name: choices[0] for name, choices in build_flags.CHOICES.items()} | {"cluster_key": "H100-SXM"}
+    given |= dict.fromkeys(build_flags.PATHS, tmp_path / "timings")
     deploy(stored("llama", "none"), tmp_path / "out", **given)
     assert {f"--{name}" for name in given} <= set(trtllm_build.calls(builder)[0]["arguments"])
 

@@ -3,10 +3,10 @@
 import pytest
 
 from djl_neo import pipeline
+from djl_neo.host.gpus import local_gpu
+from djl_neo.pipeline.marker import read_marker
 from djl_neo.runtimes.trtllm.version import installed_version
-from djl_neo.settings.hardware import local_gpu
 from djl_neo.settings.sources import load_settings
-from djl_neo.steps.marker import read_marker
 
 pytestmark = pytest.mark.lmi
 

@@ -3,9 +3,9 @@
 import logging
 
 from djl_neo.errors import QualityError
+from djl_neo.pipeline.checkpoint import BuiltCheckpoint, from_source, keep_report, quantized
 from djl_neo.report import figures, gate
-from djl_neo.settings.plan import Plan
-from djl_neo.steps.checkpoint import BuiltCheckpoint, from_source, keep_report, quantized
+from djl_neo.runtimes.plan import Plan
 from djl_neo.store.cache import Cache
 
 logger = logging.getLogger(__name__)

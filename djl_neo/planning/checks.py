@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.host.gpus import KNOWN_GPUS, MOST_GPUS_IN_A_HOST
+from djl_neo.planning.estimates import USABLE_MEMORY, estimate, gpu_bytes, weight_bytes
 from djl_neo.report import figures
-from djl_neo.settings.decisions import Plan
-from djl_neo.settings.estimates import USABLE_MEMORY, estimate, gpu_bytes, weight_bytes
-from djl_neo.settings.hardware import KNOWN_GPUS, MOST_GPUS_IN_A_HOST
-from djl_neo.settings.splitting import check_heads
+from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.splitting import check_heads
 
 HIGHEST_DEGREE = 128
 # A GPU without room for this many tokens beside the weights serves nobody, whatever the limits are set to.

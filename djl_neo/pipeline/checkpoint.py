@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError, NeoError
+from djl_neo.pipeline.forecast import forecaster, loading_timeout
+from djl_neo.pipeline.inputs import checkpoint_inputs, model_digests, require_unchanged, text_inputs
+from djl_neo.pipeline.reports import measured_report, source_report
+from djl_neo.planning.checks import check_disk
+from djl_neo.planning.estimates import weight_bytes
 from djl_neo.report import gate
-from djl_neo.report.contents import measured_report, source_report
 from djl_neo.report.files import REPORT_HTML, Report, read_report, write_report
-from djl_neo.settings.estimates import weight_bytes
-from djl_neo.settings.plan import Plan, check_disk
-from djl_neo.steps.forecast import forecaster, loading_timeout
-from djl_neo.steps.inputs import checkpoint_inputs, model_digests, require_unchanged, text_inputs
+from djl_neo.runtimes.plan import Plan
 from djl_neo.store.cache import Cache
 from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, Entry, make_key
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from djl_neo import logs
 from djl_neo.errors import NeoError
-from djl_neo.server import protocol
-from djl_neo.server.protocol import Input, Output
+from djl_neo.runtimes import protocol
+from djl_neo.runtimes.protocol import Input, Output
 
 logger = logging.getLogger(__name__)
 

@@ -1,17 +1,13 @@
 """What a report says. It names the calibration text by its digest and never quotes it."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from djl_neo.checkpoint.schema import read_manifest
+from djl_neo.pipeline.marker import Marker
 from djl_neo.report.files import FORMAT_VERSION, REPORT_JSON, Report, plain, read_report
-
-if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
-    from djl_neo.steps.marker import Marker
+from djl_neo.runtimes.plan import Plan
 
 # Beyond the keys that every report has.
 CARRIED_TOO = ("evaluation", "device", "note", "quality_limits")

@@ -1,19 +1,17 @@
-"""A plan as a value. `settings.plan` makes and checks one; the rest of the package only reads it."""
+"""A plan as a value. `planning` makes and checks one; the rest of the package only reads it."""
 
 from __future__ import annotations
 
 import importlib
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 from djl_neo.calibration.source import DataSource
 from djl_neo.formats.scheme import Scheme
+from djl_neo.host.gpus import Capability, Gpu
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.settings import summary
-from djl_neo.settings.hardware import Capability, Gpu
-from djl_neo.settings.limits import Limits
+from djl_neo.runtimes.limits import Limits
 from djl_neo.settings.sources import Settings
 
 DEFAULT_MAX_KL = {"fp8": 0.1, "int8": 0.1, "int4": 0.3}
@@ -95,9 +93,3 @@ class Plan:
             return str(written["max_seq_len"])
         halves = [str(written[half]) for half in ("max_input_len", "max_output_len") if half in written]
         return " with ".join(halves) or "option.max_seq_len"
-
-    def describe(self) -> dict[str, Any]:
-        return summary.describe(self)
-
-    def summary(self) -> str:
-        return summary.as_text(self)

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.checkpoint.schema import read_manifest
-from djl_neo.report.contents import deployment_report
+from djl_neo.pipeline import marker as marker_format
+from djl_neo.pipeline.checkpoint import BuiltCheckpoint, refuse_calibration
+from djl_neo.pipeline.inputs import require_unchanged, text_inputs
+from djl_neo.pipeline.marker import HERE, MARKER, Marker, read_marker, reroot
+from djl_neo.pipeline.reports import deployment_report
+from djl_neo.planning.checks import check_disk
+from djl_neo.planning.estimates import weight_bytes
 from djl_neo.report.files import REPORT_HTML, REPORT_JSON, Report, read_report, write_report
 from djl_neo.runtimes import deployer
-from djl_neo.settings.estimates import weight_bytes
-from djl_neo.settings.plan import Plan, check_disk
+from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
-from djl_neo.steps import marker as marker_format
-from djl_neo.steps.checkpoint import BuiltCheckpoint, refuse_calibration
-from djl_neo.steps.inputs import require_unchanged, text_inputs
-from djl_neo.steps.marker import HERE, MARKER, Marker, read_marker, reroot
 from djl_neo.store.cache import Cache
 from djl_neo.store.entry import DEPLOYMENTS, Entry, digest_of, make_key
 from djl_neo.store.files import delete, place_files

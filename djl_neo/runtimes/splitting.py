@@ -1,14 +1,8 @@
 """How a model divides among tensor-parallel ranks, on every runtime. Each error is a clause for a longer message."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from djl_neo.errors import InputError
 from djl_neo.model.config import ModelConfig
-
-if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
+from djl_neo.runtimes.plan import Plan
 
 
 def split_widths(config: ModelConfig) -> tuple[int, int]:

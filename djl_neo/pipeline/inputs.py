@@ -8,7 +8,7 @@ from djl_neo.calibration.source import WINDOWS_VERSION, DataSource
 from djl_neo.checkpoint.schema import MANIFEST
 from djl_neo.errors import InputError
 from djl_neo.model.files import companion_files, weight_files
-from djl_neo.settings.plan import Plan
+from djl_neo.runtimes.plan import Plan
 from djl_neo.store.local import LocalCache
 
 INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}

@@ -1,17 +1,13 @@
 """A plan as `djl-neo check` shows it, to programs and to people."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from djl_neo.formats.scheme import Scheme
+from djl_neo.host.gpus import dotted
+from djl_neo.planning.estimates import estimate
 from djl_neo.report import figures
-from djl_neo.settings.estimates import estimate
-from djl_neo.settings.hardware import dotted
-
-if TYPE_CHECKING:
-    from djl_neo.settings.decisions import Plan
+from djl_neo.runtimes.plan import Plan
 
 
 def describe(plan: Plan) -> dict[str, Any]:

@@ -1,13 +1,9 @@
 """Sizes worked out from config.json, for refusing in seconds what would otherwise fail after an hour."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from djl_neo.settings.plan import Plan
+from djl_neo.runtimes.plan import Plan
 
 # Both GPU runtimes keep about a tenth of the memory for activations, workspaces and CUDA itself.
 USABLE_MEMORY = 0.9

@@ -6,20 +6,19 @@ from dataclasses import replace
 
 from djl_neo.calibration.source import find_data
 from djl_neo.errors import InputError
+from djl_neo.host.gpus import local_gpu
 from djl_neo.model.architectures import ARCHITECTURES
 from djl_neo.model.config import ModelConfig
+from djl_neo.planning.advice import collect_warnings
+from djl_neo.planning.checks import check_plan, listed, refusal, valid_degrees
+from djl_neo.planning.image import choose_runtime, refuse_engine
+from djl_neo.planning.limits import make_limits
+from djl_neo.planning.methods import METHODS, make_recipe, requested_method, spell_method
+from djl_neo.planning.prequantized import plan_checkpoint
+from djl_neo.planning.target import serving_gpu
 from djl_neo.runtimes import TORCH_DTYPES
-from djl_neo.settings.advice import collect_warnings
-from djl_neo.settings.checks import check_disk, check_plan, gpus_that_run, listed, refusal, valid_degrees
-from djl_neo.settings.decisions import Plan, runtime_rules
-from djl_neo.settings.hardware import local_gpu, serving_gpu
-from djl_neo.settings.image import choose_runtime, refuse_engine
-from djl_neo.settings.limits import make_limits
-from djl_neo.settings.methods import METHODS, make_recipe, requested_method, spell_method
-from djl_neo.settings.prequantized import plan_checkpoint
+from djl_neo.runtimes.plan import Plan, runtime_rules
 from djl_neo.settings.sources import Settings
-
-__all__ = ["Plan", "check_disk", "comparable_plans", "gpus_that_run", "make_plan"]
 
 
 def make_plan(settings: Settings) -> Plan:

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
-from djl_neo.server.stream_end import wait_until_read
+from djl_neo.runtimes.stream_end import wait_until_read
 
 Input = Any  # djl_python.Input
 Output = Any  # djl_python.Output

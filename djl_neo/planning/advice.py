@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from djl_neo.host.gpus import local_gpu
+from djl_neo.planning.checks import listed, serving_memory
+from djl_neo.planning.estimates import USABLE_MEMORY, gpu_bytes
+from djl_neo.planning.image import lacking_lines
+from djl_neo.runtimes.limits import context_length
+from djl_neo.runtimes.plan import Plan
 from djl_neo.settings import names
-from djl_neo.settings.checks import listed, serving_memory
-from djl_neo.settings.decisions import Plan
-from djl_neo.settings.estimates import USABLE_MEMORY, gpu_bytes
-from djl_neo.settings.hardware import local_gpu
-from djl_neo.settings.image import lacking_lines
-from djl_neo.settings.limits import context_length
 from djl_neo.settings.names import PREFIX
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")

@@ -3,17 +3,17 @@
 import os
 import re
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 from djl_neo.errors import InputError
+from djl_neo.host.packages import is_installed
 from djl_neo.model.files import read_json
+from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.settings.sources import Settings
 
 # In the order of preference, with the package that each needs.
 GPU_RUNTIMES = {"trtllm": "tensorrt_llm", "vllm": "vllm"}
 OLDEST_IMAGE = (0, 33)  # the first whose server has async mode
-ASYNC_LINES = {"option.rolling_batch": "disable", "option.async_mode": "true"}
 # `backend=pytorch` is the only way past the server's own engine build.
 TRTLLM_IMAGE_LINES = {"option.backend": "pytorch", **ASYNC_LINES}
 
@@ -21,7 +21,7 @@ TRTLLM_IMAGE_LINES = {"option.backend": "pytorch", **ASYNC_LINES}
 def choose_runtime(settings: Settings) -> str:
     features = _features()
     _refuse_old_image(features)
-    installed = [runtime for runtime, package in GPU_RUNTIMES.items() if _is_installed(package)]
+    installed = [runtime for runtime, package in GPU_RUNTIMES.items() if is_installed(package)]
     runtime = settings.options.runtime
     if runtime == "auto":
         if not installed and (promised := features & GPU_RUNTIMES.keys()):
@@ -80,12 +80,8 @@ def _refuse_old_image(features: set[str]) -> None:
     worker = re.match(r"(\d+)\.(\d+)", str(getattr(sys.modules.get("djl_python"), "__version__", "")))
     old_worker = worker is not None and (int(worker[1]), int(worker[2])) < OLDEST_IMAGE
     # Outside a worker, as in a Neo job, the old images still show by what only they carry.
-    if old_worker or "lmi-dist" in features or _is_installed("tensorrt_llm_toolkit"):
+    if old_worker or "lmi-dist" in features or is_installed("tensorrt_llm_toolkit"):
         raise InputError(
             "This is LMI 0.32 or older, whose handlers and libraries predate what djl_neo needs; "
             "use an image of version 0.33 or later."
         )
-
-
-def _is_installed(package: str) -> bool:
-    return sys.modules.get(package) is not None or find_spec(package) is not None

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.pipeline.checkpoint import BuiltCheckpoint
+from djl_neo.pipeline.choice import first_that_passes
+from djl_neo.pipeline.deployment import deployed
+from djl_neo.pipeline.finished import export, finished_deployment, mention_server_files, take_up
+from djl_neo.pipeline.marker import HERE, reroot
+from djl_neo.planning.planner import make_plan
 from djl_neo.report.files import Report
-from djl_neo.settings.plan import Plan, make_plan
+from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.sources import Settings
-from djl_neo.steps.checkpoint import BuiltCheckpoint
-from djl_neo.steps.choice import first_that_passes
-from djl_neo.steps.deployment import deployed
-from djl_neo.steps.finished import export, finished_deployment, mention_server_files, take_up
-from djl_neo.steps.marker import HERE, reroot
 from djl_neo.store.cache import open_cache
 from djl_neo.store.output import check_output
 

@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 
 from djl_neo.errors import InputError, QualityError
+from djl_neo.pipeline.marker import MARKER, read_marker
 from djl_neo.report import gate
 from djl_neo.report.files import Report, read_report
 from djl_neo.settings.sources import Settings
-from djl_neo.steps.marker import MARKER, read_marker
 from djl_neo.store.entry import MANIFEST
 from djl_neo.store.files import list_files, place_files
 from djl_neo.store.output import INVENTORY, filled

@@ -1,4 +1,4 @@
-"""The GPU that will serve. It is asked of nvidia-smi, because asking torch takes seconds and claims GPU memory."""
+"""GPUs, and this host's own. They are asked of nvidia-smi, because asking torch takes seconds and claims GPU memory."""
 
 import csv
 import os
@@ -6,8 +6,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
-from djl_neo.report import figures
-from djl_neo.settings.options import Options
+from djl_neo.host.sizes import size
 
 GB = 10**9
 MOST_GPUS_IN_A_HOST = 8
@@ -29,7 +28,7 @@ class Gpu:
         if self.compute_capability:
             facts.append(f"compute capability {dotted(self.compute_capability)}")
         if self.memory_bytes:
-            facts.append(figures.size(self.memory_bytes))
+            facts.append(size(self.memory_bytes))
         return f"{self.name} ({', '.join(facts)})" if facts else self.name
 
 
@@ -48,21 +47,6 @@ KNOWN_GPUS = (
 
 def dotted(version: tuple[int, int]) -> str:
     return f"{version[0]}.{version[1]}"
-
-
-def serving_gpu(options: Options, local: Gpu | None) -> Gpu | None:
-    """The local GPU, but for what the target options say."""
-    capability, memory_gb = options.target_compute_capability, options.target_gpu_memory_gb
-    if capability is None and memory_gb is None:
-        return local
-    # The local GPU's memory says nothing about a GPU of another kind.
-    if local and capability not in (None, local.compute_capability):
-        local = None
-    return Gpu(
-        "the target GPU",
-        capability or (local.compute_capability if local else None),
-        round(memory_gb * GB) if memory_gb else local.memory_bytes if local else None,
-    )
 
 
 def local_gpu() -> Gpu | None:

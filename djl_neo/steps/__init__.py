@@ -1,1 +1,0 @@
-"""The details of the pipeline's two cached steps, the checkpoint and the deployment."""
