@@ -65,7 +65,7 @@ test-vllm:
 # Inside an LMI image, on the image's own packages.
 test-gpu:
 	$(PYTHON) -m pip install --quiet hypothesis psutil pytest
-	$(PYTHON) -m pytest -m 'gpu or lmi' tests/checkpoint tests/runtimes tests/settings $(ARGS)
+	$(PYTHON) -m pytest -m 'gpu or lmi' tests/checkpoint tests/host tests/runtimes $(ARGS)
 
 bench: install $(ENVS)/llm-compressor/.installed $(ENVS)/modelopt/.installed
 	$(BIN)/python scripts/bench.py --llm-compressor $(ENVS)/llm-compressor/bin/python \

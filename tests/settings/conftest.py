@@ -1,3 +1,3 @@
-from tests.settings.host import host
+from tests.standins.host import host
 
 __all__ = ["host"]

@@ -1,5 +1,5 @@
 from djl_neo.planning.checks import gpus_that_run
-from tests.settings.host import host
+from tests.standins.host import host
 
 __all__ = ["host"]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.settings.host import host
+from tests.standins.host import host
 
 __all__ = ["host"]
 
