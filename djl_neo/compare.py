@@ -13,6 +13,7 @@ from djl_neo.planning.target import serving_gpu
 from djl_neo.report import figures, gate
 from djl_neo.report.files import FORMAT_VERSION, REPORT_HTML, REPORT_JSON, Report, write_report
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import Settings
 from djl_neo.store.cache import open_cache
 
@@ -80,7 +81,8 @@ def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> 
 
 def _runs_on(plan: Plan, gpu: Gpu | None) -> bool:
     capability = gpu.compute_capability if gpu else None
-    return not capability or not (plan.emulates_fp8(capability) or refusal(plan.rules.check_gpu, plan, capability))
+    check_gpu = BACKENDS[plan.runtime].check_gpu
+    return not capability or not (plan.emulates_fp8(capability) or refusal(check_gpu, plan, capability))
 
 
 def summary(comparison: dict[str, Any]) -> str:

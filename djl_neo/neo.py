@@ -18,6 +18,7 @@ from djl_neo.errors import InputError
 from djl_neo.host.processes import is_spare_rank
 
 if TYPE_CHECKING:
+    from djl_neo.runtimes.backend import Backend
     from djl_neo.runtimes.plan import Plan
     from djl_neo.settings.sources import Settings
 
@@ -99,15 +100,17 @@ def _deliver(settings: Settings, output: Path) -> None:
     from djl_neo import pack, pipeline
     from djl_neo.pipeline.finished import finished_deployment
     from djl_neo.planning.planner import make_plan
+    from djl_neo.runtimes.registry import BACKENDS
 
     if finished_deployment(settings):
         pack.pack(settings, output)
         return
     plan = make_plan(settings)
-    if plan.runtime == "vllm":
-        pipeline.build(settings, output)  # LMI's own handler serves it, so it needs no copy of this package
-    elif plan.runtime == "trtllm":
-        _deliver_for_trtllm(plan, output)
+    backend = BACKENDS[plan.runtime]
+    if backend.serves_without_us:
+        pipeline.build(settings, output)
+    elif backend.builds_engine:
+        _deliver_with_engine(plan, backend, output)
     else:
         pack.pack(settings, output, built=True)
     if not plan.tensor_parallel_given:
@@ -115,23 +118,22 @@ def _deliver(settings: Settings, output: Path) -> None:
         logger.info("The endpoint chooses option.tensor_parallel_degree; these will work: %s", degrees)
 
 
-def _deliver_for_trtllm(plan: Plan, output: Path) -> None:
+def _deliver_with_engine(plan: Plan, backend: Backend, output: Path) -> None:
     """An engine fits one degree, GPU and library, so it ships as a cache entry beside what any endpoint can build."""
     from djl_neo import pack
-    from djl_neo.runtimes.trtllm.engine import find_builder
     from djl_neo.store.output import filled
 
     settings = plan.settings
     if plan.tensor_parallel_given:
-        find_builder()  # before the calibration, not after it
+        backend.require_builder()  # before the calibration, not after it
     elif plan.native_recipe:
         raise InputError(
             f"{settings.spell('quantizer')} makes only an engine, which is tied to one degree; "
             "set option.tensor_parallel_degree"
         )
     # What the job chose by itself is stated, since an endpoint has other defaults.
-    chosen = {"option.runtime": "trtllm"} | ({"option.quantize": "awq"} if plan.method.startswith("awq") else {})
-    settings = replace(_using(settings, runtime="trtllm"), properties={**settings.properties, **chosen})
+    chosen = {"option.runtime": plan.runtime} | ({"option.quantize": "awq"} if plan.method.startswith("awq") else {})
+    settings = replace(_using(settings, runtime=plan.runtime), properties={**settings.properties, **chosen})
     cache = str(settings.options.build_cache_dir)
     if plan.tensor_parallel_given and "://" not in settings.properties.get("option.build_cache_dir", ""):
         settings = _without(settings, "option.build_cache_dir")  # or the endpoint would not look where the engine is

@@ -16,11 +16,11 @@ from djl_neo.errors import InputError
 from djl_neo.pipeline.finished import SERVER_FILES, finished_deployment, take_up
 from djl_neo.pipeline.inputs import model_files
 from djl_neo.pipeline.marker import read_marker
-from djl_neo.planning.image import TRTLLM_IMAGE_LINES
 from djl_neo.planning.planner import make_plan
 from djl_neo.report.files import REPORT_HTML, REPORT_JSON, write_report
-from djl_neo.runtimes import ASYNC_LINES, checkpoint_lines
+from djl_neo.runtimes import checkpoint_lines
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import ANY_IMAGE_LINES, BACKENDS, GPU_BACKENDS
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 from djl_neo.settings.sources import PREFIX, Settings
 from djl_neo.store.entry import MANIFEST, is_inside
@@ -68,8 +68,9 @@ def fill(folder: Path, plan: Plan, built: bool) -> Plan:
     if plan.settings.options.runtime == "auto":
         logger.warning(
             "option.runtime is unset, so the container chooses it, and only %s was checked; "
-            "to check for the image that will serve, set it to trtllm or vllm",
+            "to check for the image that will serve, set it to %s",
             plan.runtime,
+            " or ".join(backend.name for backend in GPU_BACKENDS),
         )
     if built:
         plan, properties = _add_checkpoint(folder, plan)
@@ -154,11 +155,11 @@ def _with_image_lines(properties: Properties, runtime: str) -> Properties:
     """The lines with which the server hands the untouched model to our handler, in a protocol that it speaks."""
     required = {"engine": "Python", "option.entryPoint": "djl_neo", "option.rolling_batch": "disable"}
     defaults = {"option.model_loading_timeout": str(LOADING_SECONDS)}
-    if runtime == "embedded":
-        defaults |= {"option.async_mode": "true", "maxWorkers": "1"}
+    if runtime == "auto":
+        required |= ANY_IMAGE_LINES
     else:
-        # vLLM's image ignores `backend`, so a folder that names no runtime suits both.
-        required |= ASYNC_LINES if runtime == "vllm" else TRTLLM_IMAGE_LINES
+        required |= BACKENDS[runtime].required_lines
+        defaults |= BACKENDS[runtime].default_lines
     for key, value in required.items():
         if properties.get(key, value).strip() != value:
             logger.warning("%s=%s becomes %s in the packed folder, as djl_neo needs", key, properties[key], value)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from djl_neo.planning.image import TRTLLM_IMAGE_LINES
 from djl_neo.planning.planner import make_plan
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import load_settings
 
 TEMPLATES = Path(__file__).parents[1] / "serving_templates"
@@ -38,7 +38,7 @@ def test_a_template_plans_what_its_name_says_without_a_warning(place, method, tm
     plan = make_plan(load_settings(folder, {"model_id": tmp_path, **l4}))
     assert (plan.runtime, plan.method, plan.warnings) == (RUNTIMES[place], METHODS[method], ())
     assert plan.data.files == (folder / "calibration.jsonl",)
-    lines = {"engine": "Python", "option.entryPoint": "djl_neo", **TRTLLM_IMAGE_LINES}
+    lines = {"engine": "Python", "option.entryPoint": "djl_neo", **BACKENDS["trtllm"].required_lines}
     if place != "trtllm":
         del lines["option.backend"]
     assert plan.settings.properties.items() >= lines.items()

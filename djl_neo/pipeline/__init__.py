@@ -13,10 +13,11 @@ from djl_neo.pipeline.checkpoint import BuiltCheckpoint
 from djl_neo.pipeline.choice import first_that_passes
 from djl_neo.pipeline.deployment import deployed
 from djl_neo.pipeline.finished import export, finished_deployment, mention_server_files, take_up
-from djl_neo.pipeline.marker import HERE, reroot
+from djl_neo.pipeline.marker import HERE, read_marker, reroot
 from djl_neo.planning.planner import make_plan
 from djl_neo.report.files import Report
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import Settings
 from djl_neo.store.cache import open_cache
 from djl_neo.store.output import check_output
@@ -50,7 +51,7 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True) -
     plan = make_plan(settings)
     for warning in plan.warnings:
         logger.warning("%s", warning)
-    if not engine and plan.runtime != "trtllm":
+    if not engine and not BACKENDS[plan.runtime].builds_engine:
         logger.warning("--no-engine has no effect on the %s runtime; did you mean -o runtime=trtllm?", plan.runtime)
         engine = True
 
@@ -79,13 +80,14 @@ def build_checkpoint(plan: Plan) -> BuiltCheckpoint:
 def build_for_embedded(settings: Settings) -> Path:
     """A folder that the embedded runtime loads. Settings for a GPU runtime give their checkpoint, and no engine."""
     if folder := finished_deployment(settings):
-        if take_up(folder, settings)["runtime"] == "trtllm":
+        take_up(folder, settings)
+        if BACKENDS[read_marker(folder).runtime].builds_engine:
             raise InputError(f"{folder} holds a TensorRT engine, which only a GPU runs; name the original model")
         return folder
     plan = make_plan(settings)
     if plan.native_recipe:
         raise InputError(f"{settings.spell('quantizer')} makes no checkpoint to generate from; serve it on a GPU")
-    return build(settings).deployment if plan.runtime == "embedded" else build_checkpoint(plan).folder
+    return build_checkpoint(plan).folder if BACKENDS[plan.runtime].needs_gpu else build(settings).deployment
 
 
 def discard(deployment: Path, settings: Settings) -> Path | None:

@@ -17,6 +17,7 @@ from djl_neo.planning.estimates import weight_bytes
 from djl_neo.report import gate
 from djl_neo.report.files import REPORT_HTML, Report, read_report, write_report
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.store.cache import Cache
 from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, Entry, make_key
 
@@ -168,7 +169,7 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         held_out,
         probe_prompts(tokenizer),
         options.calib_batch_size,
-        forecaster(loading_timeout(settings.properties), started, builds_engine=plan.runtime == "trtllm"),
+        forecaster(loading_timeout(settings.properties), started, BACKENDS[plan.runtime].builds_engine),
     )
     return [measured_report(plan, text, result) for plan, result in zip(plans, results, strict=True)]
 

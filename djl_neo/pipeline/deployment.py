@@ -17,8 +17,8 @@ from djl_neo.pipeline.reports import deployment_report
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
 from djl_neo.report.files import REPORT_HTML, REPORT_JSON, Report, read_report, write_report
-from djl_neo.runtimes import deployer
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 from djl_neo.store.cache import Cache
 from djl_neo.store.entry import DEPLOYMENTS, Entry, digest_of, make_key
@@ -43,7 +43,7 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
     inputs = _inputs(checkpoint, cache, engine)
     key = make_key(inputs)
     # Only an engine is worth a transfer. Any other deployment is the checkpoint's files under a second name.
-    shared = plan.runtime == "trtllm" and engine
+    shared = BACKENDS[plan.runtime].builds_engine and engine
     entry, cached = cache.local.find(DEPLOYMENTS, key), True
     if not entry:
         with cache.building(key):
@@ -72,7 +72,7 @@ def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str
         "runtime": plan.runtime,
         "method": plan.method,
         "checkpoint": digest_of(checkpoint.files),
-        "layout": deployer(plan.runtime).key_inputs(plan),
+        "layout": BACKENDS[plan.runtime].key_inputs(plan),
         "servable": engine,
         "marker_format": marker_format.FORMAT_VERSION,
     }
@@ -86,10 +86,10 @@ def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, 
     plan, started = checkpoint.plan, time.monotonic()
     # Rank files and engine stand side by side. Only files in our own cache are linked to, which takes no room.
     linked = checkpoint.folder.is_relative_to(cache.local.folder) and checkpoint.entry is not None
-    copies = 1 + engine if plan.runtime == "trtllm" else 1 - linked
+    copies = 1 + engine if BACKENDS[plan.runtime].builds_engine else 1 - linked
     check_disk(plan, cache.local.folder, copies * weight_bytes(plan))
     with cache.local.staged(make_key(inputs)) as staging:
-        layout = deployer(plan.runtime).deploy(plan, checkpoint.folder, staging, engine)
+        layout = BACKENDS[plan.runtime].deploy(plan, checkpoint.folder, staging, engine)
         known = checkpoint.files if layout.loads_checkpoint else {}
         place_files(checkpoint.folder, known, staging, link=linked)
         if checkpoint.entry:
@@ -148,7 +148,7 @@ def _write_papers(folder: Path, properties: dict[str, str], report: Report) -> N
 def _probes(plan: Plan, folder: Path) -> list[dict[str, Any]]:
     """For weights that we did not quantize. The embedded runtime would only be compared with itself."""
     readable = plan.config.architecture is not None and (plan.scheme is not None or not plan.prequantized)
-    if plan.runtime == "embedded" or not readable:
+    if not BACKENDS[plan.runtime].needs_gpu or not readable:
         return []
     from djl_neo.calibration.windows import probe_prompts
     from djl_neo.checkpoint.probes import compute_probes

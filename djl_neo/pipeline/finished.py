@@ -7,6 +7,7 @@ from djl_neo.errors import InputError, QualityError
 from djl_neo.pipeline.marker import MARKER, read_marker
 from djl_neo.report import gate
 from djl_neo.report.files import Report, read_report
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import MANIFEST
 from djl_neo.store.files import list_files, place_files
@@ -51,7 +52,8 @@ def take_up(folder: Path, settings: Settings) -> Report:
     unchanged = (None, "auto", "compressed-tensors", marker.properties.get("option.quantize"))
     if options.quantize not in unchanged and not marker.method.startswith(str(options.quantize)):
         raise InputError(f"{settings.spell('quantize')} cannot change {folder}, a {marker.method} deployment; {again}")
-    for name in ("tensor_parallel_degree", "pipeline_parallel_degree") if marker.runtime == "trtllm" else ():
+    built_in = ("tensor_parallel_degree", "pipeline_parallel_degree") if BACKENDS[marker.runtime].builds_engine else ()
+    for name in built_in:
         built_for = marker.properties.get(f"option.{name}")
         if name in settings.written and str(getattr(options, name) or built_for) != built_for:
             raise InputError(f"{settings.spell(name)} cannot change {folder}, an engine for {built_for}; {again}")

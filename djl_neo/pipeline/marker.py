@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.runtimes.registry import BACKENDS
 
 FORMAT_VERSION = 1
 MARKER = "djl_neo_deployment.json"
@@ -43,7 +44,7 @@ def read_marker(folder: Path) -> Marker:
                 f"{path} has format {version!r}, and this djl_neo reads format {FORMAT_VERSION}; "
                 "use the release that wrote it, or build the deployment again"
             )
-        case {"runtime": "trtllm" | "vllm" | "embedded", "method": str(), "smoothed": bool(), "probes": list()}:
+        case {"runtime": str(runtime), "method": str(), "smoothed": bool(), "probes": list()} if runtime in BACKENDS:
             return Marker(**{known.name: stored[known.name] for known in fields(Marker) if known.name in stored})
     raise InputError(f"{path} is not as djl_neo wrote it; build the deployment again")
 

@@ -8,7 +8,7 @@ from djl_neo.planning.estimates import USABLE_MEMORY, gpu_bytes
 from djl_neo.planning.image import lacking_lines
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
-from djl_neo.settings import names
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.names import PREFIX
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
@@ -26,7 +26,8 @@ _QUANTIZING = (
 
 def collect_warnings(plan: Plan) -> tuple[str, ...]:
     from_data = [warning for data in (plan.data, plan.eval_data) if data for warning in data.warnings]
-    found = [*plan.settings.warnings, *_without_effect(plan), *_surprises(plan), *plan.rules.warnings(plan), *from_data]
+    from_runtime = BACKENDS[plan.runtime].warnings(plan)
+    found = [*plan.settings.warnings, *_without_effect(plan), *_surprises(plan), *from_runtime, *from_data]
     return tuple(dict.fromkeys(found))
 
 
@@ -38,14 +39,15 @@ def _without_effect(plan: Plan) -> Iterator[str]:
     for field, given in settings.written.items():
         if field in reasons and given.name != "quant_algo":
             yield f"{given} has no effect: {reasons[field]}."
-    if plan.runtime != "trtllm":
-        for name in sorted(name for name in names.TRTLLM_ONLY if PREFIX + name in settings.passthrough):
-            yield f"{PREFIX}{name} has no effect: it is TensorRT-LLM's, and the runtime is {plan.runtime}."
+    for other in BACKENDS.values():
+        foreign = other.own_options - BACKENDS[plan.runtime].own_options
+        for name in sorted(name for name in foreign if PREFIX + name in settings.passthrough):
+            yield f"{PREFIX}{name} has no effect: it is {other.title}'s, and the runtime is {plan.runtime}."
 
 
 def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
     """Groups of options that this plan does not read, each with the reason. The first reason for an option counts."""
-    options = plan.settings.options
+    options, backend = plan.settings.options, BACKENDS[plan.runtime]
     methods = {plan.method, *(fallback.method for fallback in plan.fallbacks)}
     if plan.prequantized:
         yield _QUANTIZING, "the model is already quantized, and is served as it is"
@@ -64,14 +66,15 @@ def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("eval_dataset", *_QUALITY_LIMITS), "option.eval_size=0 turns the quality check off"
     if plan.data is None:
         yield _CALIBRATION, "this recipe needs no calibration, and option.eval_size=0 turns the quality check off"
-    if plan.runtime != "embedded":
+    if not backend.uses_buckets:
         yield ("bucket_size", "bucket_internal"), f"the paged attention of {plan.runtime} reads only the filled cache"
     elif options.bucket_size <= 0:
         yield ("bucket_internal",), "option.bucket_size turns buckets off"
-    if plan.runtime != "vllm" and options.enable_lora:
-        yield ("enable_lora",), "only option.runtime=vllm serves adapters"
-    if plan.runtime == "embedded":
-        yield ("max_num_tokens",), "the embedded runtime runs one request at a time"
+    if not backend.serves_adapters and options.enable_lora:
+        able = " or ".join(name for name, other in BACKENDS.items() if other.serves_adapters)
+        yield ("enable_lora",), f"only option.runtime={able} serves adapters"
+    if not backend.batches_requests:
+        yield ("max_num_tokens",), f"{backend.title} runs one request at a time"
     if "model_id" not in plan.settings.written or plan.settings.source.local:
         yield ("revision",), "the model is a folder, not a Hub id"
 
@@ -97,12 +100,14 @@ def _surprises(plan: Plan) -> Iterator[str]:
     if plan.reason and options.eval_size == 0:
         yield "With option.eval_size=0, option.quantize=auto takes its first method without measuring it."
     headed_for_server = "option.entryPoint" in settings.properties and not (settings.under_server or settings.neo_job)
-    if plan.runtime == "trtllm" and headed_for_server and (lacking := lacking_lines(settings)):
-        yield f"The TensorRT-LLM image needs more lines, which `djl-neo pack` adds: {listed(lacking)}"
+    backend = BACKENDS[plan.runtime]
+    if backend.builds_engine and headed_for_server and (lacking := lacking_lines(settings, backend.required_lines)):
+        yield f"The {backend.title} image needs more lines, which `djl-neo pack` adds: {listed(lacking)}"
     yield from _hardware(plan)
 
 
 def _hardware(plan: Plan) -> Iterator[str]:
+    backend = BACKENDS[plan.runtime]
     memory, degree, length = serving_memory(plan), plan.tensor_parallel, plan.limits.max_seq_len
     if memory and gpu_bytes(plan, degree, length) > USABLE_MEMORY * memory and not plan.endpoint_chooses_degree:
         yield (
@@ -110,14 +115,14 @@ def _hardware(plan: Plan) -> Iterator[str]:
             "to start; set option.max_seq_len to what your requests need."
         )
     target = plan.settings.options.target_compute_capability
-    local = local_gpu() if target and (plan.runtime == "trtllm" or plan.settings.under_server) else None
+    local = local_gpu() if target and (backend.builds_engine or plan.settings.under_server) else None
     if local and local.compute_capability != target:
         yield (
             f"{plan.settings.spell('target_compute_capability')} differs from this host's {local}; a checkpoint "
             "suits both, but an engine is built for the GPU at hand and serves on no other."
         )
     count = plan.gpu.count if plan.gpu else None
-    if count is None or plan.runtime == "embedded" or plan.settings.neo_job:
+    if count is None or not backend.needs_gpu or plan.settings.neo_job:
         return
     needed = degree * plan.pipeline_parallel
     if needed > count:

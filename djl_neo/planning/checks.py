@@ -12,6 +12,7 @@ from djl_neo.host.gpus import KNOWN_GPUS, MOST_GPUS_IN_A_HOST
 from djl_neo.planning.estimates import USABLE_MEMORY, estimate, gpu_bytes, weight_bytes
 from djl_neo.report import figures
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS, GPU_BACKENDS
 from djl_neo.runtimes.splitting import check_heads
 
 HIGHEST_DEGREE = 128
@@ -30,7 +31,7 @@ def refusal(check: Callable[..., Any], *arguments: Any) -> str | None:
 
 def check_plan(plan: Plan) -> None:
     _check_adapters(plan)
-    plan.rules.check(plan)
+    BACKENDS[plan.runtime].check(plan)
     _check_degree(plan)
     _check_gpu(plan)
     _check_memory(plan)
@@ -46,17 +47,17 @@ def gpus_that_run(plan: Plan) -> list[str]:
 
     The embedded runtime is a rehearsal, so its plans are judged by what either GPU runtime would make of them.
     """
-    runtimes = ("trtllm", "vllm") if plan.runtime == "embedded" else (plan.runtime,)
+    own = BACKENDS[plan.runtime]
     names = set()
-    for runtime in runtimes:
-        moved = replace(plan, runtime=runtime)
+    for backend in (own,) if own.needs_gpu else GPU_BACKENDS:
+        moved = replace(plan, runtime=backend.name)
         degrees = [degree for degree in valid_degrees(moved) if degree <= MOST_GPUS_IN_A_HOST]
-        if refusal(moved.rules.check, moved) or not degrees:
+        if refusal(backend.check, moved) or not degrees:
             continue
         for gpu in KNOWN_GPUS:
             assert gpu.compute_capability and gpu.memory_bytes
             native = not moved.emulates_fp8(gpu.compute_capability)
-            runs = native and not refusal(moved.rules.check_gpu, moved, gpu.compute_capability)
+            runs = native and not refusal(backend.check_gpu, moved, gpu.compute_capability)
             if runs and _fits(moved, degrees[-1], gpu.memory_bytes):
                 names.add(gpu.name)
     return [gpu.name for gpu in KNOWN_GPUS if gpu.name in names]
@@ -67,7 +68,7 @@ def check_disk(plan: Plan, cache: Path, needed: int | None = None) -> None:
     needed = estimate(plan).disk_bytes if needed is None else needed
     free = shutil.disk_usage(next(path for path in (cache, *cache.absolute().parents) if os.path.exists(path))).free
     if needed > free:
-        parts = "checkpoint, rank files and engine" if plan.runtime == "trtllm" else "checkpoint"
+        parts = "checkpoint, rank files and engine" if BACKENDS[plan.runtime].builds_engine else "checkpoint"
         raise InputError(
             f"The build needs about {figures.size(needed)} of disk for its {parts}, and {cache} has "
             f"{figures.size(free)} free; make room, or set option.build_cache_dir to a larger disk."
@@ -89,7 +90,7 @@ def _check_adapters(plan: Plan) -> None:
 
 def _check_split(plan: Plan, degree: int) -> None:
     check_heads(plan.config, degree)
-    plan.rules.check_split(plan, degree)
+    BACKENDS[plan.runtime].check_split(plan, degree)
 
 
 def _check_degree(plan: Plan) -> None:
@@ -105,7 +106,7 @@ def _check_degree(plan: Plan) -> None:
 
 def _check_gpu(plan: Plan) -> None:
     capability = plan.gpu.compute_capability if plan.gpu else None
-    if capability and (reason := refusal(plan.rules.check_gpu, plan, capability)):
+    if capability and (reason := refusal(BACKENDS[plan.runtime].check_gpu, plan, capability)):
         others = gpus_that_run(plan)
         elsewhere = f"; it runs on {listed(others)}" if others else ""
         raise InputError(f"{plan.method} cannot run on {plan.gpu}: {reason}{elsewhere}.")
@@ -132,9 +133,8 @@ def _check_memory(plan: Plan) -> None:
 
 def serving_memory(plan: Plan) -> int | None:
     """The memory of one serving GPU. The embedded runtime needs none, unless it rehearses for a named one."""
-    if plan.gpu is None or (plan.runtime == "embedded" and plan.settings.options.target_gpu_memory_gb is None):
-        return None
-    return plan.gpu.memory_bytes
+    matters = BACKENDS[plan.runtime].needs_gpu or plan.settings.options.target_gpu_memory_gb is not None
+    return plan.gpu.memory_bytes if plan.gpu and matters else None
 
 
 def _required_tokens(plan: Plan) -> int:

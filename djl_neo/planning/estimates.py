@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS
 
 # Both GPU runtimes keep about a tenth of the memory for activations, workspaces and CUDA itself.
 USABLE_MEMORY = 0.9
@@ -23,7 +24,7 @@ class Estimates:
 def estimate(plan: Plan) -> Estimates:
     size = weight_bytes(plan)
     # Rank files and engine stand side by side until the engine is complete.
-    copies = (1 if plan.recipe else 0) + (2 if plan.runtime == "trtllm" else 0)
+    copies = (1 if plan.recipe else 0) + (2 if BACKENDS[plan.runtime].builds_engine else 0)
     return Estimates(
         parameters=plan.config.layers * _layer_parameters(plan) + _embedding_parameters(plan),
         size_bytes=size,

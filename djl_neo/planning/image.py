@@ -3,39 +3,38 @@
 import os
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from djl_neo.errors import InputError
 from djl_neo.host.packages import is_installed
 from djl_neo.model.files import read_json
 from djl_neo.runtimes import ASYNC_LINES
+from djl_neo.runtimes.backend import Backend
+from djl_neo.runtimes.registry import ANY_IMAGE_LINES, BACKENDS, FALLBACK, GPU_BACKENDS
 from djl_neo.settings.sources import Settings
 
-# In the order of preference, with the package that each needs.
-GPU_RUNTIMES = {"trtllm": "tensorrt_llm", "vllm": "vllm"}
 OLDEST_IMAGE = (0, 33)  # the first whose server has async mode
-# `backend=pytorch` is the only way past the server's own engine build.
-TRTLLM_IMAGE_LINES = {"option.backend": "pytorch", **ASYNC_LINES}
 
 
-def choose_runtime(settings: Settings) -> str:
-    features = _features()
-    _refuse_old_image(features)
-    installed = [runtime for runtime, package in GPU_RUNTIMES.items() if is_installed(package)]
-    runtime = settings.options.runtime
-    if runtime == "auto":
-        if not installed and (promised := features & GPU_RUNTIMES.keys()):
+def choose_backend(settings: Settings) -> Backend:
+    _refuse_old_image(_features())
+    installed = [backend for backend in GPU_BACKENDS if backend.package and is_installed(backend.package)]
+    best = installed[0] if installed else FALLBACK
+    if settings.options.runtime == "auto":
+        if not installed and (promised := _backend_of_image()):
             raise InputError(
-                f"This is an LMI GPU image, but {sys.executable} cannot import {GPU_RUNTIMES[promised.pop()]}; use the "
-                "image's own Python, or set option.runtime=embedded if you mean to serve without it."
+                f"This is an LMI GPU image, but {sys.executable} cannot import {promised.package}; use the "
+                f"image's own Python, or set option.runtime={FALLBACK.name} if you mean to serve without it."
             )
-        return installed[0] if installed else "embedded"
-    if settings.under_server and runtime in GPU_RUNTIMES and runtime not in installed:
+        return best
+    backend = BACKENDS[settings.options.runtime]
+    if settings.under_server and backend.package and backend not in installed:
         raise InputError(
-            f"{settings.spell('runtime')} needs the package {GPU_RUNTIMES[runtime]}, which {sys.executable} cannot "
-            f"import; use the LMI image that has it, or set option.runtime={next(iter(installed), 'embedded')}."
+            f"{settings.spell('runtime')} needs the package {backend.package}, which {sys.executable} cannot "
+            f"import; use the LMI image that has it, or set option.runtime={best.name}."
         )
-    return runtime
+    return backend
 
 
 def refuse_engine(settings: Settings) -> None:
@@ -43,7 +42,7 @@ def refuse_engine(settings: Settings) -> None:
     folder = settings.source.local
     if folder is None or not _holds_engine(folder):
         return
-    lacking = lacking_lines(settings)
+    lacking = lacking_lines(settings, ANY_IMAGE_LINES)
     if settings.under_server and lacking:
         raise InputError(
             f"DJL Serving ran its own TensorRT-LLM build first and handed over an unquantized engine ({folder}) in "
@@ -57,12 +56,17 @@ def refuse_engine(settings: Settings) -> None:
 
 def image_lines() -> dict[str, str]:
     """The lines with which this image's server hands us the untouched model, in async mode."""
-    return TRTLLM_IMAGE_LINES if "trtllm" in _features() else ASYNC_LINES
+    backend = _backend_of_image()
+    return dict(backend.required_lines if backend else ASYNC_LINES)
 
 
-def lacking_lines(settings: Settings) -> list[str]:
+def lacking_lines(settings: Settings, required: Mapping[str, str]) -> list[str]:
     present = {key: value.lower() for key, value in settings.properties.items()}
-    return [f"{key}={value}" for key, value in TRTLLM_IMAGE_LINES.items() if present.get(key) != value]
+    return [f"{key}={value}" for key, value in required.items() if present.get(key) != value]
+
+
+def _backend_of_image() -> Backend | None:
+    return next((backend for backend in GPU_BACKENDS if backend.name in _features()), None)
 
 
 def _features() -> set[str]:

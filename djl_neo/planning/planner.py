@@ -11,13 +11,15 @@ from djl_neo.model.architectures import ARCHITECTURES
 from djl_neo.model.config import ModelConfig
 from djl_neo.planning.advice import collect_warnings
 from djl_neo.planning.checks import check_plan, listed, refusal, valid_degrees
-from djl_neo.planning.image import choose_runtime, refuse_engine
+from djl_neo.planning.image import choose_backend, refuse_engine
 from djl_neo.planning.limits import make_limits
 from djl_neo.planning.methods import METHODS, make_recipe, requested_method, spell_method
 from djl_neo.planning.prequantized import plan_checkpoint
 from djl_neo.planning.target import serving_gpu
 from djl_neo.runtimes import TORCH_DTYPES
-from djl_neo.runtimes.plan import Plan, runtime_rules
+from djl_neo.runtimes.backend import Backend
+from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import Settings
 
 
@@ -61,19 +63,19 @@ def comparable_plans(settings: Settings) -> list[Plan]:
 
 
 def _unquantized_plan(settings: Settings) -> Plan:
-    runtime = choose_runtime(settings)
+    backend = choose_backend(settings)
     refuse_engine(settings)
     config = settings.source.config()
-    limits = make_limits(settings, config, runtime_rules(runtime).default_length(config))
+    limits = make_limits(settings, config, backend.default_length(config))
     gpu = serving_gpu(settings.options, local_gpu())
-    return Plan(settings, config, runtime, _dtype(settings, config, runtime), limits, gpu)
+    return Plan(settings, config, backend.name, _dtype(settings, config, backend), limits, gpu)
 
 
-def _dtype(settings: Settings, config: ModelConfig, runtime: str) -> str:
+def _dtype(settings: Settings, config: ModelConfig, backend: Backend) -> str:
     if settings.options.dtype in TORCH_DTYPES:
         return TORCH_DTYPES[settings.options.dtype]
     # The GPU runtimes' kernels are 16-bit, and bfloat16 is the type with the range of float32.
-    return "bfloat16" if config.dtype == "float32" and runtime != "embedded" else config.dtype
+    return "bfloat16" if config.dtype == "float32" and backend.needs_gpu else config.dtype
 
 
 def _check_request(base: Plan, method: str) -> None:
@@ -100,7 +102,7 @@ def _check_request(base: Plan, method: str) -> None:
 def _check_native_request(base: Plan, method: str) -> None:
     settings = base.settings
     given = settings.spell("quantizer")
-    if base.runtime != "trtllm":
+    if not BACKENDS[base.runtime].builds_engine:
         raise InputError(f"{given} makes an engine, which {base.runtime} cannot load; set option.runtime=trtllm.")
     if not settings.options.trust_remote_code:
         raise InputError(
@@ -116,7 +118,7 @@ def _with_method(base: Plan, method: str) -> Plan:
         return _with_degree(base)
     native = base.settings.options.quantizer == "tensorrt_llm"
     # NVIDIA's quantizer has per-token SmoothQuant for a few families only, and static for all.
-    prefer_static = native or not base.rules.runs_per_token(base.config)
+    prefer_static = native or not BACKENDS[base.runtime].runs_per_token(base.config)
     recipe = make_recipe(method, base.settings, base.config, base.dtype, prefer_static)
     plan = replace(base, method=method, scheme=recipe.scheme, smoothed=recipe.smoothing is not None)
     if native:
@@ -128,7 +130,7 @@ def _with_degree(plan: Plan) -> Plan:
     """The user's degree; or else as the server does, all the GPUs, as far as the model divides among them."""
     settings, valid = plan.settings, valid_degrees(plan)
     available = 1
-    if plan.runtime != "embedded" and not settings.neo_job:
+    if BACKENDS[plan.runtime].needs_gpu and not settings.neo_job:
         count = plan.gpu.count if plan.gpu else None
         available = settings.server_degree or (count or 1) // plan.pipeline_parallel
     degree = settings.options.tensor_parallel_degree or max((d for d in valid if d <= available), default=1)

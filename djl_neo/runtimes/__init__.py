@@ -1,8 +1,6 @@
-"""The runtimes. Each has `rules` (what it can run), `deploy` (how its folder is laid out) and `serve`."""
+"""The runtimes. Each is a folder that defines a `Backend`, which `registry` lists."""
 
-import importlib
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
 # LMI's options and handlers know only the short spellings, and torch only the long ones.
@@ -24,8 +22,3 @@ def checkpoint_lines(method: str, dtype: str, unquantized: str = "none") -> dict
     """A folder's weights, stated and not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE."""
     quantize = unquantized if method == "none" else "compressed-tensors"
     return {"option.quantize": quantize, "option.dtype": LMI_DTYPES[dtype]}
-
-
-def deployer(runtime: str) -> ModuleType:
-    """The module with that runtime's `key_inputs(plan)` and `deploy(plan, checkpoint, folder, engine)`."""
-    return importlib.import_module(f"{__name__}.{runtime}.deploy")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
-from types import ModuleType
 
 from djl_neo.calibration.source import DataSource
 from djl_neo.formats.scheme import Scheme
@@ -18,16 +16,11 @@ DEFAULT_MAX_KL = {"fp8": 0.1, "int8": 0.1, "int4": 0.3}
 FIRST_GPU_WITH_FP8 = (8, 9)
 
 
-def runtime_rules(runtime: str) -> ModuleType:
-    """The module with that runtime's `check`, `check_split`, `check_gpu`, `warnings` and defaults."""
-    return importlib.import_module(f"djl_neo.runtimes.{runtime}.rules")
-
-
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
     config: ModelConfig
-    runtime: str
+    runtime: str  # a key of `registry.BACKENDS`
     dtype: str  # of whatever is not quantized
     limits: Limits
     gpu: Gpu | None
@@ -45,10 +38,6 @@ class Plan:
     warnings: tuple[str, ...] = ()
     fallbacks: tuple[Plan, ...] = ()  # what `quantize=auto` tries next if this one misses its quality limit
     reason: str | None = None  # why `quantize=auto` came to this one
-
-    @property
-    def rules(self) -> ModuleType:
-        return runtime_rules(self.runtime)
 
     @property
     def pipeline_parallel(self) -> int:

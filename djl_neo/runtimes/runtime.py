@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Runtime(ABC):
-    """A model in memory. Each `runtimes/<name>/serve.py` has `async def load(deployment, properties, options)`."""
+    """A model in memory, as a backend's `load` returns it."""
 
     longest_prompt: int
     probe_stride = 1  # the self-test asks every probe, or every so many

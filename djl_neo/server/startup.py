@@ -1,6 +1,5 @@
 """A worker's start: check the server's mode, build or find the deployment, load it, and test it."""
 
-import importlib
 import json
 import logging
 import os
@@ -15,6 +14,8 @@ from djl_neo.host.processes import RANK_VARIABLE
 from djl_neo.pipeline.finished import finished_deployment
 from djl_neo.pipeline.marker import Marker, read_marker
 from djl_neo.planning import image
+from djl_neo.runtimes.backend import Backend
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.server.builder import Built, build_here, build_in_child
 from djl_neo.server.selftest import SelfTestError, self_test
@@ -31,13 +32,12 @@ DEGREE = "tensor_parallel_degree"
 async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtime, Marker]:
     """`properties` are those of the server's init call."""
     settings = _read_settings(properties)
-    name = choose_runtime(settings)
-    check_mode(properties, name, async_mode)
-    built = _build(settings, name)
+    backend = choose_backend(settings)
+    check_mode(properties, backend, async_mode)
+    built = _build(settings, backend)
     deployment = built.deployment
     marker = read_marker(deployment)
-    module = importlib.import_module(f"djl_neo.runtimes.{marker.runtime}.serve")
-    runtime = await module.load(deployment, stock_properties(properties, settings, built, marker), settings.options)
+    runtime = await backend.load(deployment, stock_properties(properties, settings, built, marker), settings.options)
     try:
         await self_test(marker.probes[:: runtime.probe_stride], runtime.next_token, runtime.longest_prompt)
     except Exception as error:
@@ -49,15 +49,15 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtim
     return runtime, marker
 
 
-def choose_runtime(settings: Settings) -> str:
+def choose_backend(settings: Settings) -> Backend:
     if folder := finished_deployment(settings):
-        return read_marker(folder).runtime
-    runtime = image.choose_runtime(settings)
+        return BACKENDS[read_marker(folder).runtime]
+    backend = image.choose_backend(settings)
     image.refuse_engine(settings)  # the server's own build also changes its mode, and this names the cause of both
-    return runtime
+    return backend
 
 
-def check_mode(properties: Mapping[str, Any], runtime: str, async_mode: bool) -> None:
+def check_mode(properties: Mapping[str, Any], backend: Backend, async_mode: bool) -> None:
     """Refuse, before the build, a protocol in which the runtime could not answer."""
     lines = ", ".join(f"{key}={value}" for key, value in image.image_lines().items())
     if (rolling_batch := properties.get("rolling_batch", "disable")) != "disable":
@@ -65,9 +65,9 @@ def check_mode(properties: Mapping[str, Any], runtime: str, async_mode: bool) ->
             f"The server runs with option.rolling_batch={rolling_batch}, a protocol that djl_neo does not speak; "
             f"add these lines to serving.properties: {lines}"
         )
-    if runtime != "embedded" and not async_mode:
+    if backend.async_only and not async_mode:
         raise InputError(
-            f"The {runtime} runtime answers in async mode only; add these lines to serving.properties: {lines}"
+            f"The {backend.name} runtime answers in async mode only; add these lines to serving.properties: {lines}"
         )
     if async_mode and str(properties.get("batch_size", "1")).strip() != "1":
         raise InputError(
@@ -104,9 +104,9 @@ def _read_settings(properties: Mapping[str, Any]) -> Settings:
     return replace(load_settings(model, overrides), under_server=True)
 
 
-def _build(settings: Settings, runtime: str) -> Built:
+def _build(settings: Settings, backend: Backend) -> Built:
     """The embedded runtime reuses the build's imports and memory, so a child would only make it wait for them twice."""
-    if finished_deployment(settings) or (runtime == "embedded" and RANK_VARIABLE not in os.environ):
+    if finished_deployment(settings) or (not backend.needs_gpu and RANK_VARIABLE not in os.environ):
         return build_here(settings)
     return build_in_child(settings)
 

@@ -2,11 +2,14 @@
 
 import json
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from djl_neo import pipeline
+from djl_neo.runtimes import Layout
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import load_settings
 from tests.command_line import configure
 from tests.standins import trtllm_build
@@ -87,16 +90,13 @@ def test_a_discarded_engine_is_built_again_whatever_its_properties(run, model, b
 
 
 def test_nvidias_quantizer_is_keyed_on_the_data_and_reported_as_unmeasured(run, model, builder, monkeypatch):
-    from djl_neo.runtimes import Layout
-    from djl_neo.runtimes.trtllm import deploy
-
     given = []
 
     def stand_in(plan, checkpoint, folder, engine):
         given.append(checkpoint)
         return Layout({}, {"calibration": {"source": "x", "sha256": plan.data.digest(), "rows": 8, "tokens": 99}})
 
-    monkeypatch.setattr(deploy, "deploy", stand_in)
+    monkeypatch.setitem(BACKENDS, "trtllm", replace(BACKENDS["trtllm"], deploy=stand_in))
     native = {"quantizer": "tensorrt_llm", "trust_remote_code": "true"}
     run("build", model, status=2, require_cached="true", **native)
     first = run("build", model, **native).json

@@ -7,6 +7,7 @@ import pytest
 
 from djl_neo.errors import InputError
 from djl_neo.pipeline.marker import Marker
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.server import startup
 from djl_neo.server.builder import Built
 from djl_neo.settings.sources import settings_from_server
@@ -24,13 +25,13 @@ from tests.server.folders import configure
 )
 def test_a_protocol_that_cannot_work_is_refused_with_the_lines_to_add(properties, runtime, async_mode, remedy):
     with pytest.raises(InputError, match=remedy):
-        startup.check_mode(properties, runtime, async_mode)
+        startup.check_mode(properties, BACKENDS[runtime], async_mode)
 
 
 def test_every_rank_may_not_take_requests(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
     with pytest.raises(InputError, match="use_passive_workers"):
-        startup.check_mode({"use_passive_workers": "false"}, "trtllm", True)
+        startup.check_mode({"use_passive_workers": "false"}, BACKENDS["trtllm"], True)
 
 
 def test_an_engine_from_the_servers_own_build_stops_the_start(tiny_model, tmp_path):

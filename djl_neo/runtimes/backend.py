@@ -1,0 +1,48 @@
+"""All that the rest of the package knows of a runtime."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from djl_neo.host.gpus import Capability
+from djl_neo.model.config import ModelConfig
+from djl_neo.runtimes import Layout
+from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.runtime import Runtime
+from djl_neo.settings.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """Every start imports every backend, so a function here imports torch, or the runtime itself, only when called."""
+
+    name: str  # in option.runtime, in an image's SERVING_FEATURES and in a deployment's marker
+    title: str  # in a sentence
+    package: str | None  # what an image must carry for it
+
+    # What it can run. A check raises InputError; that of a split or a GPU gives a clause for a longer message.
+    needs_gpu: bool  # one that does not is a rehearsal in one process, with our own code and torch
+    serves_adapters: bool = False
+    batches_requests: bool = True
+    uses_buckets: bool = False  # of KV cache lengths, where others have paged attention
+    own_options: frozenset[str] = frozenset()  # passed through to it, and read by no other runtime
+    default_length: Callable[[ModelConfig], int]
+    runs_per_token: Callable[[ModelConfig], bool]
+    check: Callable[[Plan], None]
+    check_split: Callable[[Plan, int], None]
+    check_gpu: Callable[[Plan, Capability], None]
+    warnings: Callable[[Plan], Iterable[str]]
+
+    # Its folder.
+    builds_engine: bool = False  # which is slow to make, and fits one kind of GPU and one degree of parallelism
+    require_builder: Callable[[], object] = lambda: None  # raises where this host cannot build that engine
+    serves_without_us: bool = False  # LMI's own handler loads the folder, which then needs no copy of this package
+    key_inputs: Callable[[Plan], dict[str, Any]]  # what the folder depends on, beside the checkpoint
+    deploy: Callable[[Plan, Path, Path, bool], Layout]  # (plan, checkpoint, folder to fill, with the engine)
+
+    # How it serves.
+    async_only: bool = True
+    required_lines: Mapping[str, str] = field(default_factory=dict)  # so that the server hands us the untouched model
+    default_lines: Mapping[str, str] = field(default_factory=dict)  # for a packed folder, unless the user has others
+    load: Callable[[Path, dict[str, Any], Options], Awaitable[Runtime]]  # (deployment, LMI's properties, options)

@@ -1,0 +1,36 @@
+"""The embedded runtime as a backend."""
+
+from pathlib import Path
+from typing import Any
+
+from djl_neo.runtimes.backend import Backend
+from djl_neo.runtimes.embedded import deploy, rules
+from djl_neo.runtimes.runtime import Runtime
+from djl_neo.settings.options import Options
+
+
+async def _load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
+    from djl_neo.runtimes.embedded import serve  # imports torch
+
+    return await serve.load(deployment, properties, options)
+
+
+EMBEDDED = Backend(
+    name="embedded",
+    title="the embedded runtime",
+    package=None,
+    needs_gpu=False,
+    batches_requests=False,
+    uses_buckets=True,
+    default_length=rules.default_length,
+    runs_per_token=rules.runs_per_token,
+    check=rules.check,
+    check_split=rules.check_split,
+    check_gpu=rules.check_gpu,
+    warnings=rules.warnings,
+    key_inputs=deploy.key_inputs,
+    deploy=deploy.deploy,
+    async_only=False,
+    default_lines={"option.async_mode": "true", "maxWorkers": "1"},
+    load=_load,
+)

@@ -1,0 +1,13 @@
+"""The runtimes that there are."""
+
+from djl_neo.runtimes.embedded.backend import EMBEDDED
+from djl_neo.runtimes.trtllm.backend import TRTLLM
+from djl_neo.runtimes.vllm.backend import VLLM
+
+# In the order in which `option.runtime=auto` prefers them.
+BACKENDS = {backend.name: backend for backend in (TRTLLM, VLLM, EMBEDDED)}
+GPU_BACKENDS = tuple(backend for backend in BACKENDS.values() if backend.needs_gpu)
+FALLBACK = EMBEDDED  # where none of those is installed
+
+# An image ignores the lines that another needs, so a folder with all of them suits any.
+ANY_IMAGE_LINES = {key: value for backend in GPU_BACKENDS for key, value in backend.required_lines.items()}

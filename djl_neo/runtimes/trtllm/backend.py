@@ -1,0 +1,27 @@
+"""TensorRT-LLM as a backend."""
+
+from djl_neo.runtimes import ASYNC_LINES
+from djl_neo.runtimes.backend import Backend
+from djl_neo.runtimes.trtllm import deploy, engine, rules, serve
+from djl_neo.settings.names import TRTLLM_ONLY
+
+TRTLLM = Backend(
+    name="trtllm",
+    title="TensorRT-LLM",
+    package="tensorrt_llm",
+    needs_gpu=True,
+    own_options=TRTLLM_ONLY,
+    default_length=rules.default_length,
+    runs_per_token=rules.runs_per_token,
+    check=rules.check,
+    check_split=rules.check_split,
+    check_gpu=rules.check_gpu,
+    warnings=rules.warnings,
+    builds_engine=True,
+    require_builder=engine.find_builder,
+    key_inputs=deploy.key_inputs,
+    deploy=deploy.deploy,
+    # `backend=pytorch` is the only way past the server's own engine build.
+    required_lines={"option.backend": "pytorch", **ASYNC_LINES},
+    load=serve.load,
+)

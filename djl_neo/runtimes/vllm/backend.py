@@ -1,0 +1,24 @@
+"""vLLM as a backend."""
+
+from djl_neo.runtimes import ASYNC_LINES
+from djl_neo.runtimes.backend import Backend
+from djl_neo.runtimes.vllm import deploy, rules, serve
+
+VLLM = Backend(
+    name="vllm",
+    title="vLLM",
+    package="vllm",
+    needs_gpu=True,
+    serves_adapters=True,
+    default_length=rules.default_length,
+    runs_per_token=rules.runs_per_token,
+    check=rules.check,
+    check_split=rules.check_split,
+    check_gpu=rules.check_gpu,
+    warnings=rules.warnings,
+    serves_without_us=True,
+    key_inputs=deploy.key_inputs,
+    deploy=deploy.deploy,
+    required_lines=ASYNC_LINES,
+    load=serve.load,
+)
