@@ -121,6 +121,7 @@ def _deliver(settings: Settings, output: Path) -> None:
 def _deliver_with_engine(plan: Plan, backend: Backend, output: Path) -> None:
     """An engine fits one degree, GPU and library, so it ships as a cache entry beside what any endpoint can build."""
     from djl_neo import pack
+    from djl_neo.settings.methods import family_of
     from djl_neo.store.output import filled
 
     settings = plan.settings
@@ -132,7 +133,7 @@ def _deliver_with_engine(plan: Plan, backend: Backend, output: Path) -> None:
             "set option.tensor_parallel_degree"
         )
     # What the job chose by itself is stated, since an endpoint has other defaults.
-    chosen = {"option.runtime": plan.runtime} | ({"option.quantize": "awq"} if plan.method.startswith("awq") else {})
+    chosen = {"option.runtime": plan.runtime} | ({"option.quantize": "awq"} if family_of(plan.method) == "awq" else {})
     settings = replace(_using(settings, runtime=plan.runtime), properties={**settings.properties, **chosen})
     cache = str(settings.options.build_cache_dir)
     if plan.tensor_parallel_given and "://" not in settings.properties.get("option.build_cache_dir", ""):

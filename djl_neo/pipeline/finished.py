@@ -8,6 +8,7 @@ from djl_neo.pipeline.marker import MARKER, read_marker
 from djl_neo.report import gate
 from djl_neo.report.files import Report, read_report
 from djl_neo.runtimes.registry import BACKENDS
+from djl_neo.settings.methods import family_of
 from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import MANIFEST
 from djl_neo.store.files import list_files, place_files
@@ -50,7 +51,7 @@ def take_up(folder: Path, settings: Settings) -> Report:
     if options.runtime not in ("auto", marker.runtime):
         raise InputError(f"{settings.spell('runtime')} cannot serve {folder}, a {marker.runtime} deployment; {again}")
     unchanged = (None, "auto", "compressed-tensors", marker.properties.get("option.quantize"))
-    if options.quantize not in unchanged and not marker.method.startswith(str(options.quantize)):
+    if options.quantize not in unchanged and options.quantize != family_of(marker.method):
         raise InputError(f"{settings.spell('quantize')} cannot change {folder}, a {marker.method} deployment; {again}")
     built_in = ("tensor_parallel_degree", "pipeline_parallel_degree") if BACKENDS[marker.runtime].builds_engine else ()
     for name in built_in:

@@ -9,6 +9,7 @@ from djl_neo.planning.image import lacking_lines
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
+from djl_neo.settings.methods import family_of
 from djl_neo.settings.names import PREFIX
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
@@ -58,7 +59,7 @@ def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
         ("awq", ("awq_block_size", "q_format")),
         ("fp8", ("fp8_scheme",)),
     ):
-        if not any(method.startswith(family) for method in methods):
+        if family not in map(family_of, methods):
             yield fields, f"it belongs to option.quantize={family}, and the method is {plan.method}"
     if plan.native_recipe:
         yield ("eval_dataset", "eval_size"), "NVIDIA's quantizer measures no quality"
@@ -84,7 +85,8 @@ def _surprises(plan: Plan) -> Iterator[str]:
     if plan.dtype != config.dtype and options.dtype in ("auto", "fp8"):
         yield f"The model is {config.dtype}, and the kernels of {plan.runtime} are 16-bit, so it becomes {plan.dtype}."
     recipe = plan.recipe or plan.native_recipe
-    if recipe and plan.method.startswith("smoothquant") and options.smoothquant_per_token != recipe.scheme.per_token:
+    smoothquant = family_of(plan.method) == "smoothquant"
+    if recipe and smoothquant and options.smoothquant_per_token != recipe.scheme.per_token:
         yield (
             f"option.smoothquant_per_token is unset, and TensorRT-LLM cannot run {config.architecture_name} per "
             "token this way, so activation scales are static."

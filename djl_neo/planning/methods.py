@@ -1,4 +1,4 @@
-"""The methods, the options that select each, and the recipe that each becomes for a given model."""
+"""The options that select each method, and the recipe that it becomes for a given model."""
 
 from dataclasses import replace
 from typing import Literal
@@ -8,9 +8,8 @@ from djl_neo.formats.scheme import Scheme
 from djl_neo.model.architectures import layer_prefix
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.settings.methods import METHODS, Method, family_of
 from djl_neo.settings.sources import Settings
-
-METHODS = ("fp8", "fp8_dynamic", "smoothquant_fp8", "smoothquant_int8", "awq_w4a16", "awq_w4a8")
 
 
 def requested_method(settings: Settings, default: str = "none") -> str:
@@ -43,7 +42,7 @@ def _contradiction(settings: Settings, field: str) -> InputError:
 def spell_method(method: str, settings: Settings | None = None) -> str:
     """The options that select a method, with those that it takes to overrule the user's present ones."""
     options = settings.options if settings else None
-    lines = {"quantize": method.partition("_")[0]}
+    lines = {"quantize": family_of(method)}
     if method == "fp8_dynamic":
         lines["fp8_scheme"] = "FP8_DYNAMIC"
     elif method in ("smoothquant_fp8", "awq_w4a8"):
@@ -52,7 +51,7 @@ def spell_method(method: str, settings: Settings | None = None) -> str:
         lines |= {"fp8_scheme": "FP8"} if options and options.fp8_scheme != "fp8" else {}
     elif options and options.dtype == "fp8":
         lines["dtype"] = "auto"
-    if options and options.q_format and method.startswith("awq"):
+    if options and options.q_format and family_of(method) == "awq":
         lines["q_format"] = "w4a8_awq" if method == "awq_w4a8" else "int4_awq"
     return " with ".join(f"option.{name}={value}" for name, value in lines.items())
 
@@ -68,17 +67,19 @@ def method_of(scheme: Scheme) -> str:
 
 def make_recipe(method: str, settings: Settings, config: ModelConfig, dtype: str, prefer_static: bool) -> Recipe:
     """`prefer_static` says that the runtime cannot run this model per token, which decides what the user left unset."""
-    options = settings.options
+    options, kind = settings.options, METHODS[method]
     smoothing: Literal["search"] | float | None = None
-    if method.startswith("smoothquant"):
-        scheme = _smoothquant_scheme("fp8" if method == "smoothquant_fp8" else "int8", settings, prefer_static)
+    if kind.family == "smoothquant":
+        scheme = _smoothquant_scheme(kind, settings, prefer_static)
         smoothing = "search" if options.smoothquant_alpha is None else options.smoothquant_alpha
-    elif method.startswith("awq"):
-        scheme = Scheme("int4", "group", activations="fp8" if method == "awq_w4a8" else None)
+    elif kind.family == "awq":
+        scheme = Scheme(kind.weights, "group", activations=kind.activations)
         smoothing = "search"
     else:
         dynamic = method == "fp8_dynamic"
-        scheme = Scheme("fp8", "channel" if dynamic else "tensor", activations="fp8", per_token=dynamic)
+        scheme = Scheme(
+            kind.weights, "channel" if dynamic else "tensor", activations=kind.activations, per_token=dynamic
+        )
     scheme = replace(scheme, kv_cache=options.kv_cache_quant_algo)
     recipe = Recipe(method, scheme, dtype, smoothing, options.rounding, options.exclude_modules)
     widths = _quantized_widths(recipe, config)
@@ -87,14 +88,16 @@ def make_recipe(method: str, settings: Settings, config: ModelConfig, dtype: str
     return recipe
 
 
-def _smoothquant_scheme(numbers: Literal["fp8", "int8"], settings: Settings, prefer_static: bool) -> Scheme:
+def _smoothquant_scheme(kind: Method, settings: Settings, prefer_static: bool) -> Scheme:
     per_channel, per_token = settings.options.smoothquant_per_channel, settings.options.smoothquant_per_token
     if prefer_static and "smoothquant_per_token" not in settings.written:
         per_token = False
     # TensorRT-LLM's static FP8 has one scale a tensor, while its static INT8 keeps one a channel.
-    if prefer_static and not per_token and numbers == "fp8" and "smoothquant_per_channel" not in settings.written:
+    if prefer_static and not per_token and kind.weights == "fp8" and "smoothquant_per_channel" not in settings.written:
         per_channel = False
-    return Scheme(numbers, "channel" if per_channel else "tensor", activations=numbers, per_token=per_token)
+    return Scheme(
+        kind.weights, "channel" if per_channel else "tensor", activations=kind.activations, per_token=per_token
+    )
 
 
 def _quantized_widths(recipe: Recipe, config: ModelConfig) -> set[int]:

@@ -13,13 +13,14 @@ from djl_neo.planning.advice import collect_warnings
 from djl_neo.planning.checks import check_plan, listed, refusal, valid_degrees
 from djl_neo.planning.image import choose_backend, refuse_engine
 from djl_neo.planning.limits import make_limits
-from djl_neo.planning.methods import METHODS, make_recipe, requested_method, spell_method
+from djl_neo.planning.methods import make_recipe, requested_method, spell_method
 from djl_neo.planning.prequantized import plan_checkpoint
 from djl_neo.planning.target import serving_gpu
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
+from djl_neo.settings.methods import METHODS, family_of
 from djl_neo.settings.sources import Settings
 
 
@@ -53,8 +54,9 @@ def comparable_plans(settings: Settings) -> list[Plan]:
     if settings.options.quantizer != "djl_neo":
         raise InputError(f"{settings.spell('quantizer')} measures no quality, so it cannot compare; remove it.")
     _check_request(base, "auto")
-    plans = [_with_method(base, "fp8")]  # What is wrong with the simplest method is wrong with all.
-    for method in METHODS[1:]:
+    simplest, *others = METHODS
+    plans = [_with_method(base, simplest)]  # What is wrong with the simplest method is wrong with all.
+    for method in others:
         with suppress(InputError):
             plans.append(_with_method(base, method))
     first = _with_data(plans[0])
@@ -145,7 +147,7 @@ def _checked(base: Plan, method: str) -> Plan:
 
 def _other_groups(base: Plan, method: str) -> str:
     """A sentence that offers a group size with which a refused method passes every check, if there is one."""
-    for size in (128, 64, 32) if method.startswith("awq") else ():
+    for size in (128, 64, 32) if family_of(method) == "awq" else ():
         options = base.settings.options.model_copy(update={"awq_block_size": size})
         if not refusal(_checked, replace(base, settings=replace(base.settings, options=options)), method):
             return f" Groups of {size} would fit: set option.awq_block_size={size}."

@@ -7,8 +7,9 @@ from djl_neo.checkpoint.schema import UnsupportedScheme, read_manifest, read_sch
 from djl_neo.errors import InputError
 from djl_neo.model.architectures import ARCHITECTURES, layer_prefix
 from djl_neo.model.config import ModelConfig
-from djl_neo.planning.methods import METHODS, method_of, requested_method
+from djl_neo.planning.methods import method_of, requested_method
 from djl_neo.runtimes.plan import Plan
+from djl_neo.settings.methods import METHODS
 
 # Smoothing and granularity leave no choice at serving time, so a request is compared by its number formats alone.
 _FORMATS = {"smoothquant_int8": ("int8", "int8"), "awq_w4a16": ("int4", None), "awq_w4a8": ("int4", "float8")}
@@ -29,7 +30,7 @@ def plan_checkpoint(base: Plan) -> Plan:
     manifest = (read_manifest(settings.source.local) if settings.source.local else None) or {}
     recipe = manifest.get("recipe")
     method = recipe.get("method") if isinstance(recipe, dict) else None
-    if method not in METHODS:
+    if not isinstance(method, str) or method not in METHODS:
         method = method_of(scheme) if scheme else "compressed-tensors"
     plan = replace(
         base,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from djl_neo.report import figures
+from djl_neo.settings.methods import family_of
 
 if TYPE_CHECKING:
     from djl_neo.report.files import Report
@@ -67,19 +68,14 @@ def _remedies(report: Report) -> list[str]:
     """At most two changes, the likeliest to help first."""
     recipe, calibration = report["settings"], report["calibration"]
     activations = recipe.get("activations")
+    smoothquant = family_of(report["method"]) == "smoothquant"
     candidates = [
         (_outstanding_layer(report) is not None, f"option.exclude_modules=*.layers.{_outstanding_layer(report)}.*"),
         (recipe.get("rounding") == "nearest", "option.rounding=compensated"),
         (recipe.get("kv_cache"), "option.kv_cache_quant_algo=none"),
         (isinstance(recipe.get("smoothing"), int | float), "option.smoothquant_alpha=auto"),
-        (
-            report["method"].startswith("smoothquant") and not recipe.get("per_token"),
-            "option.smoothquant_per_token=true",
-        ),
-        (
-            report["method"].startswith("smoothquant") and recipe.get("granularity") == "tensor",
-            "option.smoothquant_per_channel=true",
-        ),
+        (smoothquant and not recipe.get("per_token"), "option.smoothquant_per_token=true"),
+        (smoothquant and recipe.get("granularity") == "tensor", "option.smoothquant_per_channel=true"),
         (report["method"] == "fp8", "option.fp8_scheme=FP8_DYNAMIC"),
         (recipe.get("weights") == "int4" and activations, "awq without FP8 activations"),
         (calibration and calibration["tokens"] < AMPLE_TOKENS, "more calibration text"),

@@ -11,10 +11,11 @@ import pytest
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.planning.checks import check_disk, gpus_that_run
-from djl_neo.planning.methods import METHODS, spell_method
+from djl_neo.planning.methods import spell_method
 from djl_neo.planning.planner import comparable_plans, make_plan
 from djl_neo.planning.summary import as_text, describe
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.settings.methods import METHODS
 from djl_neo.settings.sources import settings_from_server
 from tests.tiny_models import RECIPES
 
