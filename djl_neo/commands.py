@@ -56,7 +56,7 @@ def check(arguments: Namespace) -> Result:
 
     settings = _settings(arguments)
     if folder := finished_deployment(settings):
-        return _check_deployment(folder, settings)
+        return _describe_deployment(folder, settings)
     plan = make_plan(settings)
     check_disk(plan, locate(settings.options.build_cache_dir, settings.home).folder)
     for warning in plan.warnings:
@@ -188,10 +188,10 @@ def _settings(arguments: Namespace) -> Settings:
     return load_settings(arguments.model, dict(arguments.overrides))
 
 
-def _check_deployment(folder: Path, settings: Settings) -> Result:
-    from djl_neo.pipeline.finished import take_up
+def _describe_deployment(folder: Path, settings: Settings) -> Result:
+    from djl_neo.pipeline.finished import check_deployment
 
-    report = take_up(folder, settings)
+    report = check_deployment(folder, settings)
     data = {name: report.get(name) for name in ("method", "runtime", "valid_tensor_parallel_degrees")}
     data |= {"group_size": report["settings"].get("group_size"), "warnings": list(settings.warnings)}
     return Result(data, f"A finished {data['method']} deployment for the {data['runtime']} runtime: nothing to build.")

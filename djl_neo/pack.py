@@ -13,7 +13,7 @@ from typing import Any
 from djl_neo import pipeline
 from djl_neo.calibration.source import DataSource
 from djl_neo.errors import InputError
-from djl_neo.pipeline.finished import SERVER_FILES, finished_deployment, take_up
+from djl_neo.pipeline.finished import SERVER_FILES, check_deployment, finished_deployment
 from djl_neo.pipeline.inputs import model_files
 from djl_neo.pipeline.marker import read_marker
 from djl_neo.planning.planner import make_plan
@@ -43,7 +43,7 @@ def pack(settings: Settings, output: Path, built: bool = False) -> dict[str, Any
     """With `built`, the quantized checkpoint takes the place of the source weights and the calibration text."""
     check_output(output)
     if deployment := finished_deployment(settings):
-        method = take_up(deployment, settings)["method"]
+        method = check_deployment(deployment, settings)["method"]
         properties = read_properties(deployment / PROPERTIES_FILE) | dict(settings.properties)
         with filled(output) as folder:
             _copy_tree(deployment, [name for name in os.listdir(deployment) if name not in NEVER_PACKED], folder)

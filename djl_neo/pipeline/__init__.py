@@ -12,7 +12,7 @@ from djl_neo.errors import InputError
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint
 from djl_neo.pipeline.choice import first_that_passes
 from djl_neo.pipeline.deployment import deployed
-from djl_neo.pipeline.finished import export, finished_deployment, mention_server_files, take_up
+from djl_neo.pipeline.finished import check_deployment, export, finished_deployment, mention_server_files
 from djl_neo.pipeline.marker import HERE, read_marker, reroot
 from djl_neo.planning.planner import make_plan
 from djl_neo.report.files import Report
@@ -44,7 +44,7 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True) -
     if output:
         check_output(output)
     if folder := finished_deployment(settings):
-        report = take_up(folder, settings)
+        report = check_deployment(folder, settings)
         cached = {"checkpoint": True, "deployment": True}
         return Build(None, folder, export(folder, output) if output else folder, cached, report, {})
 
@@ -80,7 +80,7 @@ def build_checkpoint(plan: Plan) -> BuiltCheckpoint:
 def build_for_embedded(settings: Settings) -> Path:
     """A folder that the embedded runtime loads. Settings for a GPU runtime give their checkpoint, and no engine."""
     if folder := finished_deployment(settings):
-        take_up(folder, settings)
+        check_deployment(folder, settings)
         if BACKENDS[read_marker(folder).runtime].builds_engine:
             raise InputError(f"{folder} holds a TensorRT engine, which only a GPU runs; name the original model")
         return folder

@@ -27,7 +27,7 @@ from djl_neo.store.files import delete, place_files
 logger = logging.getLogger(__name__)
 
 # What differs between two deployments of one engine.
-PAPERS = (PROPERTIES_FILE, REPORT_JSON, REPORT_HTML)
+METADATA_FILES = (PROPERTIES_FILE, REPORT_JSON, REPORT_HTML)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
         cache.share(entry, fresh=not cached)
 
     marker = read_marker(entry.folder)
-    properties, report = _papers(checkpoint, marker)
+    properties, report = _properties_and_report(checkpoint, marker)
     if (read_properties(entry.folder / PROPERTIES_FILE), read_report(entry.folder)) != (properties, report):
         entry = _variant(entry, properties, report, cache)
     if engine:
@@ -110,16 +110,16 @@ def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, 
         )
         if not checkpoint.entry:
             require_unchanged(checkpoint.folder, checkpoint.files, cache.local)
-        for name in (MARKER, *PAPERS):
+        for name in (MARKER, *METADATA_FILES):
             delete(staging / name)  # if a runtime linked one in, writing to it would change the checkpoint's
         marker.write(staging)
-        _write_papers(staging, *_papers(checkpoint, marker))
+        _write_metadata(staging, *_properties_and_report(checkpoint, marker))
         return cache.commit(staging, DEPLOYMENTS, inputs, known)
 
 
 def _variant(base: Entry, properties: dict[str, str], report: Report, cache: Cache) -> Entry:
     """The same files under other properties or limits, so that a new timeout never costs a new engine."""
-    known = {name: digest for name, digest in base.digests.items() if name not in PAPERS}
+    known = {name: digest for name, digest in base.digests.items() if name not in METADATA_FILES}
     inputs = base.inputs | {"variant": {"of": base.key, "content": digest_of([known, properties, report])}}
     key = make_key(inputs)
     if entry := cache.local.find(DEPLOYMENTS, key):
@@ -129,18 +129,18 @@ def _variant(base: Entry, properties: dict[str, str], report: Report, cache: Cac
             return entry
         place_files(base.folder, known, staging, link=base.folder.is_relative_to(cache.local.folder))
         cache.local.remember(base)
-        _write_papers(staging, properties, report)
+        _write_metadata(staging, properties, report)
         return cache.commit(staging, DEPLOYMENTS, inputs, known)
 
 
-def _papers(checkpoint: BuiltCheckpoint, marker: Marker) -> tuple[dict[str, str], Report]:
+def _properties_and_report(checkpoint: BuiltCheckpoint, marker: Marker) -> tuple[dict[str, str], Report]:
     plan = checkpoint.plan
     properties = {**plan.settings.passthrough, **marker.properties}
     kept = {name: value for name, value in properties.items() if value is not None}
     return kept, deployment_report(checkpoint.report, plan, marker)
 
 
-def _write_papers(folder: Path, properties: dict[str, str], report: Report) -> None:
+def _write_metadata(folder: Path, properties: dict[str, str], report: Report) -> None:
     write_properties(folder / PROPERTIES_FILE, properties)
     write_report(folder, report)
 

@@ -1,4 +1,4 @@
-"""A finished deployment outside the cache: writing one to `--output`, and taking one up again."""
+"""A finished deployment outside the cache: writing one to `--output`, and checking one that is given as the model."""
 
 import logging
 from pathlib import Path
@@ -41,7 +41,7 @@ def mention_server_files(settings: Settings, output: Path) -> None:
         logger.warning("%s does not hold your %s; copy in what the endpoint needs", output, ", ".join(left))
 
 
-def take_up(folder: Path, settings: Settings) -> Report:
+def check_deployment(folder: Path, settings: Settings) -> Report:
     """Check that a deployment is what the settings ask for. Nothing is built: its weights are past changing."""
     marker, report = read_marker(folder), read_report(folder)
     options = settings.options
