@@ -40,7 +40,7 @@ class BuiltCheckpoint:
 
 def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The weights as they came: unquantized by request, already quantized, or left to TensorRT-LLM's quantizer."""
-    folder = plan.settings.source.folder()
+    folder = plan.source.folder()
     files = model_digests(folder, cache.local)
     report = source_report(plan, folder, sum((folder / name).stat().st_size for name in files))
     # A checkpoint of ours met the limit that it was built under, which stands until the user sets another.
@@ -52,7 +52,7 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
     """A checkpoint for each plan of one model and text. Those that the cache lacks share one calibration pass."""
     started = time.monotonic()
     text = text_inputs(plans[0], cache.local)  # first: data that cannot be reached should not wait for a download
-    source = plans[0].settings.source.folder()
+    source = plans[0].source.folder()
     model = model_digests(source, cache.local)
     requests = [_Request(plan, checkpoint_inputs(plan, model, text)) for plan in plans]
     for request in requests:
@@ -153,14 +153,13 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
     from djl_neo.checkpoint.build import build_checkpoints
 
     plan = plans[0]
-    settings, options = plan.settings, plan.settings.options
-    tokenizer = settings.source.tokenizer()
+    sampling, tokenizer = plan.sampling, plan.source.tokenizer()
     if plan.data:
-        sizes = options.calib_size, plan.window_length, options.random_seed, options.eval_size
+        sizes = sampling.calib_size, sampling.window_length, sampling.random_seed, sampling.eval_size
         windows = make_windows(plan.data, tokenizer, *sizes, plan.eval_data)
         calibration, held_out, text = windows.calibration, windows.held_out, windows.report
     else:
-        calibration = held_out = torch.empty(0, plan.window_length, dtype=torch.int64)
+        calibration = held_out = torch.empty(0, sampling.window_length, dtype=torch.int64)
         text = None
     results = build_checkpoints(
         source,
@@ -168,8 +167,8 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         calibration,
         held_out,
         probe_prompts(tokenizer),
-        options.calib_batch_size,
-        forecaster(loading_timeout(settings.properties), started, BACKENDS[plan.runtime].builds_engine),
+        sampling.batch_size,
+        forecaster(loading_timeout(plan.settings.properties), started, BACKENDS[plan.runtime].builds_engine),
     )
     return [measured_report(plan, text, result) for plan, result in zip(plans, results, strict=True)]
 

@@ -77,7 +77,7 @@ def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str
         "marker_format": marker_format.FORMAT_VERSION,
     }
     if plan.native_recipe:
-        inputs |= {"recipe": plan.native_recipe.key(), "calib_batch_size": plan.settings.options.calib_batch_size}
+        inputs |= {"recipe": plan.native_recipe.key(), "calib_batch_size": plan.sampling.batch_size}
         inputs |= text_inputs(plan, cache.local)
     return inputs
 
@@ -153,7 +153,7 @@ def _probes(plan: Plan, folder: Path) -> list[dict[str, Any]]:
     from djl_neo.calibration.windows import probe_prompts
     from djl_neo.checkpoint.probes import compute_probes
 
-    return compute_probes(folder, probe_prompts(plan.settings.source.tokenizer()))
+    return compute_probes(folder, probe_prompts(plan.source.tokenizer()))
 
 
 def _peak_memory() -> int:

@@ -48,16 +48,16 @@ def checkpoint_inputs(plan: Plan, model: dict[str, str], text: dict[str, Any]) -
 def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:
     if plan.data is None:
         return {}
-    options = plan.settings.options
+    sampling = plan.sampling
     return {
         "calibration": _data_inputs(plan.data, cache),
         "evaluation": _data_inputs(plan.eval_data, cache) if plan.eval_data else None,
         "windows": {
             "version": WINDOWS_VERSION,
-            "calib_size": options.calib_size,
-            "calib_max_seq_length": plan.window_length,
-            "random_seed": options.random_seed,
-            "eval_size": options.eval_size,
+            "calib_size": sampling.calib_size,
+            "calib_max_seq_length": sampling.window_length,
+            "random_seed": sampling.random_seed,
+            "eval_size": sampling.eval_size,
         },
     }
 

@@ -17,7 +17,7 @@ def measured_report(plan: Plan, calibration: dict[str, Any] | None, result: dict
     """For a checkpoint that we have just made. `result` is the quantizer's."""
     report = _outline(plan) | {"calibration": calibration} | result
     if result["quality"] is None:
-        turned_off = plan.settings.options.eval_size == 0
+        turned_off = plan.sampling.eval_size == 0
         report["note"] = f"Quality went unmeasured: {'option.eval_size is 0' if turned_off else 'too little text'}."
     else:
         report["evaluation"] = plan.eval_data.label if plan.eval_data else "held out from the calibration data"

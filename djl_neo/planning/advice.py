@@ -91,9 +91,10 @@ def _surprises(plan: Plan) -> Iterator[str]:
             f"option.smoothquant_per_token is unset, and TensorRT-LLM cannot run {config.architecture_name} per "
             "token this way, so activation scales are static."
         )
-    if plan.data and "calib_max_seq_length" in settings.written and plan.window_length < options.calib_max_seq_length:
+    window_length = plan.sampling.window_length
+    if plan.data and "calib_max_seq_length" in settings.written and window_length < options.calib_max_seq_length:
         given = settings.spell("calib_max_seq_length")
-        yield f"{given} passes the model's context, so windows have {plan.window_length} tokens."
+        yield f"{given} passes the model's context, so windows have {window_length} tokens."
     if plan.limits.max_seq_len > context_length(config):
         yield (
             f"{plan.spell_length()} needs {plan.limits.max_seq_len} positions, and the model knows "

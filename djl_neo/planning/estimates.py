@@ -75,5 +75,5 @@ def _build_bytes(plan: Plan) -> int:
     options = plan.settings.options
     widest = max(width for _, width in plan.config.linears.values())
     gram = 3 * 4 * widest**2 if options.rounding == "compensated" else 0
-    tokens = (options.calib_size + 2 * options.eval_size) * plan.window_length
+    tokens = (options.calib_size + 2 * options.eval_size) * plan.sampling.window_length
     return 6 * _layer_parameters(plan) + gram + 4 * tokens * plan.config.hidden_size

@@ -17,7 +17,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         calibration = {
             "source": plan.data.label,
             "windows": options.calib_size,
-            "window_length": plan.window_length,
+            "window_length": plan.sampling.window_length,
             "eval_source": (plan.eval_data or plan.data).label if plan.recipe and options.eval_size else None,
             "eval_windows": options.eval_size if plan.recipe else 0,
         }
@@ -61,7 +61,7 @@ def as_text(plan: Plan) -> str:
         "Why": plan.reason,
         "Excluded": plan.excluded and f"{len(plan.excluded)} linears, such as {plan.excluded[0]}",
         "Calibration": plan.data
-        and f"{plan.data.label}, up to {options.calib_size} windows of {plan.window_length} tokens",
+        and f"{plan.data.label}, up to {options.calib_size} windows of {plan.sampling.window_length} tokens",
         "Quality": plan.recipe and _quality_check(plan),
         "Runtime": plan.runtime + (f", on {plan.gpu}" if plan.gpu else ", no GPU known"),
         "Parallelism": f"TP {plan.tensor_parallel} (valid: {degrees}), PP {plan.pipeline_parallel}",

@@ -8,12 +8,24 @@ from djl_neo.calibration.source import DataSource
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, Gpu
 from djl_neo.model.config import ModelConfig
+from djl_neo.model.source import ModelSource
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.runtimes.limits import Limits
 from djl_neo.settings.sources import Settings
 
 DEFAULT_MAX_KL = {"fp8": 0.1, "int8": 0.1, "int4": 0.3}
 FIRST_GPU_WITH_FP8 = (8, 9)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the text becomes windows of tokens, and how many of them run together."""
+
+    calib_size: int
+    eval_size: int
+    window_length: int
+    random_seed: int
+    batch_size: int | None  # None leaves it to the quantizer
 
 
 @dataclass(frozen=True)
@@ -57,9 +69,15 @@ class Plan:
         return self.scheme.group_size if self.scheme else None
 
     @property
-    def window_length(self) -> int:
-        """Positions that the model does not know would spoil the statistics."""
-        return min(self.settings.options.calib_max_seq_length, self.config.max_positions)
+    def source(self) -> ModelSource:
+        return self.settings.source
+
+    @property
+    def sampling(self) -> Sampling:
+        options = self.settings.options
+        # Positions that the model does not know would spoil the statistics.
+        length = min(options.calib_max_seq_length, self.config.max_positions)
+        return Sampling(options.calib_size, options.eval_size, length, options.random_seed, options.calib_batch_size)
 
     @property
     def max_kl(self) -> float | None:

@@ -75,10 +75,10 @@ def _calibrates(quantization: dict[str, Any]) -> bool:
 def _write_dataset(plan: Plan, quantization: dict[str, Any], scratch: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Writes the one layout that all its loaders read. Returns the keywords that name it, and the report."""
     assert plan.data is not None
-    options, tokenizer = plan.settings.options, plan.settings.source.tokenizer()
-    length = plan.window_length
+    sampling, tokenizer = plan.sampling, plan.source.tokenizer()
+    length = sampling.window_length
     # Windows come shuffled, as they must: it takes the first rows, and only 32 of them for AWQ.
-    windows = make_windows(plan.data, tokenizer, options.calib_size, length + _SPARE_TOKENS, options.random_seed, 0)
+    windows = make_windows(plan.data, tokenizer, sampling.calib_size, length + _SPARE_TOKENS, sampling.random_seed, 0)
     adds_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
     rows = [
         tokenizer.decode(ids[int(adds_bos and ids[0] == tokenizer.bos_token_id) :], clean_up_tokenization_spaces=False)
@@ -97,10 +97,10 @@ def _write_dataset(plan: Plan, quantization: dict[str, Any], scratch: Path) -> t
     keywords = {
         "calib_dataset": "data",
         "calib_batches": len(rows),  # counts rows, despite its name
-        "calib_batch_size": options.calib_batch_size or 1,
+        "calib_batch_size": sampling.batch_size or 1,
         "calib_max_seq_length": length,
         "tokenizer_max_seq_length": max(length, 2048),
-        "random_seed": options.random_seed,
+        "random_seed": sampling.random_seed,
     }
     return keywords, report
 
