@@ -10,8 +10,8 @@ from djl_neo.planning.checks import gpus_that_run, refusal
 from djl_neo.planning.methods import spell_method
 from djl_neo.planning.planner import comparable_plans
 from djl_neo.planning.target import serving_gpu
-from djl_neo.report import figures, gate
-from djl_neo.report.files import FORMAT_VERSION, REPORT_HTML, REPORT_JSON, Report, write_report
+from djl_neo.report import Report, figures, gate
+from djl_neo.report.files import FORMAT_VERSION, REPORT_HTML, REPORT_JSON, write_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import Settings

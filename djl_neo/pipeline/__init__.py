@@ -15,7 +15,7 @@ from djl_neo.pipeline.deployment import deployed
 from djl_neo.pipeline.finished import check_deployment, export, finished_deployment, mention_server_files
 from djl_neo.pipeline.marker import HERE, read_marker, reroot
 from djl_neo.planning.planner import make_plan
-from djl_neo.report.files import Report
+from djl_neo.report import Report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import Settings

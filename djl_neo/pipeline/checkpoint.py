@@ -14,8 +14,8 @@ from djl_neo.pipeline.inputs import checkpoint_inputs, model_digests, require_un
 from djl_neo.pipeline.reports import measured_report, source_report
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
-from djl_neo.report import gate
-from djl_neo.report.files import REPORT_HTML, Report, read_report, write_report
+from djl_neo.report import Report, gate
+from djl_neo.report.files import REPORT_HTML, read_report, write_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.store.cache import Cache

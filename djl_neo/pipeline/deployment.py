@@ -16,7 +16,8 @@ from djl_neo.pipeline.marker import HERE, MARKER, Marker, read_marker, reroot
 from djl_neo.pipeline.reports import deployment_report
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
-from djl_neo.report.files import REPORT_HTML, REPORT_JSON, Report, read_report, write_report
+from djl_neo.report import Report
+from djl_neo.report.files import REPORT_HTML, REPORT_JSON, read_report, write_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties

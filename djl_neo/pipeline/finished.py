@@ -5,8 +5,8 @@ from pathlib import Path
 
 from djl_neo.errors import InputError, QualityError
 from djl_neo.pipeline.marker import MARKER, read_marker
-from djl_neo.report import gate
-from djl_neo.report.files import Report, read_report
+from djl_neo.report import Report, gate
+from djl_neo.report.files import read_report
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import family_of
 from djl_neo.settings.sources import Settings

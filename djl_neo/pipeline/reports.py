@@ -6,7 +6,8 @@ from typing import Any
 
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.pipeline.marker import Marker
-from djl_neo.report.files import FORMAT_VERSION, REPORT_JSON, Report, plain, read_report
+from djl_neo.report import Report
+from djl_neo.report.files import FORMAT_VERSION, REPORT_JSON, plain, read_report
 from djl_neo.runtimes.plan import Plan
 
 # Beyond the keys that every report has.

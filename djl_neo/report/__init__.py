@@ -1,1 +1,5 @@
 """What a build measured: the quality gate, report.json and report.html."""
+
+from typing import Any
+
+Report = dict[str, Any]

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.report import Report
 from djl_neo.report.page import render
 
 FORMAT_VERSION = 1
 REPORT_JSON, REPORT_HTML = "report.json", "report.html"
 MAX_REPORT_BYTES = 16 << 20
-
-Report = dict[str, Any]
 
 
 def plain(value: Any) -> Any:

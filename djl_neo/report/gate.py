@@ -1,15 +1,8 @@
 """The quality gate. Limits are no part of a cache key, so every start judges the stored figures by its own."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from djl_neo.report import figures
+from djl_neo.report import Report, figures
 from djl_neo.settings.methods import family_of
-
-if TYPE_CHECKING:
-    from djl_neo.report.files import Report
-    from djl_neo.settings.options import Options
+from djl_neo.settings.options import Options
 
 PASSED, FAILED, UNMEASURED, UNQUANTIZED = "passed", "failed", "unmeasured", "unquantized"
 
