@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from djl_neo.quantize.running import open_original
 
 from djl_neo.calibration.source import find_data
 from djl_neo.calibration.windows import make_windows
@@ -19,7 +20,6 @@ from djl_neo.checkpoint.replay import replay
 from djl_neo.host.arithmetic import allowed_cores, using_the_hardware
 from djl_neo.model.source import ModelSource
 from djl_neo.quantize.quality import measure
-from djl_neo.quantize.running import open_original
 
 SEED = 1234
 # A shared host's noise can decide between contenders that take up to this many passes, so those are timed repeatedly.
@@ -107,7 +107,7 @@ def prepare(arguments: argparse.Namespace, scratch: Path) -> tuple[dict[str, Any
         data = find_data(text, None, None)
     torch.save(make_windows(data, tokenizer, arguments.windows, 512, SEED, 0).calibration, scratch / "windows.pt")
     torch.save(evaluation, scratch / "evaluation.pt")
-    group_size = 128 if all(inputs % 128 == 0 for _, inputs in config.linears.values()) else 64
+    group_size = 128 if all(inputs % 128 == 0 for _, inputs in config.outline.linears().values()) else 64
     shared = {name: str(scratch / f"{name}.pt") for name in ("windows", "evaluation")}
     options = {"calib_size": str(arguments.windows), "random_seed": str(SEED)} | (
         {"calib_dataset": text} if text else {}

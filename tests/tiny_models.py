@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.architectures import ARCHITECTURES
+from djl_neo.model import families
 from djl_neo.quantize.recipe import Recipe
 
-FAMILIES = {architecture.family: name for name, architecture in ARCHITECTURES.items()}
+FAMILIES = {family.model_type: name for name, family in families.FAMILIES.items()}
 
 _SCHEMES = {
     "fp8": ("fp8", Scheme("fp8", "tensor", None, "fp8")),
@@ -34,9 +34,7 @@ _CHAT_TEMPLATE = (
 def make_model(folder, family="llama", dtype="bfloat16", seed=0, **config):
     """Writes a model, with norms and biases far from their initial values so that mistakes with them show."""
     import torch
-    from safetensors.torch import save_file
-
-    from djl_neo.model.skeleton import empty_model
+    import transformers
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -74,23 +72,22 @@ def make_model(folder, family="llama", dtype="bfloat16", seed=0, **config):
         "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     }.get(family, {})
     settings |= config
-    (folder / "config.json").write_text(json.dumps(settings, indent=2))
-    (folder / "generation_config.json").write_text(json.dumps({"bos_token_id": 1, "eos_token_id": 2}))
-
+    model_class = getattr(transformers, FAMILIES[family])
+    model = model_class(model_class.config_class.from_dict(json.loads(json.dumps(settings)))).requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
-    tensors = {}
-    for name, parameter in empty_model(folder).state_dict().items():
+    for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
-            tensors[name] = (0.3 * noise).exp() - float(gemma)
+            parameter.copy_((0.3 * noise).exp() - float(gemma))
         else:
-            tensors[name] = noise * (0.1 if name.endswith("bias") else 0.8 * parameter.shape[-1] ** -0.5)
+            parameter.copy_(noise * (0.1 if name.endswith("bias") else 0.8 * parameter.shape[-1] ** -0.5))
     if gemma:  # its scaled and tied embedding would otherwise predict the input token, whatever the layers do
-        tensors["model.embed_tokens.weight"] /= 4
-    if settings["tie_word_embeddings"]:
-        del tensors["lm_head.weight"]
-    tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in tensors.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        model.model.embed_tokens.weight /= 4
+    transformers.utils.logging.disable_progress_bar()
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    # As most published models have it, which is not how transformers 5 writes it.
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
+    (folder / "generation_config.json").write_text(json.dumps({"bos_token_id": 1, "eos_token_id": 2}))
     write_tokenizer(folder)
     return folder
 

@@ -12,16 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from djl_neo.checkpoint import devices
+from djl_neo.checkpoint import devices, notes
 from djl_neo.checkpoint.probes import describe_probes, prompt_ids
+from djl_neo.checkpoint.schema import is_fp8_source
 from djl_neo.checkpoint.writer import CheckpointWriter
 from djl_neo.errors import InputError, NeoError
 from djl_neo.host.arithmetic import release_gpu_memory, using_the_hardware
+from djl_neo.model.config import read_config
+from djl_neo.model.lazy import LazyModel
+from djl_neo.model.leftovers import leftover_tensors
 from djl_neo.progress import Progress
-from djl_neo.quantize.loop import Track, quantize_layers
+from djl_neo.quantize.loop import LayerLoop, Track
 from djl_neo.quantize.quality import measure
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.running import Parts, open_original
 
 log = logging.getLogger(__name__)
 
@@ -34,25 +37,30 @@ def build_checkpoints(
     probe_prompts: Sequence[Sequence[int]] = (),
     batch_size: int | None = None,
     on_layer: Callable[[int, int, float], None] | None = None,
+    trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
     """Writes each recipe's checkpoint into its empty folder, from one pass over the windows [n, T] for all of them.
 
     `on_layer` is told the layers done, their total and the seconds so far. Each result has `quality` (None without
-    held-out windows), `size_bytes`, `seconds`, `peak_memory_bytes` and `device`.
+    held-out windows), `size_bytes`, `seconds`, `peak_memory_bytes` and `device`, and may have `notes` and
+    `starved_experts`.
     """
     started = time.monotonic()
     recipes, probes = [recipe for recipe, _ in targets], prompt_ids(probe_prompts)
     with using_the_hardware(), ExitStack() as stack:
-        parts = open_original(model_folder)
-        _check_request(parts, recipes, windows, held_out, probes)
+        model = _open_source(model_folder, recipes, trust_remote_code)
+        _check_text(model, recipes, windows, held_out, probes)
+        leftovers = leftover_tensors(model)
+        remarks = list(notes.source_warnings(model, leftovers))
+        for warning in remarks:
+            log.warning("%s", warning)
         writers = [
-            stack.enter_context(CheckpointWriter(folder, parts.weights, parts.config, recipe))
+            stack.enter_context(CheckpointWriter(folder, model, recipe, leftovers.carried))
             for recipe, folder in targets
         ]
         for writer in writers:
-            writer.copy_unquantized()
-        reference, probe_states = parts.embed(held_out, torch.float32), parts.embed(probes, torch.float32)
-        tracks = [Track(w.recipe, w.write_layer, reference.clone(), probe_states.clone()) for w in writers]
+            writer.copy_outside_layers()
+        tracks = [Track(writer.recipe, writer.write_layer) for writer in writers]
 
         def report(done: int) -> None:
             progress.show(done)
@@ -60,41 +68,67 @@ def build_checkpoints(
                 on_layer(done, progress.total, progress.elapsed)
 
         try:
-            with devices.ranks_for(devices.Job(model_folder, recipes, windows, batch_size)) as ranks:
+            with devices.ranks_for(devices.Job(model_folder, recipes, windows, batch_size, trust_remote_code)) as ranks:
+                loop = LayerLoop(model, tracks, ranks)
+                loop.follow(held_out, probes)
                 methods = ", ".join(recipe.method for recipe in recipes)
-                log.info("Quantizing to %s on %d x %s.", methods, ranks.size, parts.arithmetic)
-                progress = Progress("Quantizing layer", parts.config.layers)
-                quantize_layers(parts, tracks, windows, reference, batch_size, ranks, report)
-            head = parts.head()
+                log.info("Quantizing to %s on %d x %s.", methods, ranks.size, loop.arithmetic)
+                progress = Progress("Quantizing layer", len(model.layers))
+                loop.run(windows, batch_size, report)
+            qualities, sizes = _measure(loop, held_out), _finish(loop, writers, probes)
         except torch.OutOfMemoryError as error:
             raise NeoError(
                 "One layer does not fit in GPU memory even a window at a time; free the GPU, lower "
                 "option.calib_max_seq_length, set option.rounding=nearest, or build ahead of time on a larger GPU."
             ) from error
-        qualities: Sequence[dict[str, Any] | None] = [None] * len(tracks)
-        if len(held_out):
-            losses = [track.layer_losses for track in tracks]
-            qualities = measure(head, held_out, reference, [track.held_out for track in tracks], losses)
-        sizes = [w.finish(describe_probes(head, probes, t.probes)) for w, t in zip(writers, tracks, strict=True)]
 
-    del head
+    arithmetic, starved = loop.arithmetic, loop.starved
+    del loop
     release_gpu_memory()
-    cost: dict[str, Any] = {"seconds": time.monotonic() - started, "peak_memory_bytes": peak_memory_bytes()}
-    cost["device"] = str(parts.arithmetic)
-    if parts.arithmetic.device.type == "cuda":
-        cost["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated(parts.arithmetic.device)
-    return [{"quality": quality, "size_bytes": size} | cost for quality, size in zip(qualities, sizes, strict=True)]
+    shared: dict[str, Any] = {"seconds": time.monotonic() - started, "peak_memory_bytes": peak_memory_bytes()}
+    shared["device"] = str(arithmetic)
+    if arithmetic.device.type == "cuda":
+        shared["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated(arithmetic.device)
+    remarks += notes.source_notes(model, leftovers)
+    if starved:
+        shared["starved_experts"] = notes.starved_experts(starved)
+        remarks.append(notes.starvation_note(starved))
+        log.info("%s", remarks[-1])
+    shared |= {"notes": remarks} if remarks else {}
+    return [{"quality": quality, "size_bytes": size} | shared for quality, size in zip(qualities, sizes, strict=True)]
 
 
-def _check_request(parts: Parts, recipes: Sequence[Recipe], windows: Tensor, *other_ids: Tensor) -> None:
+def _open_source(folder: Path, recipes: Sequence[Recipe], trust_remote_code: bool) -> LazyModel:
+    config = read_config(folder)
+    if config.quantization and not (is_fp8_source(config) and all(recipe.scheme.is_4_bit for recipe in recipes)):
+        raise InputError(f"The model in {folder} is already quantized, and only FP8 is taken further, to 4 bits.")
+    model = LazyModel(folder, trust_remote_code)
+    if model.blueprint.obstacle:
+        raise InputError(f"{model.blueprint.obstacle} It can be served with option.quantize=none.")
+    return model
+
+
+def _check_text(model: LazyModel, recipes: Sequence[Recipe], windows: Tensor, *other_ids: Tensor) -> None:
     if not windows.numel() and any(recipe.needs_data for recipe in recipes):
         raise InputError("There are no calibration windows, and this method needs some; check option.calib_dataset.")
     largest = max((int(ids.max()) for ids in (windows, *other_ids) if ids.numel()), default=0)
-    if largest >= parts.config.vocab_size:
+    if largest >= model.vocab_size:
         raise InputError(
-            f"The tokenizer gives token {largest}, but the model has only {parts.config.vocab_size}; "
+            f"The tokenizer gives token {largest}, but the model has only {model.vocab_size}; "
             "use the tokenizer that belongs to these weights."
         )
+
+
+def _measure(loop: LayerLoop, held_out: Tensor) -> Sequence[dict[str, Any] | None]:
+    if not len(held_out):
+        return [None] * len(loop.tracks)
+    head, losses = loop.head, [track.layer_losses for track in loop.tracks]
+    return measure(head, held_out, head.states(loop.reference), [head.states(t.held_out) for t in loop.tracks], losses)
+
+
+def _finish(loop: LayerLoop, writers: Sequence[CheckpointWriter], probes: Tensor) -> list[int]:
+    described = (describe_probes(loop.head, probes, loop.head.states(track.probes)) for track in loop.tracks)
+    return [writer.finish(each) for writer, each in zip(writers, described, strict=True)]
 
 
 def peak_memory_bytes() -> int:

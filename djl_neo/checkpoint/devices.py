@@ -38,6 +38,7 @@ class Job:
     recipes: list[Recipe]
     windows: "Tensor"
     batch_size: int | None
+    trust_remote_code: bool
 
 
 _announce: Callable[[Job | None], Job | None] | None = None  # set while this process is one of several ranks
@@ -181,14 +182,11 @@ def _broadcast_job(group: Any, has_job: "Tensor", job: Job | None) -> Job | None
 
 
 def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
-    import torch
-
     from djl_neo.host.arithmetic import using_the_hardware
-    from djl_neo.quantize.loop import Track, quantize_layers
+    from djl_neo.model.lazy import LazyModel
+    from djl_neo.quantize.loop import LayerLoop, Track
     from djl_neo.quantize.ranks import Ranks
-    from djl_neo.quantize.running import open_original
 
-    nothing = torch.empty(0, 0, 0)
     with _membership(address, rank, size, local_rank), using_the_hardware():
         assert _announce
         while True:
@@ -197,10 +195,10 @@ def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
                 job = _announce(None)
             if job is None:
                 return
-            tracks = [Track(recipe, None, nothing, nothing) for recipe in job.recipes]
+            tracks = [Track(recipe) for recipe in job.recipes]
             with suppress(InputError):  # the leader meets it at the same point, and reports it
-                parts = open_original(job.model_folder)
-                quantize_layers(parts, tracks, job.windows, nothing, job.batch_size, Ranks(rank, size), lambda _: None)
+                model = LazyModel(job.model_folder, job.trust_remote_code)
+                LayerLoop(model, tracks, Ranks(rank, size)).run(job.windows, job.batch_size, lambda _: None)
 
 
 def _exit_with_the_leader() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from djl_neo.checkpoint.replay import replay
 from djl_neo.host.arithmetic import release_gpu_memory
-from djl_neo.quantize.running import Head
+from djl_neo.quantize.simulation import Head
 
 _SHORTEST_PREFIX = 8
 _PREFIX_STEP = 5
@@ -25,7 +25,9 @@ def prompt_ids(prompts: Sequence[Sequence[int]]) -> Tensor:
 def describe_probes(head: Head, ids: Tensor, hidden: Tensor) -> list[dict[str, Any]]:
     """From the last layer's hidden states [prompts, T, H] for ids [prompts, T]."""
     ends = range(_SHORTEST_PREFIX, ids.shape[1] + 1, _PREFIX_STEP)
-    last_states = hidden[:, [end - 1 for end in ends]].flatten(0, 1).to(head.weight.device)
+    if not ends:
+        return []
+    last_states = hidden[:, [end - 1 for end in ends]].flatten(0, 1)
     top = head.log_probabilities(last_states).topk(_TOP_TOKENS)
     prefixes = [prompt[:end] for prompt in ids.tolist() for end in ends]
     return [
@@ -36,10 +38,12 @@ def describe_probes(head: Head, ids: Tensor, hidden: Tensor) -> list[dict[str, A
     ]
 
 
-def compute_probes(folder: Path, prompts: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
+def compute_probes(
+    folder: Path, prompts: Sequence[Sequence[int]], trust_remote_code: bool = False
+) -> list[dict[str, Any]]:
     """The probes of a model that we did not quantize."""
     ids = prompt_ids(prompts)
-    head, hidden = replay(folder, ids)
+    head, hidden = replay(folder, ids, trust_remote_code)
     probes = describe_probes(head, ids, hidden)
     del head
     release_gpu_memory()

@@ -1,5 +1,7 @@
 """Any model folder as linears and tensors: our checkpoint, another tool's compressed-tensors one, or a plain model."""
 
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor
@@ -8,48 +10,73 @@ from djl_neo.checkpoint.schema import read_scheme
 from djl_neo.errors import InputError
 from djl_neo.formats.numbers import StoredLinear
 from djl_neo.formats.packing import unpack_int4
-from djl_neo.model.architectures import layer_prefix
+from djl_neo.model.blueprint import Layer
 from djl_neo.model.config import read_config
+from djl_neo.model.lazy import LazyModel
+from djl_neo.model.origins import Origin
 from djl_neo.model.weights import Weights
+from djl_neo.quantize.simulation import QuantizedLayer, unquantized_layer
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    """Names are the stored ones, but for those within a layer."""
+
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         self.folder = folder
-        self.config = read_config(folder)
+        self.config = read_config(folder, trust_remote_code)
         self.scheme = read_scheme(self.config)
         self.weights = Weights(folder)
 
-    def __contains__(self, name: str) -> bool:
-        return self.stored_name(name) in self.weights
+    @cached_property
+    def model(self) -> LazyModel:
+        return LazyModel(self.folder, self.config.trust_remote_code)
 
-    def stored_name(self, name: str) -> str:
-        return self.weights.resolve(name, self.config)
+    def __contains__(self, name: str) -> bool:
+        return name in self.weights
 
     def tensor(self, name: str) -> Tensor:
-        return self.weights.read(self.stored_name(name))
+        return self.weights.read(name)
 
-    def linear(self, name: str) -> StoredLinear:
+    def linear(self, name: str, transposed: bool = False) -> StoredLinear:
         """The linear called `name`, such as `model.layers.0.mlp.up_proj` or `lm_head`."""
         bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self else None
+        if f"{name}.weight_packed" in self:
+            weight = unpack_int4(self.tensor(f"{name}.weight_packed"))
+        else:
+            weight = self.tensor(f"{name}.weight").T.contiguous() if transposed else self.tensor(f"{name}.weight")
         if self.scheme is None or f"{name}.weight_scale" not in self:
-            weight = self.tensor(f"{name}.weight")
-            if weight.element_size() == 1:
-                raise InputError(f"{name} in {self.folder} is quantized but has no scale; export the model again.")
-            return StoredLinear(weight, bias=bias)
-        packed = f"{name}.weight_packed" in self
-        weight = unpack_int4(self.tensor(f"{name}.weight_packed")) if packed else self.tensor(f"{name}.weight")
+            return _plain(StoredLinear(weight, bias=bias), name, self.folder)
         scale = self.tensor(f"{name}.weight_scale").float()
         scale = scale.reshape(len(weight) if scale.numel() > 1 else 1, -1)
         input_scale = self._scalar(f"{name}.input_scale") if self.scheme.static_activations else None
         return StoredLinear(weight, scale, input_scale, bias)
 
-    def kv_scales(self, layer: int) -> tuple[Tensor, Tensor] | None:
-        """The scales of K and V, each float32 [1], if the cache is quantized."""
+    def quantized(self, origin: Origin) -> StoredLinear | None:
+        """The linear whose weight this is, if it is stored with a scale."""
+        if self.scheme is None or f"{origin.name}_scale" not in self:
+            return None
+        return self.linear(str(origin.name).removesuffix(".weight"), origin.transposed)
+
+    def layer(self, layer: Layer) -> QuantizedLayer:
+        names = self.model.blueprint.linears(layer)
+        quantized = {name: found for name in names if (found := self.quantized(layer.origins[f"{name}.weight"]))}
+        others = {name: origin for name, origin in layer.origins.items() if name.rpartition(".")[0] not in quantized}
+        plain = unquantized_layer(dict(self.model.read(others.items())), [n for n in names if n not in quantized])
+        linears = {name: _plain(each, layer.stored_name(name), self.folder) for name, each in plain.linears.items()}
+        scales = self.kv_scales(layer.stored_attention) if layer.attention else None
+        return replace(plain, linears=linears | quantized, kv_scales=scales)
+
+    def kv_scales(self, attention: str) -> tuple[Tensor, Tensor] | None:
+        """The scales of an attention module's K and V, each float32 [1], if the cache is quantized."""
         if self.scheme is None or self.scheme.kv_cache is None:
             return None
-        attention = f"{layer_prefix(layer)}self_attn"
         return self._scalar(f"{attention}.k_scale"), self._scalar(f"{attention}.v_scale")
 
     def _scalar(self, name: str) -> Tensor:
         return self.tensor(name).float().reshape(1)
+
+
+def _plain(linear: StoredLinear, name: str, folder: Path) -> StoredLinear:
+    if linear.weight.element_size() == 1:
+        raise InputError(f"{name} in {folder} is quantized but has no scale; export the model again.")
+    return linear

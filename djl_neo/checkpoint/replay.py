@@ -1,39 +1,26 @@
 """Running a stored model over token windows, one layer in memory at a time."""
 
-from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from djl_neo.checkpoint.reader import Checkpoint
+from djl_neo.errors import InputError
 from djl_neo.host.arithmetic import choose_arithmetic, using_the_hardware
-from djl_neo.model.architectures import layer_prefix
-from djl_neo.quantize.layer import QuantizedLayer
-from djl_neo.quantize.running import Head, Parts
+from djl_neo.quantize.simulation import Head, advance, simulated_layer, start_scoring
 
 
-def replay(folder: Path, ids: Tensor) -> tuple[Head, Tensor]:
+def replay(folder: Path, ids: Tensor, trust_remote_code: bool = False) -> tuple[Head, Tensor]:
     """The model's head, and the last layer's hidden states [windows, T, H] with the stored scheme's numerics."""
-    checkpoint = Checkpoint(folder)
+    checkpoint, arithmetic = Checkpoint(folder, trust_remote_code), choose_arithmetic()
+    model, device = checkpoint.model, arithmetic.device
+    if model.blueprint.obstacle:
+        raise InputError(model.blueprint.obstacle)
     with using_the_hardware():
-        parts = Parts(checkpoint.weights, checkpoint.config, choose_arithmetic())
-        hidden = parts.embed(ids, torch.float32)
-        for number in range(checkpoint.config.layers):
-            stored = _read_layer(checkpoint, parts, number)
-            parts.advance(parts.simulated_layer(number, stored, checkpoint.scheme), hidden)
-        return parts.head(), hidden
-
-
-def _read_layer(checkpoint: Checkpoint, parts: Parts, number: int) -> QuantizedLayer:
-    prefix, device, layer = layer_prefix(number), parts.arithmetic.device, QuantizedLayer()
-    for name in checkpoint.config.linears:
-        linear = checkpoint.linear(prefix + name)
-        moved = {field: tensor.to(device) for field, tensor in vars(linear).items() if tensor is not None}
-        layer.linears[name] = replace(linear, **moved)
-    for name in parts.layer_shapes():
-        if name.rpartition(".")[0] not in layer.linears:
-            layer.tensors[name] = checkpoint.tensor(prefix + name).to(device)
-    if scales := checkpoint.kv_scales(number):
-        layer.tensors |= {f"self_attn.{part}_scale": scale.to(device) for part, scale in zip("kv", scales, strict=True)}
-    return layer
+        head = Head(model.outer(device), device, model.vocab_size)
+        batches = start_scoring(head.outer, ids, arithmetic)
+        for layer in model.layers:
+            stored = checkpoint.layer(layer).to(device)
+            advance(batches, layer, simulated_layer(layer, stored, checkpoint.scheme, arithmetic), arithmetic)
+            del stored
+        return head, head.states(batches)

@@ -50,12 +50,29 @@ def quantization_config(scheme: Scheme, ignored: list[str]) -> dict[str, Any]:
     }
 
 
+def is_fp8_source(config: ModelConfig) -> bool:
+    """Whether the model was published in FP8, and so can be the source of a 4-bit one. Ours have an original."""
+    stored = config.quantization or {}
+    if stored.get("quant_method") != "compressed-tensors":
+        return stored.get("quant_method") in ("fp8", "fbgemm_fp8") and config.raw.get("expert_dtype") != "fp4"
+    groups = stored.get("config_groups")
+    weights = [isinstance(g, dict) and g.get("weights") for g in groups.values()] if isinstance(groups, dict) else []
+    fp8 = [isinstance(w, dict) and (w.get("type"), w.get("num_bits")) == _NUMBERS["fp8"] for w in weights]
+    plain = stored.get("format") != "mxfp8-quantized" and not stored.get("transform_config")
+    return bool(fp8) and all(fp8) and plain and not (config.path.parent / MANIFEST).exists()
+
+
 def read_scheme(config: ModelConfig) -> Scheme | None:
     """The scheme of a compressed-tensors checkpoint, ours or another tool's; None for an unquantized model."""
     stored = config.quantization
     if stored is None:
         return None
     method = stored.get("quant_method")
+    if method != "compressed-tensors" and is_fp8_source(config):
+        raise InputError(
+            "The model is an FP8 checkpoint in its makers' own layout, which can only be taken to 4 bits; set "
+            "option.quantize=awq, or serve it as it is with LMI's own vLLM handler."
+        )
     if method != "compressed-tensors":
         tool = {"gptq": "GPTQ", "awq": "AutoAWQ"}.get(str(method), repr(method))
         raise InputError(

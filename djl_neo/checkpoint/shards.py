@@ -11,16 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_DTYPE_NAMES = {
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-}
+from djl_neo.model.headers import DTYPES
+
+_DTYPE_NAMES = {getattr(torch, dtype, None): name for name, (dtype, _) in DTYPES.items()}
 _HEADER_BYTES_PER_TENSOR = 192
 
 
@@ -33,6 +26,7 @@ class TensorFileWriter:
         self.names: list[str] = []
         self._header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         self._header_room = (max_tensors + 1) * _HEADER_BYTES_PER_TENSOR - 8
+        self._header_bytes = len(json.dumps(self._header))
         self._file = path.open("wb")
         self._file.seek(8 + self._header_room)
 
@@ -43,6 +37,9 @@ class TensorFileWriter:
         with self._file:
             if error_type is None:
                 self._write_header()
+
+    def has_room_for(self, name: str) -> bool:
+        return self._header_bytes + len(json.dumps(name)) + _HEADER_BYTES_PER_TENSOR <= self._header_room
 
     def write(self, name: str, tensor: Tensor) -> None:
         self.write_blocks(name, [tensor])
@@ -56,6 +53,7 @@ class TensorFileWriter:
             shape = list(block.shape) if shape is None else [shape[0] + len(block), *shape[1:]]
             self.size += self._file.write(block.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         self._header[name] = {"dtype": _DTYPE_NAMES[block.dtype], "shape": shape, "data_offsets": [start, self.size]}
+        self._header_bytes += len(json.dumps({name: self._header[name]}))
         self.names.append(name)
 
     def _write_header(self) -> None:

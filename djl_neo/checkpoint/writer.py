@@ -1,10 +1,11 @@
-"""Writing a checkpoint as its layers arrive."""
+"""Writing a checkpoint as its layers arrive, under the names of its source."""
 
 from __future__ import annotations
 
 import json
+import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,25 +17,33 @@ from djl_neo.checkpoint.schema import FORMAT_VERSION, MANIFEST, quantization_con
 from djl_neo.checkpoint.shards import TensorFileWriter
 from djl_neo.formats.numbers import StoredLinear
 from djl_neo.formats.packing import pack_int4
-from djl_neo.model.architectures import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
-from djl_neo.model.config import ModelConfig
+from djl_neo.model.blueprint import Layer
 from djl_neo.model.files import companion_files
+from djl_neo.model.lazy import LazyModel
+from djl_neo.model.origins import Origin
 from djl_neo.model.skeleton import with_legacy_rope
-from djl_neo.model.weights import Weights, checked_cast
-from djl_neo.quantize.layer import QuantizedLayer
+from djl_neo.model.weights import checked_cast
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.quantize.simulation import QuantizedLayer
 
 # Several files, so that hashing and transfers can run in parallel.
 _SHARD_BYTES = 4 << 30
-_TENSORS_PER_LINEAR = 6  # at most five of its own, and room for the layer's norms
+_SHARD_TENSORS = 1 << 14
+_TENSORS_PER_WEIGHT = 4
+# They describe the source's files, and would be false of ours.
+_SOURCE_KEYS = ("_name_or_path", "transformers_weights", "compression_config", "quantization_config")
+# Some releases of vLLM look experts up under these names, whatever they are stored as.
+_EXPERT_ALIASES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 class CheckpointWriter:
-    def __init__(self, folder: Path, source: Weights, config: ModelConfig, recipe: Recipe) -> None:
-        self.folder, self.source, self.config, self.recipe = folder, source, config, recipe
+    def __init__(self, folder: Path, source: LazyModel, recipe: Recipe, carried: Sequence[str]) -> None:
+        """`carried` are the stored tensors that the model does not use, and that are to be kept all the same."""
+        self.folder, self.source, self.recipe, self._carried = folder, source, recipe, carried
         self._dtype = getattr(torch, recipe.dtype)
         self._shards: list[TensorFileWriter] = []
         self._open_shard = ExitStack()
+        self._copied: set[str] = set()
 
     def __enter__(self) -> CheckpointWriter:
         return self
@@ -42,18 +51,27 @@ class CheckpointWriter:
     def __exit__(self, *failure: Any) -> None:
         self._open_shard.__exit__(*failure)
 
-    def copy_unquantized(self) -> None:
-        """The embeddings, the final norm and the head."""
-        self._write_float(FINAL_NORM, self.source.read(FINAL_NORM))
-        for name in (EMBEDDING,) if self.config.tied_embeddings else (EMBEDDING, HEAD):
-            blocks = self.source.row_blocks(self.source.resolve(name, self.config))
-            self._write(name, (checked_cast(name, block, self._dtype) for _, block in blocks))
+    def copy_outside_layers(self) -> None:
+        """Embeddings and head take the recipe's type. What text does not pass through stays byte for byte."""
+        for name, origin in self.source.outer_origins.items():
+            if name not in self.source.aliases:
+                self._copy(origin, cast=self.source.blueprint.is_for_text(name))
+        for name in self._carried:
+            self._write(name, self.source.weights.row_blocks(name))
 
-    def write_layer(self, number: int, layer: QuantizedLayer) -> None:
-        for name, tensor in layer.tensors.items():
-            self._write_float(layer_prefix(number) + name, tensor)
-        for name, linear in layer.linears.items():
-            self._write_linear(layer_prefix(number) + name, linear)
+    def write_layer(self, layer: Layer, quantized: QuantizedLayer) -> None:
+        for name, tensor in quantized.tensors.items():
+            if (origin := layer.origins[name]).name is None:
+                self._copy(origin, cast=True)
+            else:
+                tensor = tensor.T if origin.transposed else tensor
+                self._write(origin.name, [checked_cast(origin.name, tensor, tensor.dtype, may_be_table=True)])
+        # In the layer's own order, so that the bytes do not depend on which rank solved which expert.
+        for name in self.source.blueprint.linears(layer):
+            transposed = layer.origins[f"{name}.weight"].transposed
+            self._write_linear(layer.stored_name(name), quantized.linears[name], transposed)
+        for part, scale in zip("kv", quantized.kv_scales or (), strict=False):
+            self._write_float(f"{layer.stored_attention}.{part}_scale", scale)
 
     def finish(self, probes: list[dict[str, Any]]) -> int:
         """Completes the folder and returns the size of its weights."""
@@ -80,27 +98,50 @@ class CheckpointWriter:
         return size
 
     def _model_config(self) -> dict[str, Any]:
-        config, router = self.config, self.config.layout.router
-        ignored = ["lm_head", *self.recipe.excluded(config)]
-        if router:
-            ignored += [layer_prefix(layer) + router for layer in range(config.layers)]
-        settings = {key: value for key, value in with_legacy_rope(config.raw).items() if key != "_name_or_path"}
+        changes: dict[str, Any] = {"dtype": self.recipe.dtype, "torch_dtype": self.recipe.dtype}
+        if self.source.untied:
+            changes["tie_word_embeddings"] = False
+        raw = with_legacy_rope(self.source.config.raw)
+        settings = {key: value for key, value in raw.items() if key not in _SOURCE_KEYS} | changes
+        if isinstance(text := settings.get("text_config"), dict):
+            settings["text_config"] = {key: value for key, value in text.items() if key not in _SOURCE_KEYS} | changes
         return settings | {
-            "architectures": [config.architecture_name],
-            "dtype": self.recipe.dtype,
-            "torch_dtype": self.recipe.dtype,
-            "quantization_config": quantization_config(self.recipe.scheme, ignored),
+            "architectures": [type(self.source.blueprint.model).__name__],
+            "model_type": raw.get("model_type") or self.source.blueprint.model.config.model_type,
+            "quantization_config": quantization_config(self.recipe.scheme, self._ignored()),
         }
 
-    def _write_linear(self, name: str, linear: StoredLinear) -> None:
+    def _ignored(self) -> list[str]:
+        """Every matrix that is not quantized, by transformers' name and by its stored one, which vLLM goes by."""
+        source, blueprint = self.source, self.source.blueprint
+        excluded = self.recipe.excluded(blueprint.outline)
+        names = [name for pair in blueprint.unquantized_matrices.items() for name in pair] + excluded
+        if left_out := set(excluded):
+            for layer in source.layers:
+                linears = (name for name in blueprint.linears(layer) if layer.stored_name(name) in left_out)
+                names += [layer.template.path + name for name in linears]
+        names += [re.sub(r"(?<=\d\.)w[123]$", lambda match: _EXPERT_ALIASES[match[0]], name) for name in excluded]
+        carried = (name for name in self._carried if name.endswith(".weight") and len(source.weights.shapes[name]) == 2)
+        return list(dict.fromkeys([*names, *(name.removesuffix(".weight") for name in carried)]))
+
+    def _copy(self, origin: Origin, cast: bool) -> None:
+        for stored in (name for name in origin.sources if origin.name or name not in self._copied):
+            self._copied.add(stored)
+            blocks = self.source.weights.row_blocks(stored)
+            if cast and not self.source.is_kept_wide(origin):
+                blocks = (checked_cast(stored, block, self._dtype, may_be_table=True) for block in blocks)
+            self._write(origin.name or stored, blocks)
+
+    def _write_linear(self, name: str, linear: StoredLinear, transposed: bool) -> None:
+        weight = linear.weight.T if transposed else linear.weight
         if linear.scale is None:
-            self._write_float(f"{name}.weight", linear.weight)
+            self._write_float(f"{name}.weight", weight)
         else:
             if self.recipe.scheme.weights == "int4":
                 self._write(f"{name}.weight_packed", [pack_int4(linear.weight)])
                 self._write(f"{name}.weight_shape", [torch.tensor(linear.weight.shape)])
             else:
-                self._write(f"{name}.weight", [linear.weight])
+                self._write(f"{name}.weight", [weight])
             by_tensor = self.recipe.scheme.granularity == "tensor"
             self._write_float(f"{name}.weight_scale", linear.scale.flatten() if by_tensor else linear.scale)
         for part, tensor in (("input_scale", linear.input_scale), ("bias", linear.bias)):
@@ -111,9 +152,12 @@ class CheckpointWriter:
         self._write(name, [checked_cast(name, tensor, self._dtype)])
 
     def _write(self, name: str, blocks: Iterable[Tensor]) -> None:
-        if not self._shards or self._shards[-1].size >= _SHARD_BYTES:
+        if not self._shards or self._shards[-1].size >= _SHARD_BYTES or not self._shards[-1].has_room_for(name):
             self._open_shard.close()
-            most = 3 + self.config.layers * (len(self.config.linears) + 1) * _TENSORS_PER_LINEAR
+            source = self.source
+            copied = len(source.outer_origins) + len(self._carried)
+            weights = sum(len(layer.origins) for layer in source.layers)
+            most = min(_SHARD_TENSORS, 2 * copied + _TENSORS_PER_WEIGHT * weights)
             path = self.folder / f"shard-{len(self._shards)}.partial"
             self._shards.append(self._open_shard.enter_context(TensorFileWriter(path, most)))
         self._shards[-1].write_blocks(name, blocks)

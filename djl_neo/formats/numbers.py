@@ -51,6 +51,9 @@ class StoredLinear:
     input_scale: Tensor | None = None  # float32 [1], for static activations
     bias: Tensor | None = None
 
+    def to(self, device: torch.device) -> "StoredLinear":
+        return StoredLinear(**{name: value.to(device) for name, value in vars(self).items() if value is not None})
+
     def dequantize(self) -> Tensor:
         """The weight in float32."""
         if self.scale is None:

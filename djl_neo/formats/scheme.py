@@ -18,5 +18,9 @@ class Scheme:
     kv_cache: ByteFormat | None = None
 
     @property
+    def is_4_bit(self) -> bool:
+        return self.weights == "int4"
+
+    @property
     def static_activations(self) -> bool:
         return self.activations is not None and not self.per_token

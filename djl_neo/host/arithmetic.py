@@ -101,3 +101,12 @@ def release_gpu_memory() -> None:
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def reusable_size(size: int, step: int) -> int:
+    """`size` rounded up to a multiple of `step`, and beyond 16 steps to one of eight sizes in each doubling.
+
+    oneDNN compiles and keeps a kernel, of up to several MB, for each shape of product that it meets.
+    """
+    step = max(step, 1 << max(size.bit_length() - 4, 0))
+    return -(-size // step) * step

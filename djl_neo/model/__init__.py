@@ -1,1 +1,1 @@
-"""Reading a model lazily, and what we know about its architecture."""
+"""Any model that transformers knows, read lazily and run a layer at a time."""

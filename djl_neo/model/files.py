@@ -8,7 +8,7 @@ from typing import Any
 from djl_neo.errors import InputError
 
 # An allow-list: whatever else lies in the folder (old weights, data, credentials) must not reach a deployment.
-COMPANION_PATTERNS = (
+_TEXT_COMPANIONS = (
     "tokenizer*.json",
     "*tokenizer.model*",
     "*.tiktoken",
@@ -33,6 +33,14 @@ COMPANION_PATTERNS = (
     "Notice*",
     "USE_POLICY*",
 )
+# Cache keys of format 1 were made without these, and are still looked up so.
+PROCESSOR_PATTERNS = (
+    "processor_config.json",
+    "*_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "*processing_*.py",
+)
+COMPANION_PATTERNS = (*_TEXT_COMPANIONS, *PROCESSOR_PATTERNS)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -61,7 +69,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold the weights, chosen in the order that `transformers` chooses them."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in _weight_names(folder):
         if (folder / name).is_file():
             files = [folder / name]
         elif (index := folder / f"{name}.index.json").is_file():
@@ -79,14 +87,28 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
+def _weight_names(folder: Path) -> list[str]:
+    config = folder / "config.json"
+    named = read_json(config).get("transformers_weights") if config.is_file() else None
+    if not named:
+        return ["model.safetensors", "pytorch_model.bin"]
+    if not isinstance(named, str) or _leads_outside(named) or not (folder / named).is_file():
+        raise InputError(f"{config} gives transformers_weights as {named!r}, which is no file in its folder; fix that.")
+    return [named.removesuffix(".index.json")]
+
+
+def _leads_outside(name: str) -> bool:
+    """Judged by the name alone, because a Hub cache's files are rightly links that lead out of the folder."""
+    return PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts
+
+
 def _indexed_files(index: Path) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise InputError(f"{index} has no weight_map from tensor names to file names; copy the model again.")
     files = []
     for name in sorted(set(weight_map.values())):
-        # Judged by the name alone, because a Hub cache's files are rightly links that lead out of the folder.
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        if _leads_outside(name):
             raise InputError(f"{index} names {name!r}, which is outside its folder; keep the shards beside the index.")
         if not (index.parent / name).is_file():
             raise InputError(f"The shard {name!r}, which {index} lists, is missing; copy the model again.")

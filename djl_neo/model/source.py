@@ -12,7 +12,7 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.model.config import ModelConfig, read_config
-from djl_neo.model.files import COMPANION_PATTERNS, companion_files, refuse_lfs_pointer
+from djl_neo.model.files import COMPANION_PATTERNS, companion_files, read_json, refuse_lfs_pointer
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -29,15 +29,18 @@ class ModelSource:
         return Path(self.location) if Path(self.location).is_dir() else None
 
     def config(self) -> ModelConfig:
-        """The model's configuration. Of a Hub model, only config.json is fetched."""
-        return read_config(self.local or self._config_folder)
+        """The model's configuration. Of a Hub model, only config.json is fetched, unless that does not say enough."""
+        config = read_config(self.local or self._config_folder, self.trust_remote_code)
+        if self.local or (config.states_dtype and not (self.trust_remote_code and "auto_map" in config.raw)):
+            return config
+        return read_config(self._snapshot, self.trust_remote_code)
 
     def folder(self) -> Path:
         """The folder with the weights, which a Hub model is first downloaded to."""
         return self.local or self._snapshot
 
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        import transformers
 
         folder = self.folder()
         files = companion_files(folder)
@@ -49,7 +52,9 @@ class ModelSource:
                 f"{folder} has no tokenizer; copy the model's tokenizer.json and tokenizer_config.json there."
             )
         try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+            if _is_from_a_later_transformers(folder):
+                return transformers.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens={})
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # the Rust library raises plain Exception
             if "trust_remote_code" in str(error) and not self.trust_remote_code:
                 raise InputError(
@@ -57,7 +62,8 @@ class ModelSource:
                     "if you trust it."
                 ) from error
             raise InputError(
-                f"The tokenizer in {folder} cannot be loaded ({_first_line(error)}); copy the model again."
+                f"The tokenizer in {folder} cannot be loaded by transformers {transformers.__version__} "
+                f"({_first_line(error)}); copy the model again, or use the version that saved it."
             ) from error
 
     @cached_property
@@ -70,7 +76,7 @@ class ModelSource:
         # The Hub's cache names a folder after its commit. A branch may have moved since config.json was checked, and a
         # mirror may list a newer commit than the one whose files it holds.
         commit = self._config_folder.name
-        wanted = ["config.json", "djl_neo.json", "report.json", *COMPANION_PATTERNS]
+        wanted = ["config.json", "djl_neo.json", "report.json", "adapter_config.json", *COMPANION_PATTERNS]
         with self._hub() as hub:
             # Many repositories hold their weights twice; the pickled ones are fetched only if they are all there is.
             for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
@@ -93,6 +99,15 @@ class ModelSource:
                 f"The model {self.location!r} is not a folder, and the Hub did not deliver it ({_first_line(error)}); "
                 "check option.model_id and option.revision, set HF_TOKEN for a gated model, or pack the weights."
             ) from error
+
+
+def _is_from_a_later_transformers(folder: Path) -> bool:
+    """Version 5 saves any tokenizer.json under a class name that version 4 lacks. The file itself is the same."""
+    import transformers
+
+    path = folder / "tokenizer_config.json"
+    saved_as = read_json(path).get("tokenizer_class") if path.is_file() else None
+    return saved_as == "TokenizersBackend" and not hasattr(transformers, saved_as)
 
 
 def _first_line(error: Exception) -> str:

@@ -1,18 +1,20 @@
-"""Tensors read one at a time. A file stays mapped only while a tensor from it lives, so memory never adds up."""
+"""Stored tensors, read one at a time into memory of their own.
 
-import pickle
-import zipfile
-from collections.abc import Iterator
+No file is mapped: a mapping cannot be larger than the host's memory, and dies of SIGBUS when its file is cut short.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from djl_neo.errors import InputError
-from djl_neo.model.architectures import EMBEDDING, HEAD
-from djl_neo.model.config import ModelConfig
+from djl_neo.model import pickles
 from djl_neo.model.files import weight_files
+from djl_neo.model.headers import TensorEntry, read_header
 
 _BLOCK_ELEMENTS = 1 << 24
 
@@ -20,47 +22,82 @@ _BLOCK_ELEMENTS = 1 << 24
 class Weights:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, Path] = {}
+        self.entries: dict[str, TensorEntry] = {}
         for file in weight_files(folder):
-            shapes = _read_shapes(file)
-            self.shapes |= shapes
-            self._files |= dict.fromkeys(shapes, file)
+            self.entries |= read_header(file) if file.suffix == ".safetensors" else pickles.read_index(file)
+        self.shapes = {name: entry.shape for name, entry in self.entries.items()}
+        self._unpickle = lru_cache(2)(pickles.unpickle)  # a layer may lie across two shards
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self.shapes
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self.shapes)
 
-    def resolve(self, name: str, config: ModelConfig) -> str:
-        """The name that a tensor is stored by. Tied embeddings answer to both of theirs, whichever was stored."""
-        if config.tied_embeddings and name in (EMBEDDING, HEAD):
-            return EMBEDDING if EMBEDDING in self else HEAD
-        return name
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.shapes[name] if name in self.shapes else self._entry(name).shape
 
-    def read(self, name: str) -> Tensor:
-        """The tensor as stored, mapped privately: writing to it never changes the file."""
-        if name not in self._files:
+    def are_equal(self, first: str, second: str) -> bool:
+        blocks = zip(self.row_blocks(first), self.row_blocks(second), strict=False)
+        return first == second or all(torch.equal(one, other.to(one.dtype)) for one, other in blocks)
+
+    def read(self, name: str, rows: slice | None = None) -> Tensor:
+        """The tensor as stored, or a run of its rows."""
+        entry = self._entry(name)
+        if entry.offset is None:
+            return self._unpickle(entry.file)[name][... if rows is None else rows].clone().contiguous()
+        if rows is None:
+            return _read_pieces(entry, [0], entry.elements).view(entry.shape)
+        chosen, width = range(entry.shape[0])[rows], math.prod(entry.shape[1:])
+        return _read_pieces(entry, [chosen.start * width], len(chosen) * width).view(len(chosen), *entry.shape[1:])
+
+    def gather(self, name: str, rows: Tensor) -> Tensor:
+        """Single rows [n] of a matrix."""
+        entry = self._entry(name)
+        if entry.offset is None:
+            return self._unpickle(entry.file)[name][rows]
+        return _read_pieces(entry, (rows * entry.shape[1]).tolist(), entry.shape[1])
+
+    def row_blocks(self, name: str) -> Iterator[Tensor]:
+        """A tensor of any size, in consecutive blocks of rows."""
+        shape = self.shapes[name]
+        if math.prod(shape) <= _BLOCK_ELEMENTS:
+            yield self.read(name)
+            return
+        step = max(1, _BLOCK_ELEMENTS // math.prod(shape[1:]))
+        for start in range(0, shape[0], step):
+            yield self.read(name, slice(start, start + step))
+
+    def _entry(self, name: str) -> TensorEntry:
+        if name not in self.entries:
             raise InputError(
                 f"The weights in {self.folder} lack {name}, which config.json implies; copy the model again."
             )
-        file = self._files[name]
-        if file.suffix != ".safetensors":
-            return _unpickle(file)[name]
-        with safe_open(file, "pt") as tensors:
-            return tensors.get_tensor(name)
-
-    def row_blocks(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """A large matrix as (first row, rows), with only one block resident at a time."""
-        rows, columns = self.read(name).shape
-        step = max(1, _BLOCK_ELEMENTS // columns)
-        for start in range(0, rows, step):
-            yield start, self.read(name)[start : start + step]
+        return self.entries[name]
 
 
-def checked_cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A source weight in `dtype`, refused by name if it is not finite there."""
+def _read_pieces(entry: TensorEntry, starts: Iterable[int], length: int) -> Tensor:
+    """[pieces, length]: the runs of elements that begin at `starts`."""
+    assert entry.offset is not None
+    starts = list(starts)
+    pieces = torch.empty(len(starts), length, dtype=getattr(torch, entry.dtype))
+    if not pieces.numel():
+        return pieces
+    try:
+        with entry.file.open("rb") as stream:
+            for start, piece in zip(starts, pieces.view(torch.uint8).numpy(), strict=True):
+                stream.seek(entry.offset + start * pieces.element_size())
+                if stream.readinto(piece) != len(piece):
+                    raise InputError(f"{entry.file} was cut short while it was read; start again once it is complete.")
+    except OSError as error:
+        raise InputError(f"{entry.file} can no longer be read ({error.strerror}); copy it again.") from error
+    return pieces
+
+
+def checked_cast(name: str, tensor: Tensor, dtype: torch.dtype, may_be_table: bool = False) -> Tensor:
+    """A source weight in `dtype`, refused by name if it is not finite there. A table of indices or flags stays."""
+    if may_be_table and tensor.dtype in (torch.int64, torch.int32, torch.bool):
+        return tensor
     if not tensor.is_floating_point() or tensor.element_size() < 2:
         raise InputError(f"The weight {name} is {tensor.dtype}, so it is already quantized; use the original model.")
     cast = tensor.to(dtype)
@@ -73,28 +110,4 @@ def checked_cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def is_finite(tensor: Tensor) -> bool:
     # One pass and no temporary, unlike isfinite().all(). NaN propagates to both extremes.
-    return all(bool(extreme.isfinite()) for extreme in tensor.aminmax())
-
-
-def _read_shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    if file.suffix != ".safetensors":
-        return {name: tuple(tensor.shape) for name, tensor in _unpickle(file).items()}
-    try:
-        with safe_open(file, "pt") as tensors:
-            return {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise InputError(f"{file} is truncated or damaged ({error}); copy it again.") from error
-
-
-def _unpickle(file: Path) -> dict[str, Tensor]:
-    try:
-        content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{file} is damaged or holds more than tensors, and loading it could run code; convert it to safetensors."
-        ) from error
-    except (RuntimeError, EOFError, OSError) as error:
-        raise InputError(f"{file} is truncated or damaged; copy it again.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{file} does not hold named tensors; save the model with save_pretrained.")
-    return {name: tensor for name, tensor in content.items() if isinstance(tensor, Tensor)}
+    return not tensor.numel() or all(bool(extreme.isfinite()) for extreme in tensor.aminmax())

@@ -3,14 +3,14 @@
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError, NeoError
 from djl_neo.pipeline.forecast import forecaster, loading_timeout
-from djl_neo.pipeline.inputs import checkpoint_inputs, model_digests, require_unchanged, text_inputs
+from djl_neo.pipeline.inputs import as_first_released, checkpoint_inputs, model_digests, require_unchanged, text_inputs
 from djl_neo.pipeline.reports import measured_report, source_report
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
@@ -90,6 +90,21 @@ class _Request:
         self.result: BuiltCheckpoint | None = None
 
     def look_up(self, cache: Cache, locked: bool) -> None:
+        """Under today's key, and then under any other that an earlier release gave the same request."""
+        self._look_up(cache, locked)
+        if self.result or not self.plan.config.family:
+            return
+        if (earlier := _Request(*as_first_released(self.plan, self.inputs))).key != self.key:
+            with cache.building(earlier.key) if locked else nullcontext():
+                earlier._look_up(cache, locked)
+            if earlier.result and earlier.plan.dtype != self.plan.dtype:
+                logger.warning(
+                    "The cached checkpoint has the dtype %s, and the weights %s; set option.dtype to build anew",
+                    *(earlier.plan.dtype, self.plan.dtype),
+                )
+            self.result = earlier.result
+
+    def _look_up(self, cache: Cache, locked: bool) -> None:
         """A rejection answers too while its figures miss the limits: measuring again would not change them."""
         for kind in (CHECKPOINTS, REJECTIONS):
             entry = cache.fetch(kind, self.key) if locked else cache.local.find(kind, self.key)
@@ -169,6 +184,7 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         probe_prompts(tokenizer),
         sampling.batch_size,
         forecaster(loading_timeout(plan.settings.properties), started, BACKENDS[plan.runtime].builds_engine),
+        plan.source.trust_remote_code,
     )
     return [measured_report(plan, text, result) for plan, result in zip(plans, results, strict=True)]
 

@@ -4,6 +4,7 @@ import logging
 
 from djl_neo.errors import QualityError
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint, from_source, keep_report, quantized
+from djl_neo.planning.outlines import keep_outline
 from djl_neo.report import figures, gate
 from djl_neo.runtimes.plan import Plan
 from djl_neo.store.cache import Cache
@@ -13,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 def first_that_passes(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The checkpoint of the plan, else of its first fallback that passes the gate."""
+    keep_outline(plan.config, cache.local)
     failures: list[BuiltCheckpoint] = []
     for candidate in (plan, *plan.fallbacks):
         if failures:

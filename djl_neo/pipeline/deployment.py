@@ -12,6 +12,7 @@ from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.pipeline import marker as marker_format
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint, refuse_calibration
 from djl_neo.pipeline.inputs import require_unchanged, text_inputs
+from djl_neo.pipeline.left_behind import mention_left_behind
 from djl_neo.pipeline.marker import HERE, MARKER, Marker, read_marker, reroot
 from djl_neo.pipeline.reports import deployment_report
 from djl_neo.planning.checks import check_disk
@@ -85,6 +86,7 @@ def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str
 
 def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, engine: bool) -> Entry:
     plan, started = checkpoint.plan, time.monotonic()
+    mention_left_behind(plan, plan.source.folder())
     # Rank files and engine stand side by side. Only files in our own cache are linked to, which takes no room.
     linked = checkpoint.folder.is_relative_to(cache.local.folder) and checkpoint.entry is not None
     copies = 1 + engine if BACKENDS[plan.runtime].builds_engine else 1 - linked
@@ -148,13 +150,13 @@ def _write_metadata(folder: Path, properties: dict[str, str], report: Report) ->
 
 def _probes(plan: Plan, folder: Path) -> list[dict[str, Any]]:
     """For weights that we did not quantize. The embedded runtime would only be compared with itself."""
-    readable = plan.config.architecture is not None and (plan.scheme is not None or not plan.prequantized)
+    readable = plan.config.outline.obstacle is None and (plan.scheme is not None or not plan.prequantized)
     if not BACKENDS[plan.runtime].needs_gpu or not readable:
         return []
     from djl_neo.calibration.windows import probe_prompts
     from djl_neo.checkpoint.probes import compute_probes
 
-    return compute_probes(folder, probe_prompts(plan.source.tokenizer()))
+    return compute_probes(folder, probe_prompts(plan.source.tokenizer()), plan.source.trust_remote_code)
 
 
 def _peak_memory() -> int:

@@ -1,5 +1,7 @@
 """What a cache key is made from: content and settings, and never a path, a host's name or a file's time."""
 
+from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,8 @@ from djl_neo.calibration.dataset import LocalData
 from djl_neo.calibration.source import WINDOWS_VERSION, DataSource
 from djl_neo.checkpoint.schema import MANIFEST
 from djl_neo.errors import InputError
-from djl_neo.model.files import companion_files, weight_files
+from djl_neo.model.files import PROCESSOR_PATTERNS, companion_files, read_json, weight_files
+from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.plan import Plan
 from djl_neo.store.local import LocalCache
 
@@ -20,6 +23,7 @@ def model_files(folder: Path) -> list[str]:
     paths = [folder / "config.json", *weights, *companion_files(folder)]
     optional = [MANIFEST]
     if [path.name for path in weights] not in (["model.safetensors"], ["pytorch_model.bin"]):
+        optional.append(str(read_json(folder / "config.json").get("transformers_weights") or MANIFEST))
         optional.append(INDEXES.get(weights[0].suffix, INDEXES[".safetensors"]))
     paths += [folder / name for name in optional if (folder / name).is_file()]
     return sorted({path.relative_to(folder).as_posix() for path in paths})
@@ -43,6 +47,20 @@ def checkpoint_inputs(plan: Plan, model: dict[str, str], text: dict[str, Any]) -
     """Not the runtime, the GPU, the degrees or the limits: one checkpoint serves them all."""
     assert plan.recipe
     return {"model": model, "recipe": plan.recipe.key(), **text}
+
+
+def as_first_released(plan: Plan, inputs: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
+    """The first release left a processor's files out, and took a model that states no type for float16."""
+    assert plan.recipe
+    recipe = plan.recipe
+    if not plan.config.states_dtype and plan.settings.options.dtype not in TORCH_DTYPES:
+        recipe = replace(recipe, dtype="float16")
+    model = {
+        name: digest
+        for name, digest in inputs["model"].items()
+        if not any(fnmatch(name, pattern) for pattern in PROCESSOR_PATTERNS)
+    }
+    return replace(plan, dtype=recipe.dtype, recipe=recipe), inputs | {"model": model, "recipe": recipe.key()}
 
 
 def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from djl_neo.report.files import FORMAT_VERSION, REPORT_JSON, plain, read_report
 from djl_neo.runtimes.plan import Plan
 
 # Beyond the keys that every report has.
-CARRIED_TOO = ("evaluation", "device", "note", "quality_limits")
+CARRIED_TOO = ("evaluation", "device", "note", "notes", "starved_experts", "quality_limits")
 
 
 def measured_report(plan: Plan, calibration: dict[str, Any] | None, result: dict[str, Any]) -> Report:

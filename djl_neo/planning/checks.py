@@ -38,7 +38,7 @@ def check_plan(plan: Plan) -> None:
 
 
 def valid_degrees(plan: Plan) -> tuple[int, ...]:
-    degrees = range(1, min(plan.config.heads, HIGHEST_DEGREE) + 1)
+    degrees = range(1, min(plan.config.outline.heads, HIGHEST_DEGREE) + 1)
     return tuple(degree for degree in degrees if not refusal(_check_split, plan, degree))
 
 

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from djl_neo.model.outline import EXPERT, LayerOutline, Outline
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 
 # Both GPU runtimes keep about a tenth of the memory for activations, workspaces and CUDA itself.
 USABLE_MEMORY = 0.9
+_LIBRARIES_AND_SCRATCH = 1_200_000_000
 _BYTES = {"int4": 0.5, "int8": 1, "fp8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
 
 
@@ -26,7 +28,7 @@ def estimate(plan: Plan) -> Estimates:
     # Rank files and engine stand side by side until the engine is complete.
     copies = (1 if plan.recipe else 0) + (2 if BACKENDS[plan.runtime].builds_engine else 0)
     return Estimates(
-        parameters=plan.config.layers * _layer_parameters(plan) + _embedding_parameters(plan),
+        parameters=plan.config.outline.parameters,
         size_bytes=size,
         kv_bytes_per_token=kv_bytes_per_token(plan),
         gpu_memory_bytes=gpu_bytes(plan, plan.tensor_parallel, plan.limits.max_seq_len),
@@ -36,44 +38,53 @@ def estimate(plan: Plan) -> Estimates:
 
 
 def weight_bytes(plan: Plan) -> int:
-    config, scheme, plain = plan.config, plan.scheme, _BYTES[plan.dtype]
+    outline, scheme, plain = plan.config.outline, plan.scheme, _BYTES[plan.dtype]
     if scheme:
         quantized = _BYTES[scheme.weights] + (plain / scheme.group_size if scheme.group_size else 0)
     else:
         # A scheme that only vLLM knows gets the benefit of the doubt.
         quantized = _BYTES["int4"] if plan.prequantized else plain
-    linears = config.linears
-    # A full name is `model.layers.<number>.` and the name within the layer.
-    left_out = sum(math.prod(linears[name.split(".", 3)[3]]) for name in plan.excluded)
-    layers = config.layers * _layer_parameters(plan)
-    return round((layers - left_out) * quantized + (left_out + _embedding_parameters(plan)) * plain)
+    linears = outline.linears() if plan.excluded else {}
+    count = sum(layer.parameters for layer in outline.layers) - sum(math.prod(linears[name]) for name in plan.excluded)
+    return round(count * quantized + (outline.parameters - count) * plain)
 
 
 def kv_bytes_per_token(plan: Plan) -> int:
-    config = plan.config
     number = plan.scheme.kv_cache if plan.scheme and plan.scheme.kv_cache else plan.dtype
-    return round(2 * config.layers * config.kv_heads * config.head_size * _BYTES[number])
+    return round(plan.config.outline.kv_values * _BYTES[number])
 
 
 def gpu_bytes(plan: Plan, degree: int, tokens: int) -> int:
     """What each GPU holds at that TP degree. KV heads are copied once there are more ranks than heads."""
-    cache = tokens * kv_bytes_per_token(plan) / min(degree, plan.config.kv_heads)
+    cache = tokens * kv_bytes_per_token(plan) / min(degree, plan.config.outline.kv_heads)
     return round((weight_bytes(plan) / degree + cache) / plan.pipeline_parallel)
 
 
-def _layer_parameters(plan: Plan) -> int:
-    return sum(rows * width for rows, width in plan.config.linears.values())
-
-
-def _embedding_parameters(plan: Plan) -> int:
-    config = plan.config
-    return config.vocab_size * config.hidden_size * (1 if config.tied_embeddings else 2)
-
-
 def _build_bytes(plan: Plan) -> int:
-    """One layer as stored and in float32, the widest Gram matrix with its factorization, and the hidden states."""
-    options = plan.settings.options
-    widest = max(width for _, width in plan.config.linears.values())
-    gram = 3 * 4 * widest**2 if options.rounding == "compensated" else 0
-    tokens = (options.calib_size + 2 * options.eval_size) * plan.sampling.window_length
-    return 6 * _layer_parameters(plan) + gram + 4 * tokens * plan.config.hidden_size
+    sampling, compensated = plan.sampling, plan.settings.options.rounding == "compensated"
+    sizes = sampling.calib_size, sampling.eval_size, sampling.window_length, sampling.batch_size
+    return build_bytes(plan.config.outline, *sizes, compensated, round(_BYTES[plan.config.dtype]))
+
+
+def build_bytes(
+    outline: Outline, windows: int, held_out: int, length: int, batch: int | None, compensated: bool, width: int
+) -> int:
+    """The most memory that quantizing takes on a CPU that computes in float32. `width` is that of a stored weight."""
+    hidden, batch_tokens = outline.hidden_size, max(2048, (batch or 1) * length)
+
+    def of_layer(layer: LayerOutline) -> int:
+        dense = sum(math.prod(shape) for name, shape in layer.shapes.items() if EXPERT not in name)
+        largest = max(map(math.prod, layer.shapes.values()), default=0)
+        # The layer as stored, what is widened to be run, and the codes. Experts' codes replace them one by one.
+        weights = width * layer.parameters + 5 * dense + 8 * largest + 4 * min(layer.parameters - dense, 1 << 26)
+        inputs = [layer.shapes[group[0]][1] for group in layer.groups]
+        # Each Gram matrix, and two more copies of the one that is being factored.
+        grams = 4 * (sum(size**2 for size in inputs) + 2 * max(inputs, default=0) ** 2) if compensated else 0
+        widest = max((max(shape) for shape in layer.shapes.values()), default=0)
+        activations = 4 * batch_tokens * (4 * widest + 8 * hidden + 128 * outline.heads) + 4 * 2048 * sum(inputs)
+        routed = 4 * (windows * length + 8 * batch_tokens) * hidden if layer.experts else 0
+        return weights + grams + activations + routed
+
+    states = 4 * (windows + 4 * held_out) * length * hidden
+    head = 4 * outline.vocab_size * hidden
+    return _LIBRARIES_AND_SCRATCH + states + max(head, *map(of_layer, outline.layers))

@@ -5,7 +5,6 @@ from typing import Literal
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.architectures import layer_prefix
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.settings.methods import METHODS, Method, family_of
@@ -102,14 +101,10 @@ def _smoothquant_scheme(kind: Method, settings: Settings, prefer_static: bool) -
 
 def _quantized_widths(recipe: Recipe, config: ModelConfig) -> set[int]:
     """The input widths of the linears that the recipe quantizes. Globs that match nothing are refused on the way."""
-    if not recipe.exclude or config.architecture is None:
-        return {width for _, width in config.linears.values()}
-    excluded = set(recipe.excluded(config))
-    return {
-        width
-        for name, (_, width) in config.linears.items()
-        if any(layer_prefix(layer) + name not in excluded for layer in range(config.layers))
-    }
+    if not recipe.exclude or config.outline.obstacle:
+        return {width for layer in config.outline.layers for _, width in layer.shapes.values()}
+    excluded = set(recipe.excluded(config.outline))
+    return {width for name, (_, width) in config.outline.linears().items() if name not in excluded}
 
 
 def _group_size(settings: Settings, widths: set[int]) -> int:

@@ -5,15 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from djl_neo.calibration.source import find_data
+from djl_neo.checkpoint.schema import is_fp8_source
 from djl_neo.errors import InputError
 from djl_neo.host.gpus import local_gpu
-from djl_neo.model.architectures import ARCHITECTURES
 from djl_neo.model.config import ModelConfig
 from djl_neo.planning.advice import collect_warnings
-from djl_neo.planning.checks import check_plan, listed, refusal, valid_degrees
+from djl_neo.planning.checks import check_plan, refusal, valid_degrees
 from djl_neo.planning.image import choose_backend, refuse_engine
 from djl_neo.planning.limits import make_limits
 from djl_neo.planning.methods import make_recipe, requested_method, spell_method
+from djl_neo.planning.outlines import with_known_outline
 from djl_neo.planning.prequantized import plan_checkpoint
 from djl_neo.planning.target import serving_gpu
 from djl_neo.runtimes import TORCH_DTYPES
@@ -27,7 +28,8 @@ from djl_neo.settings.sources import Settings
 def make_plan(settings: Settings) -> Plan:
     """The plan for these settings, or an InputError that says why there is none and what would work."""
     base = _unquantized_plan(settings)
-    if base.config.quantization:
+    narrows_fp8 = is_fp8_source(base.config) and family_of(requested_method(settings)) == "awq"
+    if base.config.quantization and not (narrows_fp8 and settings.options.quantizer == "djl_neo"):
         plan = _with_degree(plan_checkpoint(base))
         check_plan(plan)
         return _finished(plan)
@@ -41,7 +43,8 @@ def make_plan(settings: Settings) -> Plan:
         plan = _checked(base, method)
     except InputError as error:
         message = f"{error}{_other_groups(base, method)}"
-        working = [spell_method(other, settings) for other in METHODS if not refusal(_checked, base, other)]
+        others = (other for other in METHODS if family_of(other) == "awq" or not narrows_fp8)
+        working = [spell_method(other, settings) for other in others if not refusal(_checked, base, other)]
         raise InputError(f"{message} Methods that work here: {'; '.join(working)}." if working else message) from None
     return _finished(_with_data(plan))
 
@@ -67,7 +70,7 @@ def comparable_plans(settings: Settings) -> list[Plan]:
 def _unquantized_plan(settings: Settings) -> Plan:
     backend = choose_backend(settings)
     refuse_engine(settings)
-    config = settings.source.config()
+    config = with_known_outline(settings.source.config(), settings)
     limits = make_limits(settings, config, backend.default_length(config))
     gpu = serving_gpu(settings.options, local_gpu())
     return Plan(settings, config, backend.name, _dtype(settings, config, backend), limits, gpu)
@@ -94,10 +97,21 @@ def _check_request(base: Plan, method: str) -> None:
         )
     if options.quantizer == "tensorrt_llm" and method != "none":
         _check_native_request(base, method)
-    elif base.config.architecture is None:
+        return
+    outline = base.config.outline
+    if not outline.known:
         raise InputError(
-            f"The architecture {base.config.architecture_name} is not one of {listed(ARCHITECTURES)}; for others, set "
+            f"{outline.obstacle} TensorRT-LLM's own quantizer takes some older families: set "
             "option.quantizer=tensorrt_llm, option.runtime=trtllm, option.trust_remote_code=true and option.quantize."
+        )
+    if outline.obstacle and method != "none":
+        raise InputError(
+            f"{outline.obstacle} It cannot be quantized here, but can be served with option.quantize=none."
+        )
+    if options.kv_cache_quant_algo and not outline.plain_kv_cache:
+        raise InputError(
+            f"{settings.spell('kv_cache_quant_algo')} cannot be calibrated or scored for "
+            f"{base.config.architecture_name}, whose cache does not hold plain keys and values; remove it."
         )
 
 
@@ -125,7 +139,7 @@ def _with_method(base: Plan, method: str) -> Plan:
     plan = replace(base, method=method, scheme=recipe.scheme, smoothed=recipe.smoothing is not None)
     if native:
         return _with_degree(replace(plan, native_recipe=recipe))
-    return _with_degree(replace(plan, recipe=recipe, excluded=tuple(recipe.excluded(base.config))))
+    return _with_degree(replace(plan, recipe=recipe, excluded=tuple(recipe.excluded(base.config.outline))))
 
 
 def _with_degree(plan: Plan) -> Plan:

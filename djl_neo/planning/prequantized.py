@@ -1,11 +1,10 @@
-"""The plan for a model that is already a compressed-tensors checkpoint. Nothing is ever quantized twice."""
+"""The plan for a model that is already a compressed-tensors checkpoint. It is served as it is."""
 
 import re
 from dataclasses import replace
 
 from djl_neo.checkpoint.schema import UnsupportedScheme, read_manifest, read_scheme
 from djl_neo.errors import InputError
-from djl_neo.model.architectures import ARCHITECTURES, layer_prefix
 from djl_neo.model.config import ModelConfig
 from djl_neo.planning.methods import method_of, requested_method
 from djl_neo.runtimes.plan import Plan
@@ -21,11 +20,8 @@ def plan_checkpoint(base: Plan) -> Plan:
         scheme = read_scheme(config)
     except UnsupportedScheme:
         scheme = None  # Each runtime's rules say whether it can do without one.
-    if config.architecture is None:
-        raise InputError(
-            f"The checkpoint's architecture {config.architecture_name} is not one of {', '.join(ARCHITECTURES)}; "
-            "serve it with LMI's own vLLM handler, by removing option.entryPoint."
-        )
+    if not config.outline.known:
+        raise InputError(f"{config.outline.obstacle} Or use LMI's own vLLM handler, by removing option.entryPoint.")
 
     manifest = (read_manifest(settings.source.local) if settings.source.local else None) or {}
     recipe = manifest.get("recipe")
@@ -85,5 +81,5 @@ def _ignored_linears(config: ModelConfig) -> tuple[str, ...]:
     except re.error as error:
         raise InputError(f"config.json ignores the malformed pattern {error.pattern!r}; export it again.") from None
     exact = set(ignore)
-    names = (layer_prefix(layer) + name for layer in range(config.layers) for name in config.linears)
+    names = config.outline.linears()
     return tuple(name for name in names if name in exact or any(pattern.match(name) for pattern in patterns))

@@ -1,99 +1,159 @@
 """The calibration windows' hidden states, and their single pass through each original layer."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from djl_neo.errors import InputError
+from djl_neo.host.arithmetic import Arithmetic
 from djl_neo.model.attention import set_kv_hook
-from djl_neo.quantize.layer import LayerSummary
+from djl_neo.model.blueprint import Layer
+from djl_neo.model.outer import Batch, Outer
+from djl_neo.model.sites import Site, Wiring
 from djl_neo.quantize.ranks import Ranks
-from djl_neo.quantize.running import Parts
-from djl_neo.quantize.statistics import CostlyStatistics, InputStatistics, opening_weight
+from djl_neo.quantize.routing import ExpertInputs, skip_product
+from djl_neo.quantize.simulation import QuantizedLayer, simulated_layer
+from djl_neo.quantize.statistics import CostlyStatistics, InputStatistics, InputSummary, opening_weight
 
 log = logging.getLogger(__name__)
 
-_DEVICE_SHARE = 0.25  # of free GPU memory that hidden states may take before they stay on the host
+_DEVICE_SHARE = 0.125  # of free GPU memory that hidden states may take, with as much again for experts' inputs
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    inputs: Mapping[Site, InputSummary]
+    experts: Iterator[tuple[int, Mapping[Site, InputSummary]] | None]  # computed as it is read, in step on all ranks
+    starved: Mapping[int, int]  # the experts that saw too little text, each with its number of tokens
+    key_maximum: Tensor  # [1], after RoPE
+    value_maximum: Tensor  # [kv_heads x head_size]
+    input_maximum: float
+    output_maximum: float
 
 
 class Calibration:
     def __init__(
-        self, parts: Parts, windows: Tensor, batch_size: int | None, wanted: CostlyStatistics, ranks: Ranks
+        self,
+        outer: Outer,
+        windows: Tensor,
+        batch_size: int | None,
+        wanted: CostlyStatistics,
+        arithmetic: Arithmetic,
+        ranks: Ranks,
     ) -> None:
-        self.parts, self.wanted, self.ranks = parts, wanted, ranks
-        self.device = parts.arithmetic.device
+        self.outer, self.wanted, self.arithmetic, self.ranks = outer, wanted, arithmetic, ranks
+        self.device = self.home = arithmetic.device
         self.shape = max(len(windows), 1), max(windows.shape[1], 1)
-        self.batch_size = batch_size or parts.arithmetic.batch_windows(self.shape[1])
-        self.hidden = parts.embed(ranks.share(windows), parts.arithmetic.dtype)  # [windows, T, H], updated in place
+        self.batch_size = batch_size or arithmetic.batch_windows(self.shape[1])
+        own = ranks.share(windows).split(self.batch_size)
+        self.batches = [outer.start(ids, arithmetic.dtype) for ids in own if ids.numel()]  # updated in place
         if self.device.type == "cuda":
-            fits = self.hidden.nbytes < _DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
-            self.hidden = self.hidden.to(self.device) if fits else self.hidden.pin_memory()
+            size = sum(batch.hidden.nbytes for batch in self.batches)
+            self._keep_on(self.device if size < _DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0] else None)
 
-    def observe(self, number: int, tensors: Mapping[str, Tensor]) -> LayerSummary:
-        """Runs the windows through layer `number`, keeps its output for the next, and sums up what its linears saw."""
-        config = self.parts.config
-        layer = self.parts.original_layer(number, tensors)
-        statistics = {}
-        for site in config.sites:
-            channels = config.linears[site.readers[0]][1]
-            seen = InputStatistics(channels, self.shape, self.wanted, self.device, opening_weight(site))
-            reader: Any = layer.get_submodule(site.router or site.readers[0])
-            reader.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.add(inputs[0]))
-            if site.kind == "up" and number == config.layers - 1:  # nothing reads the last layer's output
-                reader.forward = lambda inputs: inputs.new_zeros(*inputs.shape[:-1], config.hidden_size)
-            statistics[site] = seen
-        peaks = torch.zeros(2, config.kv_heads, config.head_size, device=self.device)  # of K and of V
+    def observe(self, layer: Layer, wiring: Wiring, original: QuantizedLayer, last: bool) -> LayerSummary:
+        """Runs the windows through the layer, keeps its output for the next, and sums up what its linears saw."""
+        module = simulated_layer(layer, original, None, self.arithmetic, self.arithmetic.dtype)
+        statistics, unwatched = {}, None
+        for site in wiring.sites:
+            weight = opening_weight(site, first=site is wiring.sites[0])
+            seen = statistics[site] = InputStatistics(site.channels, self.shape, self.wanted, self.device, weight)
+            if watched := next(iter((*site.readers, *site.bystanders)), None):
+                module.get_submodule(watched).register_forward_pre_hook(partial(self._add, seen))
+            else:  # only experts read it
+                unwatched = seen
+        if last:
+            _skip_last_products(module, wiring)
+        peaks = [torch.zeros(size, device=self.device) for size in layer.kv_widths]  # of K and of V
 
         def observe_kv(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            torch.maximum(peaks, torch.stack([states.abs().amax((0, 2)) for states in (key, value)]), out=peaks)
+            for peak, states in zip(peaks, (key, value), strict=True):
+                torch.maximum(peak, states.abs().amax((0, 2)).flatten(), out=peak)
             return key, value
 
-        if self.wanted.maxima:
-            set_kv_hook(layer, observe_kv)
-        output_peak = self._run(layer)
-        for site, seen in statistics.items():
-            if site.router and len(sample := seen.sample()[::4]):
-                # An expert that the router seldom chose still needs sound scales, so all of them see a few tokens.
-                for expert in layer.get_submodule(site.router.rpartition(".")[0]).get_submodule("experts").children():
-                    expert(sample.to(self.hidden.dtype))
-        del layer, reader
+        if self.wanted.maxima and layer.attention:
+            set_kv_hook(module.get_submodule(layer.attention), observe_kv)
+        like = torch.empty(0, dtype=self.arithmetic.dtype, device=self.home)
+        experts = ExpertInputs(module, wiring, self.wanted, like, self.device) if wiring.has_experts else None
+        output_peak = self._run(layer.number, module, experts, unwatched)
 
-        self.ranks.max_(peaks)
-        maxima = [output_peak, *(seen.maximum.max() for seen in statistics.values())]
-        if not self.ranks.sum_(torch.stack(maxima)).isfinite().all():
+        starved = experts.end_pass(self.ranks) if experts else {}
+        maxima = [*(seen.maximum for seen in statistics.values()), *(experts.maxima.values() if experts else ())]
+        largest = torch.stack([output_peak, *(maximum.max() for maximum in maxima)])
+        if not self.ranks.sum_(largest.clone()).isfinite().all():
             raise InputError(
-                f"Layer {number} of the original model gives NaN or infinity; check its weights and config."
+                f"Layer {layer.number} of the original model gives NaN or infinity; check its weights and config."
             )
+        output_maximum, *input_maxima = self.ranks.max_(largest).tolist()
         inputs = {site: seen.summarize(self.ranks) for site, seen in statistics.items()}
-        value_maximum = peaks[1].repeat_interleave(config.heads // config.kv_heads, dim=0).flatten()
-        return LayerSummary(inputs, peaks[0].max().reshape(1), value_maximum, float(self.ranks.max_(output_peak)))
+        sample = next((summary.sample for site, summary in inputs.items() if site.routed), like)
+        keys, values = map(self.ranks.max_, peaks)
+        return LayerSummary(
+            inputs,
+            experts.summaries(sample, self.ranks) if experts else iter(()),
+            starved,
+            keys.max().reshape(1),
+            values,
+            max(input_maxima, default=0.0),
+            output_maximum,
+        )
 
-    def _run(self, layer: torch.nn.Module) -> Tensor:
+    def _add(self, seen: InputStatistics, reader: nn.Module, args: tuple[Tensor, ...]) -> None:
+        """Some layers run their windows together as rows."""
+        rows, (windows, length) = args[0].reshape(-1, args[0].shape[-1]), self._running.ids.shape
+        seen.add(rows.view(windows, length, -1) if len(rows) == windows * length else rows)
+
+    def _run(
+        self, number: int, module: nn.Module, experts: ExpertInputs | None, unwatched: InputStatistics | None
+    ) -> Tensor:
         """Replaces the hidden states by the layer's output, and returns its largest magnitude."""
-        peak, start = torch.zeros((), device=self.device), 0
-        while start < len(self.hidden):
-            batch = self.hidden[start : start + self.batch_size]
+        peak, done = torch.zeros((), device=self.device), 0
+        while done < len(self.batches):
+            batch = self._running = self.batches[done]
             try:
-                output = self.parts.run(layer, batch.to(self.device, non_blocking=True))
+                if experts:
+                    experts.start_batch()
+                output = batch.run(number, module, self.device)
                 peak = torch.maximum(peak, torch.stack(output.aminmax()).abs().max())
+                if experts and len(rows := experts.end_batch()) and unwatched:
+                    unwatched.add(rows.to(self.device))
             except torch.OutOfMemoryError:
-                if not self._use_less_memory():
+                if not self._use_less_memory(done):
                     raise
                 continue
-            batch.copy_(output, non_blocking=True)
-            start += len(batch)
+            batch.hidden.copy_(output, non_blocking=True)
+            done += 1
         return peak
 
-    def _use_less_memory(self) -> bool:
-        if self.batch_size > 1:
+    def _use_less_memory(self, done: int) -> bool:
+        if self.batch_size > 1 and not self.batches[done].carries_state:
             self.batch_size //= 2
+            self.batches[done:] = [
+                part for big in self.batches[done:] for part in self.outer.split(big, self.batch_size)
+            ]
             log.warning("Out of GPU memory: going on with batches of %d windows.", self.batch_size)
-        elif self.hidden.is_cuda:
-            self.hidden = self.hidden.cpu().pin_memory()
+        elif self.home.type == "cuda":
+            self._keep_on(None)
             log.warning("Out of GPU memory: going on with the hidden states on the host.")
         else:
             return False
         return True
+
+    def _keep_on(self, gpu: torch.device | None) -> None:
+        self.home = gpu or torch.device("cpu")
+        batch: Batch
+        for batch in self.batches:
+            batch.hidden = batch.hidden.to(gpu) if gpu else batch.hidden.cpu().pin_memory()
+
+
+def _skip_last_products(module: nn.Module, wiring: Wiring) -> None:
+    """Nothing reads the last layer's output."""
+    names = [name for site in wiring.sites[-1:] if not site.routed and not wiring.has_experts for name in site.readers]
+    for site in wiring.expert_sites[-1:] if wiring.sites and wiring.sites[-1].routed else ():
+        names += [name for number in range(wiring.experts) for name in site.of_expert(number).readers]
+    for name in names:
+        skip_product(module.get_submodule(name))

@@ -3,19 +3,10 @@
 import torch
 from torch import Tensor
 
-from djl_neo.model.architectures import Site
-from djl_neo.model.config import ModelConfig
+from djl_neo.model.sites import Fold
 
 # Smoothed activations stay this far below the model type's largest number; service sees larger ones than calibration.
 _HEADROOM = 16
-
-# A shape for a site's channels in which those along the middle axis have one producer, and so one factor.
-Sharing = tuple[int, int, int]
-
-
-def sharing(site: Site, config: ModelConfig) -> Sharing:
-    """Heads that share a KV head read the same V rows. Elsewhere each channel has a producer of its own."""
-    return (config.kv_heads, -1, config.head_size) if site.kind == "value" else (1, 1, -1)
 
 
 def within_range(factors: Tensor, input_maximum: Tensor, dtype: torch.dtype) -> Tensor:
@@ -24,17 +15,25 @@ def within_range(factors: Tensor, input_maximum: Tensor, dtype: torch.dtype) -> 
     return torch.maximum(centred, input_maximum * (_HEADROOM / torch.finfo(dtype).max))
 
 
-def fold_into_norm(weight: Tensor, factors: Tensor, offset: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The norm's new weight in `dtype`, and the factors that this rounded weight really applies."""
-    before = weight.float() + offset
-    folded = (before / factors - offset).to(dtype)
-    applied = before / (folded.float() + offset)
+def fold_into_norm(weight: Tensor, factors: Tensor, fold: Fold, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The norm's new weight in `dtype`, and the factors [K] that this rounded weight really applies."""
+    assert fold.norm_offset is not None
+    before = weight.float() + fold.norm_offset
+    folded = (before / own_factors(factors, fold) - fold.norm_offset).to(dtype)
+    applied = before / (folded.float() + fold.norm_offset)
     # A weight that is zero, or that would round to zero or overflow, stays as it is.
     usable = applied.isfinite() & (applied > 0)
-    return torch.where(usable, folded, weight.to(dtype)), torch.where(usable, applied, 1.0)
+    applied = torch.where(usable, applied, 1.0).repeat(len(factors) // len(weight))
+    return torch.where(usable, folded, weight.to(dtype)), applied
 
 
-def row_divisors(factors: Tensor, shared: Sharing, rows: int) -> Tensor:
-    """[rows]: what to divide a producing linear's rows by. Its last rows are the ones that the site reads."""
-    own = factors.view(shared)[:, 0].flatten()
-    return torch.cat([own.new_ones(rows - len(own)), own])
+def row_divisors(factors: Tensor, fold: Fold, rows: int) -> Tensor:
+    """[rows]: what to divide a producing linear's rows by."""
+    own, divisors = own_factors(factors, fold), factors.new_ones(rows)
+    divisors[fold.first_row : fold.first_row + len(own)] = own
+    return divisors
+
+
+def own_factors(factors: Tensor, fold: Fold) -> Tensor:
+    """One for each of the producer's channels, from one for each of the site's."""
+    return factors.view(fold.sharing)[:, 0].flatten()

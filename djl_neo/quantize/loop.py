@@ -9,112 +9,144 @@ from torch import Tensor
 
 from djl_neo.errors import InputError
 from djl_neo.formats.numbers import StoredLinear
-from djl_neo.model.architectures import layer_prefix
+from djl_neo.host.arithmetic import choose_arithmetic
+from djl_neo.model.blueprint import Layer
+from djl_neo.model.lazy import LazyModel
+from djl_neo.model.outer import Batch
 from djl_neo.model.weights import checked_cast
-from djl_neo.quantize import layer as layers
-from djl_neo.quantize.calibrate import Calibration
-from djl_neo.quantize.layer import LayerSummary, QuantizedLayer
+from djl_neo.quantize.calibrate import Calibration, LayerSummary
+from djl_neo.quantize.layer import LayerQuantizer
 from djl_neo.quantize.overlap import BackgroundQueue
 from djl_neo.quantize.quality import layer_loss
-from djl_neo.quantize.ranks import Ranks
+from djl_neo.quantize.ranks import ONE_RANK, Ranks
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.running import Parts
+from djl_neo.quantize.simulation import Head, QuantizedLayer, advance, simulated_layer, start_scoring, unquantized_layer
 from djl_neo.quantize.statistics import CostlyStatistics
 
 
 @dataclass
 class Track:
-    """One recipe on its way through the layers, with the hidden states [windows, T, H] that its model computes."""
+    """One recipe on its way through the layers, with the hidden states that its model computes."""
 
     recipe: Recipe
-    store: Callable[[int, QuantizedLayer], None] | None
-    held_out: Tensor
-    probes: Tensor
+    store: Callable[[Layer, QuantizedLayer], None] | None = None  # None in a process that only assists
+    held_out: list[Batch] = field(default_factory=list)
+    probes: list[Batch] = field(default_factory=list)
     layer_losses: list[float] = field(default_factory=list)
 
 
-def quantize_layers(
-    parts: Parts,
-    tracks: Sequence[Track],
-    windows: Tensor,
-    reference: Tensor,
-    batch_size: int | None,
-    ranks: Ranks,
-    on_layer: Callable[[int], None],
-) -> None:
-    """Advances the tracks' hidden states, and the original model's held-out ones in `reference`, to the last layer."""
-    config, device = parts.config, parts.arithmetic.device
-    wanted = CostlyStatistics(
-        gram=any(track.recipe.rounding == "compensated" for track in tracks),
-        maxima=any(track.recipe.needs_maxima for track in tracks),
-    )
-    windows = windows if any(track.recipe.needs_data for track in tracks) else windows[:0]
-    calibration = Calibration(parts, windows, batch_size, wanted, ranks)
-    excluded = [track.recipe.excluded(config) for track in tracks]
+class LayerLoop:
+    def __init__(self, model: LazyModel, tracks: Sequence[Track], ranks: Ranks = ONE_RANK) -> None:
+        self.model, self.tracks, self.ranks = model, tracks, ranks
+        self.arithmetic = choose_arithmetic()
+        self.head = Head(model.outer(self.arithmetic.device), self.arithmetic.device, model.vocab_size)
+        self.reference: list[Batch] = []  # the original model's held-out hidden states
+        self.starved: dict[int, dict[int, int]] = {}  # by layer and expert: the few tokens that it saw
+        self._excluded = [set(track.recipe.excluded(model.blueprint.outline)) for track in tracks]
+        self._unfinished_writes: list[Callable[[], None]] = []
 
-    with BackgroundQueue(device) as reading, BackgroundQueue(device) as writing:
-        next_tensors = reading.start(partial(_read_layer, parts, 0))
-        unfinished_writes: list[Callable[[], None]] = []
+    def follow(self, held_out: Tensor, probes: Tensor) -> None:
+        """Has these windows go through the original and the quantized layers, as those are made."""
+        self.reference, first_probes = (
+            start_scoring(self.head.outer, ids, self.arithmetic) for ids in (held_out, probes)
+        )
+        for track in self.tracks:
+            track.held_out, track.probes = ([batch.fork() for batch in each] for each in (self.reference, first_probes))
 
-        def quantize(number: int, tensors: dict[str, Tensor]) -> None:
-            prefix = layer_prefix(number)
-            summary = calibration.observe(number, tensors)
-            first_input = reference[:1].clone()
-            if len(reference):
-                parts.advance(parts.simulated_layer(number, _unquantized(parts, tensors), None), reference)
-            for track, skipped in zip(tracks, excluded, strict=True):
-                _refuse_overflow(number, summary, track.recipe)
-                names = {name.removeprefix(prefix) for name in skipped if name.startswith(prefix)}
-                quantized = layers.quantize_layer(tensors, summary, track.recipe, config, names, ranks)
-                if track.store is None:
-                    continue
-                unfinished_writes.append(writing.start(partial(track.store, number, quantized)))
-                while len(unfinished_writes) > writing.overlaps:
-                    unfinished_writes.pop(0)()
-                simulated = parts.simulated_layer(number, quantized, track.recipe.scheme)
-                parts.advance(simulated, track.held_out)
-                parts.advance(simulated, track.probes)
-                if len(reference):  # on the original's input, so that a layer is blamed for its own error alone
-                    output = parts.run(simulated, first_input.to(device))
-                    track.layer_losses.append(float(layer_loss(reference[:1].to(device), output)))
-                del quantized, simulated
+    def run(self, windows: Tensor, batch_size: int | None, on_layer: Callable[[int], None]) -> None:
+        recipes, layers = [track.recipe for track in self.tracks], self.model.layers
+        wanted = CostlyStatistics(
+            gram=any(recipe.rounding == "compensated" for recipe in recipes),
+            maxima=any(recipe.needs_maxima for recipe in recipes),
+        )
+        windows = windows if any(recipe.needs_data for recipe in recipes) else windows[:0]
+        calibration = Calibration(self.head.outer, windows, batch_size, wanted, self.arithmetic, self.ranks)
+        with BackgroundQueue(self.arithmetic.device) as reading, BackgroundQueue(self.arithmetic.device) as writing:
+            read_next = reading.start(partial(self._read, layers[0]))
+            for done, layer in enumerate(layers, 1):
+                original = read_next()
+                if done < len(layers):
+                    read_next = reading.start(partial(self._read, layers[done]))
+                wiring = self.model.blueprint.folded_wirings[layer.number]
+                summary = calibration.observe(layer, wiring, original, last=done == len(layers))
+                if summary.starved and len(windows):
+                    self.starved[layer.number] = dict(summary.starved)
+                self._quantize(layer, original, summary, writing)
+                del original, summary
+                on_layer(done)
+            for finish in self._unfinished_writes:
+                finish()
 
-        for number in range(config.layers):
-            tensors = next_tensors()
-            if number + 1 < config.layers:
-                next_tensors = reading.start(partial(_read_layer, parts, number + 1))
-            quantize(number, tensors)
-            del tensors
-            on_layer(number + 1)
-        for finish in unfinished_writes:
-            finish()
+    def _read(self, layer: Layer) -> QuantizedLayer:
+        device, tensors = self.arithmetic.device, {}
+        for name, stored in self.model.read(layer.origins.items()):
+            tensor = tensors[name] = stored.to(device)
+            checked_cast(layer.origins[name].sources[0], tensor, tensor.dtype, may_be_table=True)
+            if tensor.is_cuda:  # allocated on the reading stream, and used on the default one
+                tensor.record_stream(torch.cuda.default_stream(device))
+        return unquantized_layer(tensors, self.model.blueprint.linears(layer))
 
+    def _quantize(
+        self, layer: Layer, original: QuantizedLayer, summary: LayerSummary, writing: BackgroundQueue
+    ) -> None:
+        arithmetic, wiring = self.arithmetic, self.model.blueprint.folded_wirings[layer.number]
+        first_input = [batch.fork() for batch in self.reference[:1]]
+        if self.reference:
+            advance(self.reference, layer, simulated_layer(layer, original, None, arithmetic), arithmetic)
+        kept_wide = {name for name in original.tensors if self.model.is_kept_wide(layer.origins[name])}
+        quantizers = []
+        for track, excluded in zip(self.tracks, self._excluded, strict=True):
+            _refuse_overflow(layer.number, summary, track.recipe)
+            names = {name for name in original.linears if excluded and layer.stored_name(name) in excluded}
+            quantizers.append(LayerQuantizer(original, wiring, summary, track.recipe, names, kept_wide, self.ranks))
+        experts = self._round_experts(original, summary, quantizers)
 
-def _read_layer(parts: Parts, number: int) -> dict[str, Tensor]:
-    device, tensors = parts.arithmetic.device, {}
-    for name in parts.layer_shapes():
-        tensor = parts.weights.read(layer_prefix(number) + name).to(device)
-        tensors[name] = checked_cast(layer_prefix(number) + name, tensor, tensor.dtype)
-        if tensor.is_cuda:  # allocated on the reading stream, and used on the default one
-            tensor.record_stream(torch.cuda.default_stream(device))
-    return tensors
+        for track in self.tracks:
+            quantized = quantizers.pop(0).finish(experts.pop(0))
+            if track.store is None:
+                continue
+            self._unfinished_writes.append(writing.start(partial(track.store, layer, quantized)))
+            while len(self._unfinished_writes) > writing.overlaps:
+                self._unfinished_writes.pop(0)()
+            simulated = simulated_layer(layer, quantized, track.recipe.scheme, arithmetic)
+            advance([*track.held_out, *track.probes], layer, simulated, arithmetic)
+            for batch in first_input:  # the original's, so that a layer is blamed for its own error alone
+                output = batch.fork().run(layer.number, simulated, arithmetic.device)
+                track.layer_losses.append(float(layer_loss(self.reference[0].hidden.to(output.device), output)))
+            del quantized, simulated
 
+    def _round_experts(
+        self, original: QuantizedLayer, summary: LayerSummary, quantizers: list[LayerQuantizer]
+    ) -> list[dict[str, StoredLinear]]:
+        """By each recipe: all experts' linears in the first process. Their originals are let go of on the way."""
+        experts: list[dict[str, StoredLinear]] = [{} for _ in quantizers]
+        for turn in summary.experts:
+            rounded = [quantizer.round_expert(*turn) if turn else {} for quantizer in quantizers]
+            del turn  # its factorization, before the next expert's is made
+            for name in rounded[0]:
+                del original.linears[name]
+            for results in self._collect(rounded):
+                for linears, result in zip(experts, results, strict=True):
+                    linears |= result
+        return experts
 
-def _unquantized(parts: Parts, tensors: dict[str, Tensor]) -> QuantizedLayer:
-    linears = {
-        name: StoredLinear(tensors[f"{name}.weight"], bias=tensors.get(f"{name}.bias")) for name in parts.config.linears
-    }
-    return QuantizedLayer(linears, tensors)
+    def _collect(self, rounded: list[dict[str, StoredLinear]]) -> list[list[dict[str, StoredLinear]]]:
+        if self.ranks.size == 1:
+            return [rounded]
+        message = [{name: vars(linear) for name, linear in linears.items()} for linears in rounded]
+        return [
+            [
+                {name: StoredLinear(**fields).to(self.arithmetic.device) for name, fields in each.items()}
+                for each in sent
+            ]
+            for sent in self.ranks.collect(message)
+        ]
 
 
 def _refuse_overflow(number: int, summary: LayerSummary, recipe: Recipe) -> None:
     """We compute in a wider type than float16, so without this the overflow would first show in service."""
-    if recipe.dtype != "float16":
-        return
-    peak = summary.output_maximum
-    if recipe.smoothing is None:
-        peak = max(peak, *(float(inputs.maximum.max()) for inputs in summary.inputs.values()))
-    if peak > torch.finfo(torch.float16).max:
+    peak = max(summary.output_maximum, summary.input_maximum if recipe.smoothing is None else 0)
+    if recipe.dtype == "float16" and peak > torch.finfo(torch.float16).max:
         raise InputError(
             f"Layer {number}'s activations reach {peak:.3g}, which overflows float16; set option.dtype=bf16."
         )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from djl_neo.quantize.running import Head
+from djl_neo.quantize.simulation import Head
 
 _LOGITS_AT_ONCE = 1 << 23
 _WORST_LAYERS = 3
@@ -25,17 +25,17 @@ def measure(
     head: Head, ids: Tensor, original: Tensor, quantized: Sequence[Tensor], layer_losses: Sequence[Sequence[float]]
 ) -> list[dict[str, Any]]:
     """The figures of each quantized model. Ids are [windows, T] and hidden states [windows, T, H]."""
-    device = head.weight.device
-    step = max(64, _LOGITS_AT_ONCE // len(head.weight))
+    device = head.device
+    step = max(64, _LOGITS_AT_ONCE // head.vocab_size)
     following = ids.roll(-1, 1).flatten().to(device)[:, None]
     # By model and token: the KL, whether the top tokens agree, and both models' surprise at the true next token.
     figures = torch.empty(len(quantized), 4, ids.numel(), device=device)
     for start in range(0, ids.numel(), step):
         tokens = slice(start, start + step)
-        reference = head.log_probabilities(original.flatten(0, 1)[tokens].to(device))
+        reference = head.log_probabilities(original.flatten(0, 1)[tokens])
         probabilities, top = reference.exp(), reference.max(1, keepdim=True).indices
         for states, (kl, agrees, surprise, reference_surprise) in zip(quantized, figures[..., tokens], strict=True):
-            predicted = head.log_probabilities(states.flatten(0, 1)[tokens].to(device))
+            predicted = head.log_probabilities(states.flatten(0, 1)[tokens])
             agrees.copy_(predicted.gather(1, top)[:, 0] == predicted.amax(1))
             surprise.copy_(-predicted.gather(1, following[tokens])[:, 0])
             reference_surprise.copy_(-reference.gather(1, following[tokens])[:, 0])

@@ -1,6 +1,8 @@
 """The processes that calibrate together, one a device. With one rank, every operation here is a no-op."""
 
+import io
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -45,6 +47,14 @@ class Ranks:
         # As bytes, because neither NCCL nor gloo carries every type.
         dist.all_gather([part.view(torch.uint8) for part in parts], padded.view(torch.uint8))
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+    def collect(self, tensors: Any) -> list[Any]:
+        """In the first process, every process's dicts and lists of tensors, on the CPU. Nothing in the others."""
+        message = io.BytesIO()
+        torch.save(tensors, message)
+        messages: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(message.getvalue(), messages)
+        return [torch.load(io.BytesIO(message), map_location="cpu", weights_only=True) for message in messages or ()]
 
 
 ONE_RANK = Ranks()

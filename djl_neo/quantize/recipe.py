@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.architectures import layer_prefix
-from djl_neo.model.config import ModelConfig
+from djl_neo.model.outline import Outline
 
 # Part of every cache key. Raise it when a change to the quantizer makes old results worth replacing.
 ALGORITHM_VERSION = 2
@@ -38,18 +37,16 @@ class Recipe:
     def key(self) -> dict[str, Any]:
         return asdict(self) | {"exclude": sorted(self.exclude), "algorithm_version": ALGORITHM_VERSION}
 
-    def excluded(self, config: ModelConfig) -> list[str]:
-        """Full names of the layers' linears that stay unquantized. Linears that share an input go together."""
-        prefixes = [layer_prefix(layer) for layer in range(config.layers)]
-        groups = [[prefix + name for name in site.readers] for prefix in prefixes for site in config.sites]
-        never_quantized = ["lm_head", "model.embed_tokens"]
-        if config.layout.router:
-            never_quantized += [prefix + config.layout.router for prefix in prefixes]
+    def excluded(self, outline: Outline) -> list[str]:
+        """Full names of the layers' linears that stay unquantized. Linears that runtimes fuse go together."""
+        if not self.exclude:
+            return []
+        groups = [group for layer in outline.layers for group in layer.full_groups()]
         for glob in self.exclude:
-            if not any(_matches(name, glob) for names in (*groups, never_quantized) for name in names):
+            if not any(_matches(name, glob) for names in (*groups, outline.unquantized) for name in names):
                 raise InputError(
                     f"option.exclude_modules has {glob!r}, which matches no linear of this model; "
-                    f"write a glob such as '*.{groups[0][0].rpartition('.')[2]}' or 'model.layers.0.*'."
+                    f"write a glob such as '*.{groups[0][0].rpartition('.')[2]}' or '{outline.layers[0].prefix}*'."
                 )
         hit = [group for group in groups if any(_matches(name, glob) for name in group for glob in self.exclude)]
         if len(hit) == len(groups):

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.model.architectures import Site
+from djl_neo.host.arithmetic import reusable_size
+from djl_neo.model.sites import Site
 from djl_neo.quantize.compensation import Compensation, factorize
 from djl_neo.quantize.ranks import Ranks
 
@@ -19,15 +21,21 @@ _ENERGY_FLOOR = 0.01
 _OPENING_ROWS = 128
 
 
-def opening_weight(site: Site) -> float:
+def opening_weight(site: Site, first: bool) -> float:
     """What a window's first token counts for at a site, beside one for all its tokens together.
 
-    Every later token attends to its key and value. And the last MLPs cancel its massive activations, which magnifies
-    their errors. A norm hides both, by making the token no larger than others; elsewhere its size speaks for it.
+    Every later token attends to its key and value, which come from a layer's `first` site. And the last MLPs cancel
+    its massive activations, which magnifies their errors. A norm hides both, by making the token no larger than
+    others; elsewhere its size speaks for it.
     """
-    if site.kind != "norm":
+    if site.fold is None or site.fold.norm_offset is None:
         return 0.0
-    return 1 / 2 if site.feeds_attention else 1 / 16
+    return 1 / 2 if first else 1 / 16
+
+
+def settled_rows(channels: int, wanted: "CostlyStatistics") -> int:
+    """How many rows of an input are worth looking at."""
+    return max(_TOKENS_PER_CHANNEL * channels if wanted.gram else 0, 4 * _SAMPLE_ROWS)
 
 
 @dataclass(frozen=True)
@@ -92,8 +100,7 @@ class InputStatistics:
         # The same positions in every window, so that no result depends on how windows are batched or shared out.
         # The first is always among them: its activations are like no other's.
         shuffled = 1 + torch.randperm(length - 1, generator=torch.Generator().manual_seed(0))
-        rows = max(_TOKENS_PER_CHANNEL * channels if wanted.gram else 0, 4 * _SAMPLE_ROWS)
-        used = max(_FEWEST_POSITIONS, -(-rows // count))
+        used = max(_FEWEST_POSITIONS, -(-settled_rows(channels, wanted) // count))
         self._positions = torch.cat([shuffled.new_zeros(1), shuffled])[:used].to(device)
         self._sampled = -(-_SAMPLE_ROWS // count)
         self._sample = _FirstRows(_SAMPLE_ROWS, channels, device)
@@ -101,15 +108,15 @@ class InputStatistics:
         self._waiting: list[Tensor] = []
 
     def add(self, inputs: Tensor) -> None:
-        """Windows [B, T, K], or the rows [tokens, K] that were routed to an expert, of which none can be spared."""
+        """Windows [B, T, K], or rows [tokens, K] of which none can be spared, such as an expert's."""
         if self.wanted.maxima:
-            self._raise_maximum(inputs)
+            raise_maximum_(self.maximum, inputs)
         rows = inputs.index_select(1, self._positions) if inputs.dim() == 3 else inputs[None]
         if not self._sample.full:
-            sampled = self._sampled if inputs.dim() == 3 else _SAMPLE_ROWS // 8
+            sampled = self._sampled if inputs.dim() == 3 else _SAMPLE_ROWS // 2
             kept = self._sample.offer(rows[:, -sampled:].flatten(0, 1))
             if not self.wanted.maxima:
-                self._raise_maximum(kept)
+                raise_maximum_(self.maximum, kept)
         if inputs.dim() == 3 and not self._openings.full:
             self._openings.offer(inputs[:, 0])
         self._waiting.append(rows.flatten(0, 1))
@@ -137,15 +144,6 @@ class InputStatistics:
             compensation = factorize(gram, energy, tokens)
         return InputSummary(ranks.max_(self.maximum), energy, sample, openings, self.opening_weight, compensation)
 
-    def sample(self) -> Tensor:
-        """[rows, K] in float32: the input rows kept so far."""
-        return self._sample.rows
-
-    def _raise_maximum(self, inputs: Tensor) -> None:
-        # The bits of magnitudes sort as integers do, with NaN last, and a CPU compares integers quicker.
-        bits = inputs.flatten(0, -2).abs().view(torch.int32 if inputs.dtype == torch.float32 else torch.int16)
-        torch.maximum(self.maximum, bits.amax(0).view(inputs.dtype), out=self.maximum)
-
     def _absorb_waiting_rows(self) -> None:
         if not self._waiting:
             return
@@ -155,8 +153,18 @@ class InputStatistics:
         if self.gram is None:
             self.squares += torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32).square_()
             return
+        if spare := reusable_size(len(rows), step=128) - len(rows):
+            rows = F.pad(rows, (0, 0, 0, spare))
         for stripe in _stripes(len(self.gram)):  # the matrix is symmetric, so only the lower stripes are computed
             _add_product_(self.gram[stripe, : stripe.stop], rows[:, stripe].T, rows[:, : stripe.stop])
+
+
+def raise_maximum_(maximum: Tensor, inputs: Tensor) -> None:
+    """Raises `maximum` [K] to the largest magnitudes among inputs [..., K]."""
+    # The bits of magnitudes sort as integers do, with NaN last, and a CPU compares integers quicker.
+    bits = inputs.flatten(0, -2).abs().view(torch.int32 if inputs.dtype == torch.float32 else torch.int16)
+    if len(bits):
+        torch.maximum(maximum, bits.amax(0).view(inputs.dtype), out=maximum)
 
 
 def _stripes(channels: int) -> list[slice]:

@@ -46,6 +46,8 @@ def _build(report: dict[str, Any]) -> list[str]:
     parts = [_tag("p", " ".join([VERDICTS[verdict], str(report.get("note", ""))]).strip(), f"verdict {verdict}")]
     if verdict == gate.FAILED:
         parts.append(_tag("p", f"{gate.explain_failure(report)}."))
+    if isinstance(notes := report.get("notes"), list):
+        parts += [_tag("p", str(note)) for note in notes]
     if quality:
         parts += [_tag("h2", "Quality"), _quality(report), *_layers("Loss by layer", quality)]
     build = {

@@ -23,7 +23,7 @@ class Limits:
 
 def rope_settings(config: ModelConfig) -> dict[str, Any]:
     """Under the name that transformers 4 gives them, or that of version 5."""
-    rope = config.raw.get("rope_scaling") or config.raw.get("rope_parameters")
+    rope = config.text.get("rope_scaling") or config.text.get("rope_parameters")
     return rope if isinstance(rope, dict) else {}
 
 
@@ -31,11 +31,11 @@ def context_length(config: ModelConfig) -> int:
     """How many positions the model knows. Only these kinds of RoPE scaling leave their factor out of that count."""
     rope = rope_settings(config)
     if rope.get("rope_type", rope.get("type")) not in ("linear", "dynamic", "yarn"):
-        return config.max_positions
-    trained, factor = rope.get("original_max_position_embeddings", config.max_positions), rope.get("factor")
+        return config.outline.max_positions
+    trained, factor = rope.get("original_max_position_embeddings", config.outline.max_positions), rope.get("factor")
     if not all(isinstance(number, int | float) and 0 < number < 2**31 for number in (trained, factor)):
-        return config.max_positions
-    return max(config.max_positions, int(trained * factor))
+        return config.outline.max_positions
+    return max(config.outline.max_positions, int(trained * factor))
 
 
 def sequence_length(options: Options, default: int, context: int) -> int:

@@ -76,7 +76,7 @@ class Plan:
     def sampling(self) -> Sampling:
         options = self.settings.options
         # Positions that the model does not know would spoil the statistics.
-        length = min(options.calib_max_seq_length, self.config.max_positions)
+        length = min(options.calib_max_seq_length, self.config.outline.max_positions)
         return Sampling(options.calib_size, options.eval_size, length, options.random_seed, options.calib_batch_size)
 
     @property

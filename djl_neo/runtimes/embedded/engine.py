@@ -1,6 +1,7 @@
 """A model, its tokenizer and its KV cache, generating for one job at a time."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +14,12 @@ from djl_neo.host.arithmetic import allowed_cores
 from djl_neo.model.source import ModelSource
 from djl_neo.model.weights import is_finite
 from djl_neo.runtimes import TORCH_DTYPES
-from djl_neo.runtimes.embedded.attention import Step
-from djl_neo.runtimes.embedded.cache import KVCache, bytes_per_token
 from djl_neo.runtimes.embedded.defaults import read_defaults
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.embedded.rules import default_length
 from djl_neo.runtimes.embedded.sampling import Sampler, Sampling
 from djl_neo.runtimes.embedded.text import Detokenizer, StopFilter
-from djl_neo.runtimes.limits import context_length, sequence_length
+from djl_neo.runtimes.limits import context_length, rope_settings, sequence_length
 from djl_neo.settings.options import Options
 
 logger = logging.getLogger(__name__)
@@ -66,27 +65,28 @@ class Engine:
         self.tokenizer = ModelSource(str(folder), trust_remote_code=options.trust_remote_code).tokenizer()
         self.eos_ids = frozenset([*self.defaults.eos_ids, self.tokenizer.eos_token_id]) - {None}
         dtype = getattr(torch, TORCH_DTYPES[options.dtype]) if options.dtype in TORCH_DTYPES else None
-        self.model = model = load_model(folder, dtype)
+        self.model = model = load_model(folder, dtype, trust_remote_code=options.trust_remote_code)
 
         self.max_seq_len = sequence_length(options, default_length(model.config), context_length(model.config))
         self.max_input_len = options.max_input_len or max(self.max_seq_len - (options.max_output_len or 1), 1)
-        cache_bytes = self.max_seq_len * bytes_per_token(model.config, model.dtype)
+        cache_bytes = self.max_seq_len * model.config.outline.kv_values * model.dtype.itemsize
         logger.info("The KV cache holds %d tokens in %.1f MiB.", self.max_seq_len, cache_bytes / 2**20)
         try:
-            with torch.inference_mode():
-                self.cache = KVCache(
-                    model.config,
-                    self.max_seq_len,
-                    model.dtype,
-                    model.device,
-                    options.bucket_size,
-                    options.bucket_internal,
-                )
+            self.sequence = model.sequence(self.max_seq_len, options.bucket_size, options.bucket_internal)
         except RuntimeError as error:
             raise InputError(
                 f"A KV cache of {self.max_seq_len} tokens takes {cache_bytes / 2**30:.1f} GiB, which is not free; "
                 "lower option.max_seq_len."
             ) from error
+
+        # Under these kinds of RoPE, how a position is turned depends on the length of the whole sequence.
+        rope = rope_settings(model.config)
+        self._short_rope_length = None
+        if "long_factor" in rope:
+            self._short_rope_length = (rope | model.config.text).get("original_max_position_embeddings")
+        self._rope_varies_beyond = self._short_rope_length or math.inf
+        if rope.get("rope_type", rope.get("type")) == "dynamic":
+            self._rope_varies_beyond = model.config.outline.max_positions
 
     @torch.inference_mode()
     def generate(self, job: Job) -> Iterator[Token]:
@@ -109,36 +109,31 @@ class Engine:
                 return
             yield Token(token, text, score, prompt_scores, None, None)
             prompt_scores = []
-            if self.cache.length == self.model.short_rope_length:
+            if len(job.prompt_ids) + count - 1 == self._short_rope_length:
                 logits, _ = self.prefill(job.prompt_ids + sampler.chosen, None)  # the cached keys no longer fit
             else:
                 logits = self.decode(token)
 
     def prefill(self, prompt_ids: list[int], alternatives: int | None) -> tuple[Tensor, list[Score]]:
         """Fills the cache afresh. Gives the logits [V] after the prompt, and the prompt's own scores if asked to."""
-        self.cache.clear()
-        ids = torch.tensor([prompt_ids], device=self.model.device)
-        positions = torch.arange(len(prompt_ids), device=self.model.device)
-        cos, sin = self.model.rotary(positions)  # all at once: some kinds of RoPE depend on the whole length
-        prompt_scores = []
-        for start in range(0, len(prompt_ids), PREFILL_TOKENS):
-            piece = slice(start, min(start + PREFILL_TOKENS, len(prompt_ids)))
-            self.cache.extend(piece.stop - start)
-            step = Step(positions[piece], piece.stop, self.cache)
-            hidden = self.model(ids[:, piece], (cos[:, piece], sin[:, piece]), step)[0]
-            if alternatives is not None and (following := prompt_ids[start + 1 : piece.stop + 1]):
-                prompt_scores += scores(self.model.head(hidden[: len(following)]).cpu(), following, alternatives)
-        return self.next_logits(hidden), prompt_scores
+        self.sequence.clear()
+        in_pieces = self.sequence.takes_pieces and len(prompt_ids) <= self._rope_varies_beyond
+        size, prompt_scores = PREFILL_TOKENS if in_pieces else len(prompt_ids), []
+        for start in range(0, len(prompt_ids), size):
+            piece = prompt_ids[start : start + size]
+            logits = self._extend(piece, 1 if alternatives is None else len(piece))
+            if alternatives is not None and (following := prompt_ids[start + 1 : start + size + 1]):
+                prompt_scores += scores(logits[: len(following)], following, alternatives)
+        return self._checked(logits[-1]), prompt_scores
 
     def decode(self, token: int) -> Tensor:
-        """Appends one token. Its position is data, not a shape, so all the steps in a bucket are the same graph."""
-        ids, positions = torch.tensor([[token], [self.cache.length]], device=self.model.device)
-        self.cache.extend(1)
-        step = Step(positions, self.cache.span(), self.cache)
-        return self.next_logits(self.model(ids[None], self.model.rotary(positions), step)[0])
+        """Appends one token."""
+        return self._checked(self._extend([token], 1)[0])
 
-    def next_logits(self, hidden: Tensor) -> Tensor:
-        logits = self.model.head(hidden[-1:])[0].cpu()
+    def _extend(self, ids: list[int], keep: int) -> Tensor:
+        return self.sequence.extend(torch.tensor([ids], device=self.model.device), keep)[0].float().cpu()
+
+    def _checked(self, logits: Tensor) -> Tensor:
         if not is_finite(logits):
             raise NeoError(f"The model's output is not finite in {self.model.dtype}; try option.dtype=bf16 or fp32.")
         return logits

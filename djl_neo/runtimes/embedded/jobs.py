@@ -106,6 +106,6 @@ def check_prompt(ids: list[int], new_tokens: int, engine: Engine) -> None:
             f"{len(ids)} prompt tokens and {new_tokens} new ones exceed the limit of {engine.max_seq_len}; "
             f"ask for at most {engine.max_seq_len - len(ids)}, or raise option.max_seq_len"
         )
-    unknown = next((token for token in ids if not 0 <= token < engine.model.config.vocab_size), None)
+    unknown = next((token for token in ids if not 0 <= token < engine.model.config.outline.vocab_size), None)
     if unknown is not None:
-        raise bad_input(f"token id {unknown} is outside the vocabulary of {engine.model.config.vocab_size}")
+        raise bad_input(f"token id {unknown} is outside the vocabulary of {engine.model.config.outline.vocab_size}")

@@ -21,9 +21,9 @@ class Int8Product(QuantizedLinear):
     def multiply(self, rows: Tensor) -> Tensor:
         codes = rows.to(torch.int8)
         if not codes.is_cuda:
-            return torch._int_mm(codes, self.weight.T)
+            return torch._int_mm(codes, self.codes.T)
         padded = F.pad(codes, (0, 0, 0, -len(codes) % 32))  # cuBLAS wants more than 16 rows
-        return torch._int_mm(padded, self.weight.T)[: len(codes)]
+        return torch._int_mm(padded, self.codes.T)[: len(codes)]
 
 
 class Int8Weights(QuantizedLinear):
@@ -32,13 +32,13 @@ class Int8Weights(QuantizedLinear):
     label = "torch._weight_int8pack_mm"
 
     def keep(self, codes: Tensor, group_scale: Tensor | None) -> None:
-        super().keep(codes.clone(), group_scale)  # the kernel's loads are aligned, and a mapped file need not be
+        super().keep(codes.clone(), group_scale)  # the kernel's loads are aligned, and a slice of a tensor need not be
         self.ones = torch.ones(len(codes), dtype=torch.bfloat16)
 
     def multiply(self, rows: Tensor) -> Tensor:
         if len(rows) > FEW_ROWS:
             return super().multiply(rows)
-        return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.weight, self.ones)
+        return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.codes, self.ones)
 
 
 class Fp8Product(QuantizedLinear):
@@ -46,7 +46,7 @@ class Fp8Product(QuantizedLinear):
 
     def multiply(self, rows: Tensor) -> Tensor:
         one = rows.new_ones(())
-        return torch._scaled_mm(rows.to(self.weight.dtype), self.weight.T, one, one, out_dtype=torch.float32)
+        return torch._scaled_mm(rows.to(self.codes.dtype), self.codes.T, one, one, out_dtype=torch.float32)
 
 
 class Int4Weights(QuantizedLinear):
@@ -59,13 +59,13 @@ class Int4Weights(QuantizedLinear):
         self.scales_and_zeros = torch.stack([scale, torch.zeros_like(scale)], -1).contiguous()  # [K/G, N, 2]
         if codes.is_cuda:
             nibbles = (codes + 8).to(torch.uint8)
-            self.weight = torch._convert_weight_to_int4pack(nibbles[:, ::2] << 4 | nibbles[:, 1::2], 2)
+            self.codes = torch._convert_weight_to_int4pack(nibbles[:, ::2] << 4 | nibbles[:, 1::2], 2)
         else:
-            self.weight = torch._convert_weight_to_int4pack_for_cpu((codes + 8).int(), 2)
+            self.codes = torch._convert_weight_to_int4pack_for_cpu((codes + 8).int(), 2)
 
     def multiply(self, rows: Tensor) -> Tensor:
         product = torch._weight_int4pack_mm if rows.is_cuda else torch._weight_int4pack_mm_for_cpu
-        return product(rows.bfloat16().contiguous(), self.weight, self.group_size, self.scales_and_zeros)
+        return product(rows.bfloat16().contiguous(), self.codes, self.group_size, self.scales_and_zeros)
 
 
 def choose_kernel(

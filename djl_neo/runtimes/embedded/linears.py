@@ -3,7 +3,8 @@
 None is an `nn.Module`: on one token, a small model spends more time in Python than in its products.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,12 @@ from djl_neo.formats.packing import pack_int4, unpack_int4
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.arithmetic import Arithmetic
 
-Linear = Callable[[Tensor], Tensor]
+
+class Linear(Protocol):
+    weight: Tensor
+
+    def __call__(self, inputs: Tensor) -> Tensor: ...
+
 
 # Up to this many rows, a product is limited by reading the weights, not by arithmetic.
 FEW_ROWS = 8
@@ -59,19 +65,20 @@ class QuantizedLinear:
         self.input_format = FORMATS[scheme.activations] if scheme.activations else None
         input_scale = stored.input_scale if scheme.static_activations else None
         self.input_scale = None if input_scale is None else input_scale.to(device)
+        self.weight = torch.empty(0, dtype=dtype, device=device)  # some layers ask it which type to compute in
         self.packed = scheme.weights == "int4"
         self.keep(stored.weight.to(device), scale if self.row_scale is None else None)
 
     def keep(self, codes: Tensor, group_scale: Tensor | None) -> None:
         """Stores codes [N, K] and scales [N, K/G] as `multiply` wants them."""
-        self.weight = pack_int4(codes) if self.packed else codes
+        self.codes = pack_int4(codes) if self.packed else codes
         self.group_scale = group_scale
 
     def multiply(self, rows: Tensor) -> Tensor:
         """[M, K] to [M, N]. Group scales apply here; a scale per row or tensor applies afterwards."""
-        rows, step, sums = rows.float(), block_rows(self.weight, rows.shape[1]), []
-        for start in range(0, len(self.weight), step):
-            codes = self.weight[start : start + step]
+        rows, step, sums = rows.float(), block_rows(self.codes, rows.shape[1]), []
+        for start in range(0, len(self.codes), step):
+            codes = self.codes[start : start + step]
             block = codes_to_float(unpack_int4(codes) if self.packed else codes)
             if self.group_scale is not None:
                 scale = self.group_scale[start : start + step]
@@ -98,20 +105,31 @@ class QuantizedLinear:
         return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
 
-class FirstReader:
-    """Stands for q or gate, and computes in the same product what the other linears with that input will return."""
+class SharedProduct:
+    """One product for several linears with the same input, such as q, k and v. The first to be called computes it."""
 
     def __init__(self, stacked: Linear, sizes: Sequence[int]) -> None:
         self.stacked, self.sizes = stacked, list(sizes)
-        self.outputs: list[Tensor] = []
+        self._inputs: Tensor | None = None
+        self._unclaimed: dict[int, Tensor] = {}
+
+    def readers(self) -> list[Linear]:
+        return [_Reader(self, part) for part in range(len(self.sizes))]
+
+    def claim(self, part: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or part not in self._unclaimed:
+            self._unclaimed = dict(enumerate(self.stacked(inputs).split_with_sizes(self.sizes, -1)))
+        output = self._unclaimed.pop(part)
+        self._inputs = inputs if self._unclaimed else None
+        return output if inputs.numel() == inputs.shape[-1] else output.contiguous()  # a layer may take a view of it
+
+
+class _Reader:
+    def __init__(self, product: SharedProduct, part: int) -> None:
+        self.product, self.part, self.weight = product, part, product.stacked.weight[:0]
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        self.outputs[:] = self.stacked(inputs).split_with_sizes(self.sizes, -1)
-        return self.outputs.pop(0)
-
-    def next_output(self, inputs: Tensor) -> Tensor:
-        """Stands for k, v or up, which every family calls in that order."""
-        return self.outputs.pop(0)
+        return self.product.claim(self.part, inputs)
 
 
 def stack(linears: Sequence[StoredLinear]) -> StoredLinear | None:

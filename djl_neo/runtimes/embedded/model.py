@@ -1,7 +1,8 @@
-"""transformers' decoder layers around a checkpoint's weights, with the numerics of its method."""
+"""transformers' own model around a checkpoint's weights, with the numerics of its method."""
 
 import logging
-from dataclasses import replace
+import re
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,118 +11,101 @@ import torch
 from torch import Tensor, nn
 
 from djl_neo.checkpoint.reader import Checkpoint
-from djl_neo.errors import InputError
 from djl_neo.formats.numbers import FORMATS, Format, StoredLinear
 from djl_neo.host.arithmetic import choose_arithmetic
-from djl_neo.model.architectures import EMBEDDING, layer_prefix
+from djl_neo.model.attention import KVHook, set_kv_hook
+from djl_neo.model.blueprint import Blueprint, Layer
 from djl_neo.model.config import ModelConfig
-from djl_neo.model.skeleton import empty_model
-from djl_neo.runtimes.embedded.attention import CACHED, Step
+from djl_neo.model.leftovers import summarized, unused_tensors
+from djl_neo.model.mockup import is_plain_linear
+from djl_neo.model.origins import Origin
+from djl_neo.model.skeleton import fill, put
+from djl_neo.runtimes.embedded.cache import KVCache
 from djl_neo.runtimes.embedded.kernels import choose_kernel
-from djl_neo.runtimes.embedded.linears import FirstReader, FloatLinear, Linear, QuantizedLinear, stack
-from djl_neo.runtimes.limits import rope_settings
+from djl_neo.runtimes.embedded.linears import FloatLinear, Linear, QuantizedLinear, SharedProduct, stack
+from djl_neo.runtimes.embedded.sequence import Sequence, new_sequence
 
 logger = logging.getLogger(__name__)
 
-Rotary = tuple[Tensor, Tensor]  # cosines and sines, each [1, T, D]
 
-
-class Model(nn.Module):
+@dataclass(frozen=True)
+class Model:
     """For one thread at a time."""
 
-    def __init__(self, native: Any, config: ModelConfig) -> None:
-        super().__init__()
-        self.config, self.decoder, self.lm_head = config, native.model, native.lm_head
-        self.embedding: Tensor = native.model.embed_tokens.weight.data
-        self.dtype, self.device = self.embedding.dtype, self.embedding.device
-        self.embedding_scale = self.embedding.new_tensor(config.hidden_size**0.5)
-        self.softcap = getattr(native.config, "final_logit_softcapping", None)
-        # LongRoPE (Phi-3) turns every position differently once the sequence is longer than this.
-        rope = rope_settings(config)
-        self.short_rope_length = None
-        if "long_factor" in rope:
-            self.short_rope_length = (rope | config.raw).get("original_max_position_embeddings")
+    native: Any
+    config: ModelConfig
+    blueprint: Blueprint
+    dtype: torch.dtype
+    device: torch.device
+    kv_rounding: dict[int, KVHook]  # by layer, if the KV cache is quantized
 
     @torch.inference_mode()
     def logits(self, ids: Tensor) -> Tensor:
         """Unpadded ids [B, T] to float32 logits [B, T, V], without a cache."""
-        positions = torch.arange(ids.shape[1], device=self.device)
-        return self.head(self(ids.to(self.device), self.rotary(positions), Step(positions, len(positions), None)))
+        attentions = self._attentions()
+        try:
+            for number, hook in self.kv_rounding.items():
+                set_kv_hook(attentions[number], hook)
+            return Sequence(self.native).extend(ids.to(self.device), ids.shape[1]).float()
+        finally:
+            for attention in attentions.values():
+                set_kv_hook(attention, None)
 
-    def rotary(self, positions: Tensor) -> Rotary:
-        return self.decoder.rotary_emb(self.embedding, positions[None])  # it reads only the type of its first argument
+    @torch.inference_mode()
+    def sequence(self, capacity: int, bucket_size: int, bucket_internal: bool) -> Sequence:
+        kv = KVCache(capacity, bucket_size, bucket_internal, self.kv_rounding)
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        return new_sequence(self.native, self.blueprint.mockup, kv, like, self.kv_rounding, self._attentions())
 
-    def forward(self, ids: Tensor, rotary: Rotary, step: Step) -> Tensor:
-        """Ids [B, T] to the last layer's output [B, T, H]."""
-        hidden = self.embedding[ids]
-        if self.config.layout.scaled_embedding:
-            hidden = hidden * self.embedding_scale
-        for layer in self.decoder.layers:
-            output = layer(hidden, attention_mask=None, position_embeddings=rotary, step=step)
-            hidden = output[0] if isinstance(output, tuple) else output
-        return hidden
-
-    def head(self, hidden: Tensor) -> Tensor:
-        logits = self.lm_head(self.decoder.norm(hidden)).float()
-        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+    def _attentions(self) -> dict[int, nn.Module]:
+        layers = (layer for layer in self.blueprint.layers if layer.number in self.kv_rounding)
+        return {layer.number: self.native.get_submodule(f"{layer.template.path}{layer.attention}") for layer in layers}
 
 
 def load_model(
-    folder: Path, dtype: torch.dtype | None = None, quantize_activations: bool = True, kernels: bool = True
+    folder: Path,
+    dtype: torch.dtype | None = None,
+    quantize_activations: bool = True,
+    kernels: bool = True,
+    trust_remote_code: bool = False,
 ) -> Model:
     """Any folder that `Checkpoint` opens, on CUDA if there is one.
 
     `dtype` is the type of everything unquantized, by default the checkpoint's. Without `quantize_activations`, only
     weights are quantized: neither the inputs of linears nor the KV cache. Without `kernels`, every product is emulated.
     """
-    loader = Loader(Checkpoint(Path(folder)), dtype, quantize_activations, kernels)
-    return loader.load()
+    return Loader(Checkpoint(Path(folder), trust_remote_code), dtype, quantize_activations, kernels).load()
 
 
 class Loader:
     def __init__(
         self, checkpoint: Checkpoint, dtype: torch.dtype | None, quantize_activations: bool, kernels: bool
     ) -> None:
-        self.checkpoint, self.config, self.kernels = checkpoint, checkpoint.config, kernels
-        self.dtype: torch.dtype = dtype or getattr(torch, self.config.dtype)
+        self.checkpoint, self.source, self.kernels = checkpoint, checkpoint.model, kernels
+        self.blueprint = self.source.blueprint
+        self.dtype: torch.dtype = dtype or getattr(torch, checkpoint.config.dtype)
         self.arithmetic = choose_arithmetic()
         self.scheme = checkpoint.scheme
         if self.scheme and not quantize_activations:
             self.scheme = replace(self.scheme, activations=None, per_token=False, kv_cache=None)
-        self.native = empty_model(checkpoint.folder, attention=CACHED)
         self.products: set[str] = set()
+        self.kv_rounding: dict[int, KVHook] = {}
 
     def load(self) -> Model:
-        for number, layer in enumerate(self.native.model.layers):
-            for site in self.config.sites:
-                for names in site.fused_readers:
-                    self.load_linears([layer_prefix(number) + name for name in names])
-            layer.self_attn.kv_hook = self.kv_hook(number)
-        self.load_linears(["lm_head"])
-        for name in dict(self.native.named_parameters()):  # norms, routers and the embedding are left
-            tied = name == EMBEDDING and self.config.tied_embeddings and isinstance(self.native.lm_head, FloatLinear)
-            tensor = self.native.lm_head.weight if tied else self.checkpoint.tensor(name)
-            self.check_shape(name, tensor)
-            parameter = nn.Parameter(tensor.to(self.arithmetic.device, self.dtype), requires_grad=False)
-            self.put(name, parameter)
-        self.native.model.rotary_emb.to(self.arithmetic.device)
+        native, device = self.blueprint.new_model(), self.arithmetic.device
+        self._load_outside_layers(native)
+        for layer in self.source.layers:
+            self._load_layer(layer, native.get_submodule(layer.template.path[:-1]))
+        for module in native.modules():  # the buffers that the model makes itself, such as rotary frequencies
+            for name in module._non_persistent_buffers_set & module._buffers.keys():
+                module._buffers[name] = None if (buffer := module._buffers[name]) is None else buffer.to(device)
         if self.scheme:
             products = " and ".join(sorted(self.products)) or "none"
             logger.info("Weights stay in %s. Their products: %s.", self.scheme.weights.upper(), products)
-        return Model(self.native, self.config)
-
-    def load_linears(self, names: list[str]) -> None:
-        """Linears that read one input. Where they can, they share one product and one rounding of that input."""
-        linears = [self.checkpoint.linear(name) for name in names]
-        for name, linear in zip(names, linears, strict=True):
-            self.check_shape(f"{name}.weight", linear.weight)
-        if len(linears) > 1 and (stacked := stack(linears)):
-            first = FirstReader(self.make_linear(stacked), [len(linear.weight) for linear in linears])
-            readers: list[Linear] = [first, *(first.next_output for _ in linears[1:])]
-        else:
-            readers = [self.make_linear(linear) for linear in linears]
-        for name, reader in zip(names, readers, strict=True):
-            self.put(name, reader)
+        elif unused := unused_tensors(self.source):
+            logger.warning("The model does not use %s.", summarized(unused))
+        config = replace(self.checkpoint.config, surveyed=self.blueprint.outline_without_trial)
+        return Model(native, config, self.blueprint, self.dtype, device, self.kv_rounding)
 
     def make_linear(self, stored: StoredLinear) -> Linear:
         if self.scheme is None or stored.scale is None:
@@ -130,28 +114,53 @@ class Loader:
         self.products.add(kernel.label)
         return kernel(stored, self.scheme, self.dtype, self.arithmetic.device)
 
-    def kv_hook(self, layer: int) -> partial[tuple[Tensor, Tensor]] | None:
-        if not (self.scheme and self.scheme.kv_cache and (scales := self.checkpoint.kv_scales(layer))):
-            return None
-        return partial(round_kv, FORMATS[self.scheme.kv_cache], *(scale.to(self.arithmetic.device) for scale in scales))
+    def _load_outside_layers(self, native: Any) -> None:
+        loaded: dict[Origin, Tensor] = {}  # so that tied parameters are one tensor
+        head = native.get_output_embeddings()
+        head_name = next((name for name, module in native.named_modules() if module is head), None)
+        quantized_head = head_name and self.checkpoint.quantized(self.source.outer_origins[f"{head_name}.weight"])
 
-    def check_shape(self, name: str, tensor: Tensor) -> None:
-        if tensor.shape != (expected := self.native.get_parameter(name).shape):
-            raise InputError(
-                f"{name} in {self.checkpoint.folder} has the shape {list(tensor.shape)}, but config.json implies "
-                f"{list(expected)}; use the config.json that belongs to these weights."
-            )
+        def value(name: str, origin: Origin) -> Tensor | None:
+            if quantized_head and name == f"{head_name}.weight":
+                return None
+            if origin not in loaded:
+                loaded[origin] = self._placed(*next(self.source.read([(name, origin)])))
+            return loaded[origin]
 
-    def put(self, name: str, value: Linear | nn.Parameter) -> None:
-        path, _, attribute = name.rpartition(".")
-        parent = self.native.get_submodule(path)
-        delattr(parent, attribute)  # or torch would insist on another module in a module's place
-        setattr(parent, attribute, value)
+        self.source.fill_outside_layers(native, value, torch.empty(0, dtype=self.dtype, device=self.arithmetic.device))
+        if head_name and is_plain_linear(head):
+            put(native, head_name, self.make_linear(quantized_head or StoredLinear(head.weight, bias=head.bias)))
+
+    def _load_layer(self, layer: Layer, module: nn.Module) -> None:
+        stored, wiring = self.checkpoint.layer(layer), self.blueprint.wirings[layer.number]
+        sites = (*wiring.sites, *wiring.expert_sites)
+        for site in (*sites, *(site.of_expert(number) for site in sites for number in range(wiring.experts))):
+            for names in site.fused_readers:
+                readers = self._readers([stored.linears.pop(name) for name in names])
+                for name, reader in zip(names, readers, strict=True):
+                    put(module, name, reader)
+        fill(module, lambda name, _: self._placed(layer.template.path + name, stored.tensors[name]))
+        if self.scheme and self.scheme.kv_cache and stored.kv_scales:
+            scales = (scale.to(self.arithmetic.device) for scale in stored.kv_scales)
+            self.kv_rounding[layer.number] = partial(_round_kv, FORMATS[self.scheme.kv_cache], *scales)
+
+    def _readers(self, linears: list[StoredLinear]) -> list[Linear]:
+        """Linears that read one input. Where they can, they share one product and one rounding of that input."""
+        if len(linears) > 1 and (stacked := stack(linears)):
+            return SharedProduct(self.make_linear(stacked), [len(linear.weight) for linear in linears]).readers()
+        return [self.make_linear(linear) for linear in linears]
+
+    def _placed(self, name: str, tensor: Tensor) -> Tensor:
+        """In the type that transformers would load it in."""
+        model = self.blueprint.model
+        wide = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        wide += list(model._keep_in_fp32_modules or ()) if self.dtype == torch.float16 else []
+        dtype = torch.float32 if any(re.search(pattern, name) for pattern in wide) else self.dtype
+        return tensor.to(self.arithmetic.device, dtype if tensor.is_floating_point() else None)
 
 
-def round_kv(
+def _round_kv(
     number_format: Format, key_scale: Tensor, value_scale: Tensor, key: Tensor, value: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return number_format.simulate(key, key_scale).to(key.dtype), number_format.simulate(value, value_scale).to(
-        key.dtype
-    )
+    simulate = number_format.simulate
+    return simulate(key, key_scale).to(key.dtype), simulate(value, value_scale).to(value.dtype)

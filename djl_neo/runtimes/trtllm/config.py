@@ -7,6 +7,7 @@ from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.trtllm.algorithm import kv_cache_quant_algo, quant_algo
+from djl_neo.runtimes.trtllm.family import engine_family, inner_size, is_gemma, model_type, sliding_window
 
 # TensorRT-LLM's gelu is the tanh form.
 _ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(("gelu", "gelu_new", "gelu_pytorch_tanh"), "gelu")
@@ -15,7 +16,7 @@ _LONG_ROPE_TYPES = ("longrope", "su", "yarn")  # three generations of Phi-3 conf
 
 
 def engine_config(
-    config: ModelConfig, scheme: Scheme | None, exclusions: list[str] | None, dtype: str, tp: int, pp: int
+    config: ModelConfig, scheme: Scheme | None, exclusions: list[str] | None, dtype: str, tp: int, pp: int, tied: bool
 ) -> dict[str, Any]:
     mapping = {"world_size": tp * pp, "tp_size": tp, "pp_size": pp}
     quantization: dict[str, Any] = {
@@ -29,18 +30,18 @@ def engine_config(
         "architecture": config.architecture_name,
         "dtype": dtype,
         "logits_dtype": "float32",
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size,
+        "vocab_size": config.outline.vocab_size,
+        "hidden_size": config.outline.hidden_size,
+        "intermediate_size": inner_size(config),
         "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_size": config.head_size,
-        "max_position_embeddings": config.max_positions,
+        "num_attention_heads": config.outline.heads,
+        "num_key_value_heads": config.outline.kv_heads,
+        "head_size": config.outline.head_size,
+        "max_position_embeddings": config.outline.max_positions,
         "use_parallel_embedding": tp > 1,
         "embedding_sharding_dim": 0,
         # Gemma's table is too large to write twice. The build shares any other model's equal tables by itself.
-        "share_embedding_table": config.layout.scaled_embedding and config.tied_embeddings and pp == 1,
+        "share_embedding_table": is_gemma(config) and tied and pp == 1,
         **family_fields(config),
         "mapping": mapping | ({"moe_tp_size": tp, "moe_ep_size": 1} if config.experts else {}),
         "quantization": quantization,
@@ -49,7 +50,7 @@ def engine_config(
 
 def family_fields(config: ModelConfig) -> dict[str, Any]:
     """The fields that depend on the family. Raises InputError for a setting that an engine would silently drop."""
-    raw, family = config.raw, config.layout.family
+    raw, family = config.raw, engine_family(config).model_type
     fields = {
         "hidden_act": _activation(config),
         "norm_epsilon": raw.get("rms_norm_eps", 1e-5 if family in ("phi3", "mixtral") else 1e-6),
@@ -73,7 +74,7 @@ def family_fields(config: ModelConfig) -> dict[str, Any]:
 
 def attention_windows(config: ModelConfig, max_seq_len: int) -> list[int] | None:
     """Each layer's window, as a pattern that repeats. An engine knows none: they are given when it is loaded."""
-    family, window = config.architecture and config.architecture.family, config.sliding_window
+    family, window = model_type(config), sliding_window(config)
     if family in (None, "llama", "gemma") or window is None or window >= max_seq_len:
         return None
     layers = range(config.layers)
@@ -96,7 +97,7 @@ def _is_on(raw: dict[str, Any], block: str) -> bool:
 
 
 def _activation(config: ModelConfig) -> str:
-    raw, family = config.raw, config.layout.family
+    raw, family = config.raw, engine_family(config).model_type
     key = "hidden_activation" if family == "gemma2" else "hidden_act"
     name = str(raw.get(key) or ("gelu" if family in ("gemma", "gemma2") else "silu"))
     activation, fused = _ACTIVATIONS.get(name), family in ("phi3", "mixtral")
@@ -106,7 +107,7 @@ def _activation(config: ModelConfig) -> str:
 
 
 def _rotary_fields(config: ModelConfig) -> dict[str, Any]:
-    raw, family = config.raw, config.layout.family
+    raw, family = config.raw, engine_family(config).model_type
     # transformers 5 gathers in rope_parameters what version 4 spread over rope_scaling and the top level.
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(rope, dict):
@@ -127,7 +128,7 @@ def _rotary_fields(config: ModelConfig) -> dict[str, Any]:
     key = "original_max_position_embeddings"
     if family != "phi3":
         # TensorRT-LLM assumes 4,096 where yarn leaves the original length out.
-        assumed = {key: config.max_positions} if kind == "yarn" else {}
+        assumed = {key: config.outline.max_positions} if kind == "yarn" else {}
         fields["rotary_scaling"] = assumed | rope | {"type": kind, "rope_type": kind}
         # The engine's table of angles has this many rows. Only dynamic scaling reads more into the number.
         return fields | ({} if kind == "dynamic" else {"max_position_embeddings": context_length(config)})

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from djl_neo.model.config import ModelConfig
+from djl_neo.runtimes.trtllm.family import engine_family, inner_size
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,15 @@ class Module:
 
 
 def layer_modules(config: ModelConfig) -> list[Module]:
-    layout, hidden, inner = config.layout, config.hidden_size, config.intermediate_size
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    layout, hidden, inner = engine_family(config), config.outline.hidden_size, inner_size(config)
+    queries, keys = config.outline.heads * config.outline.head_size, config.outline.kv_heads * config.outline.head_size
 
     def parts(linears: tuple[str, ...], *sizes: tuple[int, int | None]) -> tuple[Part, ...]:
         if len(linears) > 1:
             return tuple(Part(linear, 0, *size) for linear, size in zip(linears, sizes, strict=True))
         return tuple(Part(linears[0], sum(rows for rows, _ in sizes[:at]), *size) for at, size in enumerate(sizes))
 
-    qkv = parts(layout.qkv, (queries, None), (keys, config.kv_heads), (keys, config.kv_heads))
+    qkv = parts(layout.qkv, (queries, None), (keys, config.outline.kv_heads), (keys, config.outline.kv_heads))
     experts = range(max(config.experts, 1))
     gate_up = [parts(tuple(name.format(e) for name in layout.gate_up), (inner, None), (inner, None)) for e in experts]
     down = tuple((Part(layout.down.format(expert), 0, hidden),) for expert in experts)
@@ -68,9 +69,9 @@ def layer_modules(config: ModelConfig) -> list[Module]:
 def layer_norms(config: ModelConfig) -> dict[str, str]:
     """TensorRT-LLM's name of each norm in a layer, and the stored name."""
     norms = {"input_layernorm": "input_layernorm", "post_layernorm": "post_attention_layernorm"}
-    if config.layout.family == "gemma2":
+    if engine_family(config).model_type == "gemma2":
         norms |= {name: name for name in ("pre_feedforward_layernorm", "post_feedforward_layernorm")}
-    if config.layout.family == "qwen3":
+    if engine_family(config).model_type == "qwen3":
         norms |= {"attention.q_layernorm": "self_attn.q_norm", "attention.k_layernorm": "self_attn.k_norm"}
     return norms
 

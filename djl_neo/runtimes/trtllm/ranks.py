@@ -14,11 +14,12 @@ from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.shards import TensorFileWriter
 from djl_neo.errors import InputError
 from djl_neo.formats.numbers import FORMATS, StoredLinear
-from djl_neo.model.architectures import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
+from djl_neo.model.families import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from djl_neo.model.weights import checked_cast
 from djl_neo.runtimes.trtllm.algorithm import FP8, INT8_PER_TOKEN, quant_algo
 from djl_neo.runtimes.trtllm.config import engine_config
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
+from djl_neo.runtimes.trtllm.family import engine_family, is_gemma, is_tied
 from djl_neo.runtimes.trtllm.linears import module_tensors, require_equal_scales
 from djl_neo.runtimes.trtllm.modules import Module, engine_layer_prefix, layer_modules, layer_norms
 
@@ -55,32 +56,36 @@ class _Source:
     def __init__(self, checkpoint: Checkpoint, dtype: str, tp: int, pp: int) -> None:
         self.checkpoint, self.config, self.dtype, self.ranks = checkpoint, checkpoint.config, getattr(torch, dtype), tp
         self.algorithm = quant_algo(checkpoint.scheme)
-        self.shapes = self.config.linears
-        linears = [layer_prefix(layer) + name for layer in range(self.config.layers) for name in self.shapes]
-        unquantized = [name for name in linears if f"{name}.weight_scale" not in checkpoint]
+        self.shapes = self.config.outline.linears()
+        stored = [name for name in (EMBEDDING, HEAD) if name in checkpoint]
+        # As in transformers, a head with values of its own outweighs the flag.
+        tied = is_tied(self.config) and bool(stored) and checkpoint.weights.are_equal(stored[0], stored[-1])
+        self.stored_names = dict.fromkeys((EMBEDDING, HEAD), stored[0]) if tied else {}
+        unquantized = [name for name in self.shapes if f"{name}.weight_scale" not in checkpoint]
         exclusions = engine_exclusions(self.config, unquantized, self.algorithm, pp)
-        self.engine_config = engine_config(self.config, checkpoint.scheme, exclusions, dtype, tp, pp)
+        self.engine_config = engine_config(self.config, checkpoint.scheme, exclusions, dtype, tp, pp, tied)
 
     def table(self, name: str, rank: int) -> Iterator[Tensor]:
         """One rank's rows of the embedding or the head, in blocks. Zero rows pad the vocabulary to split evenly."""
-        vocabulary, hidden = self.config.vocab_size, self.config.hidden_size
+        vocabulary, hidden = self.config.outline.vocab_size, self.config.outline.hidden_size
         if f"{name}_scale" in self.checkpoint.weights:
             raise InputError(
                 f"{name} is quantized, and TensorRT-LLM takes it only unquantized; "
                 "serve this checkpoint with option.runtime=vllm, or quantize the original model."
             )
+        name = self.stored_names.get(name, name)
+        self._require_shape(name, self.checkpoint.weights.shape(name), vocabulary, hidden)
         size = -(-vocabulary // self.ranks)
         end = min((rank + 1) * size, vocabulary)
         for start in range(rank * size, end, _TABLE_BLOCK_ROWS):
-            # Read anew each time, so that the pages of earlier blocks are unmapped.
-            rows = self._read(name, vocabulary, hidden)[start : min(start + _TABLE_BLOCK_ROWS, end)]
+            rows = self.checkpoint.weights.read(name, slice(start, min(start + _TABLE_BLOCK_ROWS, end)))
             yield checked_cast(name, rows, self.dtype)
         if padding := min((rank + 1) * size - end, size):
             yield torch.zeros(padding, hidden, dtype=self.dtype)
 
     def norm(self, name: str) -> Tensor:
-        size = self.config.head_size if ".self_attn." in name else self.config.hidden_size
-        return checked_cast(name, self._read(name, size).float() + self.config.layout.norm_offset, self.dtype)
+        size = self.config.outline.head_size if ".self_attn." in name else self.config.outline.hidden_size
+        return checked_cast(name, self._read(name, size).float() + is_gemma(self.config), self.dtype)
 
     def layer(self, layer: int) -> Iterator[tuple[int, str, Tensor]]:
         """Each of a layer's tensors as (tensor-parallel rank, name within the layer, values)."""
@@ -106,10 +111,10 @@ class _Source:
             yield f"{name}.weight", self.norm(f"{prefix}{stored_name}.weight")
             if self.algorithm == INT8_PER_TOKEN:
                 yield f"{name}.scale_to_int", torch.ones(1)  # required, though each token brings its own scale
-        if router := self.config.layout.router:
+        if router := engine_family(self.config).router:
             weight = self.checkpoint.linear(prefix + router).dequantize()
             yield "mlp.router.weight", checked_cast(prefix + router, weight, torch.float32)
-        if scales := self.checkpoint.kv_scales(layer):
+        if scales := self.checkpoint.kv_scales(f"{prefix}self_attn"):
             # FP8 attention rounds the queries under this scale too, and they were never measured. As in NVIDIA's
             # exporter it is therefore at least 1, which costs a floating-point format next to nothing.
             least = 1.0 if self.engine_config["quantization"]["kv_cache_quant_algo"] == "FP8" else 0.0
@@ -117,13 +122,13 @@ class _Source:
 
     def _linear(self, name: str, module: Module) -> StoredLinear:
         linear, scheme = self.checkpoint.linear(name), self.checkpoint.scheme
-        rows, columns = self.shapes[name.split(".", 3)[3]]
-        self._require_shape(f"{name}.weight", linear.weight, rows, columns)
+        rows, columns = self.shapes[name]
+        self._require_shape(f"{name}.weight", linear.weight.shape, rows, columns)
         bias = checked_cast(name, self._read(f"{name}.bias", rows), self.dtype) if self._has_bias(module) else None
         if linear.scale is None or scheme is None:
             return StoredLinear(checked_cast(name, linear.weight, self.dtype), bias=bias)
         shape = (1, 1) if scheme.granularity == "tensor" else (rows, columns // (scheme.group_size or columns))
-        self._require_shape(f"{name}.weight_scale", linear.scale, *shape)
+        self._require_shape(f"{name}.weight_scale", linear.scale.shape, *shape)
         scales = [scale for scale in (linear.scale, linear.input_scale) if scale is not None]
         if linear.weight.dtype != FORMATS[scheme.weights].storage or not all(s.isfinite().all() for s in scales):
             raise InputError(
@@ -138,15 +143,15 @@ class _Source:
         return bool(self.engine_config["attn_bias" if module.name.startswith("attention") else "mlp_bias"])
 
     def _read(self, name: str, *shape: int) -> Tensor:
-        return self._require_shape(name, self.checkpoint.tensor(name), *shape)
+        self._require_shape(name, self.checkpoint.weights.shape(name), *shape)
+        return self.checkpoint.tensor(name)
 
-    def _require_shape(self, name: str, tensor: Tensor, *shape: int) -> Tensor:
-        if tensor.shape != shape:
+    def _require_shape(self, name: str, found: tuple[int, ...], *shape: int) -> None:
+        if found != shape:
             raise InputError(
-                f"{name} in {self.checkpoint.folder} has the shape {list(tensor.shape)}, but config.json implies "
+                f"{name} in {self.checkpoint.folder} has the shape {list(found)}, but config.json implies "
                 f"{list(shape)}; copy the model again."
             )
-        return tensor
 
 
 def _in_layer(module: Module, layer: int) -> Module:

@@ -13,6 +13,7 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm import algorithm, version
 from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
+from djl_neo.runtimes.trtllm.family import engine_family, inner_size, model_type, sliding_window
 from djl_neo.runtimes.trtllm.flags import user_flags
 
 # An engine sets aside memory for its longest prompt, so a context of 128,000 has to be asked for.
@@ -45,13 +46,15 @@ def runs_per_token(config: ModelConfig) -> bool:
 
 def _lost_per_token(config: ModelConfig) -> str | None:
     """Per-token algorithms replace whole modules by simpler ones. This is what the model would lose to that."""
-    family = config.architecture.family if config.architecture else None
+    family = model_type(config)
     if family == "phi3" and "long_factor" in rope_settings(config):
         return "long-context RoPE"
     return {"qwen3": "norms of Q and K", "gemma2": "query scaling and soft cap", "mixtral": "experts"}.get(family or "")
 
 
 def check(plan: Plan) -> None:
+    if not plan.native_recipe:
+        engine_family(plan.config)
     _check_version(plan.config)
     read_scheme(plan.config)  # refuses what only vLLM can serve
     user_flags(plan.settings)
@@ -147,9 +150,9 @@ def check_split(plan: Plan, degree: int) -> None:
         return
     algorithm.quant_algo(plan.scheme)  # refuses a group size that has no kernel
     # Its 4-bit layers pad any other size, on both axes, and then reject the checkpoint's shapes.
-    queries = config.heads * config.head_size
-    qkv = queries + 2 * max(config.kv_heads, degree) * config.head_size
-    for width in (config.intermediate_size, config.hidden_size, queries, qkv):
+    queries = config.outline.heads * config.outline.head_size
+    qkv = queries + 2 * max(config.outline.kv_heads, degree) * config.outline.head_size
+    for width in (inner_size(config), config.outline.hidden_size, queries, qkv):
         if width % (plan.scheme.group_size * degree):
             raise InputError(f"a width of {width} is no multiple of {degree} times the group size of {plan.group_size}")
 
@@ -171,6 +174,6 @@ def warnings(plan: Plan) -> Iterator[str]:
         yield f"With {plan.settings.spell('quantizer')}, quality goes unmeasured and no quality limit applies."
     if attention_windows(plan.config, plan.limits.max_seq_len):
         yield (
-            f"Sequences may pass the model's sliding window of {plan.config.sliding_window} tokens. The runtime is "
+            f"Sequences may pass the model's sliding window of {sliding_window(plan.config)} tokens. The runtime is "
             "given it as max_attention_window, which we have not run on a GPU."
         )

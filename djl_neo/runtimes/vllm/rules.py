@@ -8,7 +8,7 @@ from djl_neo.host.gpus import Capability
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.splitting import check_groups, split_widths
+from djl_neo.runtimes.splitting import check_groups
 
 GROUP_SIZES = (32, 64, 128)
 VOCABULARY_PADDING = 64
@@ -65,7 +65,7 @@ def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
 
 def check_split(plan: Plan, degree: int) -> None:
     check_groups(plan, degree)
-    vocabulary = -(-plan.config.vocab_size // VOCABULARY_PADDING) * VOCABULARY_PADDING
+    vocabulary = -(-plan.config.outline.vocab_size // VOCABULARY_PADDING) * VOCABULARY_PADDING
     if vocabulary % degree:
         raise InputError(f"vLLM cannot split a vocabulary of {vocabulary} {degree} ways")
 
@@ -89,7 +89,9 @@ def warnings(plan: Plan) -> Iterator[str]:
             "INT8 (option.quantize=smoothquant without option.dtype=fp8) runs natively there."
         )
     if plan.scheme and plan.scheme.weights == "int4":
-        widths = [width // plan.tensor_parallel for width in split_widths(plan.config)] + [plan.config.hidden_size]
+        widths = [width // plan.tensor_parallel for width in plan.config.outline.split_widths] + [
+            plan.config.outline.hidden_size
+        ]
         if odd := [width for width in widths if width % MARLIN_TILE]:
             yield (
                 f"A rank's input width of {odd[0]} is no multiple of {MARLIN_TILE}, which the GPU kernels for INT4 "

@@ -1,0 +1,59 @@
+"""What a report should say of a build beyond its figures."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from djl_neo.model.lazy import LazyModel
+from djl_neo.model.leftovers import Leftovers, summarized
+from djl_neo.quantize.routing import FEWEST_TOKENS
+
+_LAYERS_NAMED = 6
+
+
+def source_warnings(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
+    """Where the checkpoint will not be simply the source with its linears quantized."""
+    if model.untied:
+        yield (
+            f"config.json has tie_word_embeddings, but {summarized(model.untied)} has values of its own. They are "
+            "kept, and the checkpoint is untied."
+        )
+    if leftovers.dropped:
+        yield f"The model has no place for {summarized(leftovers.dropped)}, which the checkpoint leaves out."
+    converted = [
+        origin.parameter
+        for layer in model.layers
+        for origin in layer.origins.values()
+        if origin.name is None and len(origin.shape) > 1 and min(origin.shape) >= 32
+    ]
+    if converted:
+        yield f"{converted[0]} and {len(converted) - 1} more stay unquantized: transformers rearranges them on loading."
+
+
+def source_notes(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
+    if model.blueprint.multimodal:
+        yield (
+            "Calibrated and scored on text alone. The parts for other media, such as a vision tower and its projector, "
+            "are copied unchanged, and the loss on such inputs was not measured."
+        )
+    if model.config.quantization:
+        yield "The source is in FP8. The loss is measured against its FP8 weights, with unquantized activations."
+    if leftovers.carried:
+        yield f"Copied unquantized, and neither run nor scored: {summarized(leftovers.carried)}."
+
+
+def starved_experts(starved: Mapping[int, Mapping[int, int]]) -> list[dict[str, Any]]:
+    return [
+        {"layer": layer, "expert": expert, "tokens": tokens, "tokens_added": FEWEST_TOKENS}
+        for layer, experts in starved.items()
+        for expert, tokens in experts.items()
+    ]
+
+
+def starvation_note(starved: Mapping[int, Mapping[int, int]]) -> str:
+    layers = [f"{', '.join(map(str, experts))} in layer {layer}" for layer, experts in starved.items()]
+    named = "; ".join(layers[:_LAYERS_NAMED]) + ("; the rest in starved_experts" if layers[_LAYERS_NAMED:] else "")
+    return (
+        f"{sum(map(len, starved.values()))} experts were sent fewer than {FEWEST_TOKENS} calibration tokens ({named}). "
+        f"Each was also calibrated on up to {FEWEST_TOKENS} tokens sampled from all that its layer saw. More text, or "
+        "more varied text, would serve them better."
+    )

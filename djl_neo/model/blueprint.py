@@ -1,0 +1,227 @@
+"""All that can be learnt of a model without reading a weight: by asking transformers, and by experiment."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from djl_neo.model import folds
+from djl_neo.model.attention import BANDED, use_attention
+from djl_neo.model.mockup import Mockup, experimenting
+from djl_neo.model.names import StoredNames, saved_names
+from djl_neo.model.origins import LayerTemplate, Origin, common_module, origin_of
+from djl_neo.model.outline import EXPERT, LayerOutline, Outline
+from djl_neo.model.sites import Wiring, expert_lists, find_wiring
+from djl_neo.model.skeleton import copy_module, decoder_layers, empty_model, put
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A decoder layer that text passes through. Names are relative to it."""
+
+    number: int
+    template: LayerTemplate
+    origins: dict[str, Origin]
+    attention: str | None  # the module that attends, where there is just one and it calls our function
+    kv_widths: tuple[int, int]  # of its K and its V, over all heads; 1 without it
+
+    def stored_name(self, module: str) -> str:
+        """The full stored name of a linear. That of an expert may have "{}" for its number."""
+        name = self.origins[f"{module.replace(EXPERT, '0')}.weight"].name
+        assert name is not None
+        before, _, after = name.removesuffix(".weight").rpartition(".0.")
+        return f"{before}.{EXPERT}.{after}" if EXPERT in module else name.removesuffix(".weight")
+
+    @property
+    def stored_attention(self) -> str:
+        within = (origin.name for name, origin in self.origins.items() if name.startswith(f"{self.attention}."))
+        return common_module(filter(None, within))
+
+    def is_writable(self, module: str) -> bool:
+        return (self.origins[f"{module}.weight"].name or "").endswith(".weight")
+
+
+class Blueprint:
+    def __init__(
+        self, raw: dict[str, Any], path: Path, trust_remote_code: bool = False, stored: Collection[str] | None = None
+    ) -> None:
+        """`stored` has the names in the weight files. Without it, they are the ones that transformers would write."""
+        self.model = empty_model(raw, path, trust_remote_code)
+        self.layers_path = decoder_layers(self.model)
+        stored = set(saved_names(self.model) if stored is None else stored)
+        self.names = StoredNames(self.model, stored)
+        self._templates = [
+            LayerTemplate(layer, f"{self.layers_path}.{number}.", self.names, stored)
+            for number, layer in enumerate(self.model.get_submodule(self.layers_path))
+        ]
+        self.mockup = Mockup(self.new_model(one_expert=True), self.layers_path)
+        use_attention(self.model, self.mockup.attention)
+        self.layers = [
+            Layer(number, template, template.origins(), trace.attention, trace.kv_widths)
+            for number, template in enumerate(self._templates)
+            if (trace := self.mockup.traces.get(number))
+        ]
+
+    def new_model(self, one_expert: bool = False) -> Any:
+        """An empty model, with its layers as we run them."""
+        model = copy_module(self.model)
+        for number, template in enumerate(self._templates):
+            put(model, f"{self.layers_path}.{number}", template.new(one_expert))
+        return model
+
+    @cached_property
+    def outer_origins(self) -> dict[str, Origin]:
+        """Of every tensor outside the layers that text passes through."""
+        inside = tuple(layer.template.path for layer in self.layers)
+        tensors = self.model.state_dict().items()
+        return {name: origin_of(name, tensor, self.names) for name, tensor in tensors if not name.startswith(inside)}
+
+    @cached_property
+    def tied(self) -> list[list[str]]:
+        """Groups of parameters that the configuration makes one."""
+        groups: dict[int, list[str]] = {}
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            groups.setdefault(id(parameter), []).append(name)
+        return [group for group in groups.values() if len(group) > 1]
+
+    def is_for_text(self, parameter: str) -> bool:
+        return parameter.rpartition(".")[0] in self.mockup.ran
+
+    def may_be_read(self, parameter: str) -> bool:
+        """Also true for a module that is never called, since its parent may use its weight all the same."""
+        owner = parameter.rpartition(".")[0]
+        childless = not self.model.get_submodule(owner)._modules
+        return self.is_for_text(parameter) or (childless and owner.rpartition(".")[0] in self.mockup.ran)
+
+    @cached_property
+    def wirings(self) -> dict[int, Wiring]:
+        """By layer, without folds."""
+        mockup = self.mockup
+        return {
+            layer.number: find_wiring(mockup.layer(layer.number), mockup.traces[layer.number], layer.is_writable)
+            for layer in self.layers
+        }
+
+    @cached_property
+    @experimenting()
+    def folded_wirings(self) -> dict[int, Wiring]:
+        by_signature: dict[str, Wiring] = {}
+        wirings = {}
+        for layer, (number, batch) in zip(self.layers, self.mockup.batches(), strict=True):
+            module, wiring = self.mockup.layer(number), self.wirings[number]
+            if (kind := folds.signature(module, wiring)) not in by_signature:
+                trace = self.mockup.traces[number]
+                by_signature[kind] = folds.with_folds(wiring, module, number, batch, trace, layer.is_writable)
+            wirings[number] = by_signature[kind]
+        return wirings
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why the model cannot be quantized, if it cannot."""
+        name = type(self.model).__name__
+        for layer in self.layers:
+            path = layer.template.path
+            if stacks := layer.template.unknown_stacks():
+                return f"{name} stacks weights in {path}{stacks[0]}, outside transformers 5's interface for experts."
+            if len(expert_lists(self.mockup.layer(layer.number))) > 1:
+                return f"{name} has several sets of experts in {path[:-1]}."
+            if shared := [group for group in self.tied if any(member.startswith(path) for member in group)]:
+                return f"{name} shares weights between layers, such as {shared[0][0]}."
+        if not self.mockup.runs_by_layer:
+            return f"The layers of {name} depend on each other in a way that cannot be run one layer at a time."
+        if not any(wiring.sites for wiring in self.wirings.values()):
+            return f"The layers of {name} have no linear that is stored as one."
+        return None
+
+    @cached_property
+    def outline(self) -> Outline:
+        return replace(self.outline_without_trial, obstacle=self.obstacle)
+
+    @cached_property
+    def outline_without_trial(self) -> Outline:
+        """For running the model whole, where it does not matter whether it can be quantized."""
+        setting = partial(_setting, self.model.config.get_text_config())
+        vocabulary, width = self.model.get_input_embeddings().weight.shape
+        hidden, heads = setting("hidden_size", width), setting("num_attention_heads", 1)
+        kv_heads, head_size = setting("num_key_value_heads", heads), setting("head_dim", hidden // heads)
+        latent = setting("kv_lora_rank", 0) and setting("kv_lora_rank", 0) + setting("qk_rope_head_dim", 0)
+        layers = []
+        for layer in self.layers:
+            kv_values = 2 * kv_heads * head_size
+            if self.mockup.attention == BANDED:
+                kv_values = len(self.mockup.traces[layer.number].attentions) * (latent or sum(layer.kv_widths))
+            layers.append(self._layer_outline(layer, kv_values))
+        splits = [
+            shape[1]
+            for layer in layers
+            for group in reversed(layer.groups[1:])
+            if len(group) == 1 and (shape := layer.shapes[group[0]])[0] == hidden
+        ]
+        attending = [layer for layer in self.layers if self.mockup.traces[layer.number].attentions]
+        return Outline(
+            layers=tuple(layers),
+            parameters=sum(parameter.numel() for parameter in self.model.parameters()),
+            unquantized=tuple(dict.fromkeys(self.unquantized_matrices.values())),
+            hidden_size=hidden,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            vocab_size=vocabulary,
+            max_positions=setting("max_position_embeddings", 2048),
+            split_widths=tuple(dict.fromkeys(splits)),
+            plain_kv_cache=bool(attending) and not latent and all(layer.attention for layer in attending),
+            multimodal=self.multimodal,
+        )
+
+    @property
+    def multimodal(self) -> bool:
+        return not all(map(self.may_be_read, self.outer_origins))
+
+    @cached_property
+    def unquantized_matrices(self) -> dict[str, str]:
+        """The modules with a matrix that is never quantized: transformers' name of each, and its stored one."""
+        origins = dict(self.outer_origins)
+        for layer in self.layers:
+            linears = {f"{name}.weight" for name in self.linears(layer)}
+            origins |= {layer.template.path + name: o for name, o in layer.origins.items() if name not in linears}
+        return {
+            name.removesuffix(".weight"): (origin.name or name).removesuffix(".weight")
+            for name, origin in origins.items()
+            if name.endswith(".weight") and len(origin.shape) == 2
+        }
+
+    def linears(self, layer: Layer) -> list[str]:
+        """Those that can be quantized, with every expert's."""
+        wiring = self.wirings[layer.number]
+        routed = [name for site in (*wiring.sites, *wiring.expert_sites) for name in site.routed]
+        of_experts = [name.replace(EXPERT, str(number)) for number in range(wiring.experts) for name in routed]
+        return [name for site in wiring.sites for name in site.readers] + of_experts
+
+    def _layer_outline(self, layer: Layer, kv_values: int) -> LayerOutline:
+        wiring, module = self.wirings[layer.number], self.mockup.layer(layer.number)
+        groups = [
+            group for site in (*wiring.sites, *wiring.expert_sites) for group in (*site.fused_readers, site.routed)
+        ]
+        stored = {name: layer.stored_name(name) for group in groups for name in group}
+        prefix = layer.template.stored_prefix
+        prefix = prefix if all(name.startswith(prefix) for name in stored.values()) else ""
+        stored = {name: full.removeprefix(prefix) for name, full in stored.items()}
+        shapes = {stored[name]: _shape(module.get_submodule(name.replace(EXPERT, "0"))) for name in stored}
+        named = tuple(tuple(stored[name] for name in group) for group in groups if group)
+        return LayerOutline(prefix, shapes, named, wiring.experts, kv_values)
+
+
+def _shape(linear: nn.Module) -> tuple[int, int]:
+    assert isinstance(linear.weight, Tensor)
+    return linear.weight.shape[0], linear.weight.shape[1]
+
+
+def _setting(config: Any, name: str, default: int) -> int:
+    with suppress(Exception):  # it may be absent, or refuse to answer because it differs between layers
+        if isinstance(value := getattr(config, name), int) and value > 0:
+            return value
+    return default

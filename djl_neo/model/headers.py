@@ -1,0 +1,59 @@
+"""Where each tensor lies in a safetensors file. The library maps a whole file, which a large one does not allow."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from djl_neo.errors import InputError
+
+# By safetensors' name: torch's name, and the bytes of one element.
+DTYPES = {
+    "F64": ("float64", 8),
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
+    "I64": ("int64", 8),
+    "I32": ("int32", 4),
+    "I16": ("int16", 2),
+    "I8": ("int8", 1),
+    "U8": ("uint8", 1),
+    "BOOL": ("bool", 1),
+}
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int | None  # of its first byte; None where it is no plain run of bytes, and its file must be unpickled
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+def read_header(file: Path) -> dict[str, TensorEntry]:
+    try:
+        with file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(min(length, _LONGEST_HEADER)))
+        data, entries = 8 + length, {}
+        header.pop("__metadata__", None)
+        for name, fields in header.items():
+            (dtype, width), (start, end) = DTYPES[fields["dtype"]], fields["data_offsets"]
+            entry = entries[name] = TensorEntry(file, dtype, tuple(fields["shape"]), data + start)
+            whole = all(type(number) is int and number >= 0 for number in (start, *entry.shape))
+            if not whole or end - start != entry.elements * width:
+                raise ValueError(f"the shape and the bytes of {name} disagree")
+        size = data + max((fields["data_offsets"][1] for fields in header.values()), default=0)
+        if size != file.stat().st_size:
+            raise ValueError(f"it has {file.stat().st_size} bytes, where its header implies {size}")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{file} is truncated or damaged ({error}); copy it again.") from error
+    return entries

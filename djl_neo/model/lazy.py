@@ -1,0 +1,172 @@
+"""A model folder, opened: its blueprint, and its tensors read when they are needed."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from djl_neo.errors import InputError
+from djl_neo.model.blueprint import Blueprint
+from djl_neo.model.config import read_config
+from djl_neo.model.dequantized import DequantizedWeights
+from djl_neo.model.origins import Origin
+from djl_neo.model.outer import Outer
+from djl_neo.model.skeleton import copy_module, fill
+from djl_neo.model.weights import Weights
+
+
+class LazyModel:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        """Checks from the files' headers that every tensor which text needs is there, in the right shape."""
+        self.folder = folder
+        self.config = config = read_config(folder, trust_remote_code)
+        dtype = getattr(torch, config.dtype)
+        self.weights = (
+            DequantizedWeights(folder, config.quantization, dtype) if config.quantization else Weights(folder)
+        )
+        self.blueprint = Blueprint(config.raw, config.path, trust_remote_code, self.weights.shapes)
+        self.layers = self.blueprint.layers
+        self.outer_origins = dict(self.blueprint.outer_origins)
+        self.aliases: dict[str, str] = {}  # each parameter that is tied to another, and that other
+        self.untied: list[str] = []  # those that the configuration ties, but that have values of their own
+        for group in self.blueprint.tied:
+            if all(name in self.outer_origins for name in group):
+                self._tie(*group)
+            else:
+                self._share_between_layers(group)
+        needed = (origin for name, origin in self.outer_origins.items() if self.blueprint.is_for_text(name))
+        for origin in (*needed, *(origin for layer in self.layers for origin in layer.origins.values())):
+            if origin.transposed and f"{origin.name}_packed" in self.weights.entries:  # packed as any linear is
+                self._check_shape(origin, self.weights.shapes[origin.sources[0]][::-1])
+            elif not origin.sources or not origin.converted:
+                self._check_shape(origin, self.weights.shapes[origin.sources[0]] if origin.sources else None)
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.blueprint.model.get_input_embeddings().weight)
+
+    @cached_property
+    def dtype_stored(self) -> str:
+        """The type of most of the unquantized weights."""
+        entries = (self.weights.entries.get(name) for o in self.outer_origins.values() for name in o.sources)
+        return max(filter(None, entries), key=lambda entry: entry.elements).dtype
+
+    def is_kept_wide(self, origin: Origin) -> bool:
+        """Whether the model's makers stored it in float32 beside narrower weights, as they do a router's bias."""
+        entries = [self.weights.entries.get(name) for name in origin.sources]
+        return self.dtype_stored != "float32" and all(entry and entry.dtype == "float32" for entry in entries)
+
+    def read(self, origins: Iterable[tuple[str, Origin]]) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor as we run it, in its stored type."""
+        converted: dict[str, Tensor] = {}  # the last conversion's results
+        for name, origin in origins:
+            rows = origin.expert and slice(origin.expert[0], origin.expert[0] + 1)
+            if not origin.converted:
+                tensor = self.weights.read(origin.sources[0], rows)
+            else:
+                if origin.parameter not in converted:
+                    converted = self.blueprint.names.converted[origin.parameter].run(self.blueprint.model, self.weights)
+                self._check_shape(origin, tuple(converted[origin.parameter].shape))
+                tensor = converted[origin.parameter][rows or ...]
+            if origin.expert:
+                _, transposed, part = origin.expert
+                tensor = (tensor[0].T if transposed else tensor[0])[part].clone(memory_format=torch.contiguous_format)
+            yield name, tensor.T.contiguous() if origin.transposed else tensor
+
+    def fill_outside_layers(self, model: Any, values: Callable[[str, Origin], Tensor | None], like: Tensor) -> None:
+        """What `values` leaves out, and what text never needs, becomes NaN like `like` that takes no room."""
+
+        def value(name: str, empty: Tensor) -> Tensor | None:
+            origin = self.outer_origins.get(name)
+            if origin is None:
+                return None
+            given = values(name, origin) if origin.sources and self.blueprint.may_be_read(name) else None
+            return like.new_full((), torch.nan).expand(empty.shape) if given is None else given
+
+        fill(model, value)
+
+    def outer(self, device: torch.device) -> Outer:
+        """In float32, and on the CPU but for the head: TF32 is too coarse for rotary angles."""
+        model, tables = copy_module(self.blueprint.model), _StoredTables(self.weights, device)
+        head = model.get_output_embeddings()
+
+        def value(name: str, origin: Origin) -> Tensor:
+            owner = model.get_submodule(name.rpartition(".")[0])
+            if (owner is head or isinstance(owner, nn.Embedding)) and len(origin.shape) == 2 and not origin.converted:
+                return tables.placeholder(origin)
+            ((_, tensor),) = self.read([(name, origin)])
+            return tensor.float() if tensor.is_floating_point() else tensor
+
+        self.fill_outside_layers(model, value, torch.empty(0))
+        return self.blueprint.mockup.outer(model, tables=tables)
+
+    def _tie(self, first: str, *others: str) -> None:
+        """As transformers 5 does: whichever is stored stands for all, and two that differ both keep their values."""
+        origins = self.outer_origins
+        if not origins[first].sources and (stored := next((name for name in others if origins[name].sources), None)):
+            origins[first] = replace(origins[stored], name=first)
+        for name in others:
+            if origins[name].sources and not self.weights.are_equal(
+                origins[first].sources[0], origins[name].sources[0]
+            ):
+                self.untied.append(name)
+            else:
+                self.aliases[name], origins[name] = first, origins[first]
+
+    def _share_between_layers(self, group: list[str]) -> None:
+        places = [
+            (each.origins, name) for each in self.layers for name, o in each.origins.items() if o.parameter in group
+        ]
+        if stored := next((origins[name] for origins, name in places if origins[name].sources), None):
+            for origins, name in places:
+                origins[name] = origins[name] if origins[name].sources else stored
+
+    def _check_shape(self, origin: Origin, found: tuple[int, ...] | None) -> None:
+        if found != origin.shape:
+            name = origin.sources[0] if origin.sources else origin.parameter
+            problem = f"lack {name}" if found is None else f"give {name} the shape {list(found)}"
+            raise InputError(
+                f"The weights in {self.folder} {problem}, where config.json implies {list(origin.shape)}; "
+                "use the config.json that belongs to them, or copy the model again."
+            )
+
+
+class _StoredTables(TorchFunctionMode):
+    """Leaves embeddings on disk, and the head too until logits are asked for. They can outweigh a layer."""
+
+    def __init__(self, weights: Weights, device: torch.device) -> None:
+        super().__init__()
+        self._weights, self._device = weights, device
+        self._placeholders: dict[int, tuple[Tensor, str]] = {}
+        self._loaded: dict[str, Tensor] = {}
+
+    def placeholder(self, origin: Origin) -> Tensor:
+        tensor = torch.tensor(torch.nan).expand(origin.shape)
+        self._placeholders[id(tensor)] = tensor, origin.sources[0]
+        return tensor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (F.embedding, F.linear) or len(args) < 2 or id(args[1]) not in self._placeholders:
+            return func(*args, **kwargs or {})
+        inputs, (_, name) = args[0], self._placeholders[id(args[1])]
+        if func is F.embedding:
+            rows, places = inputs.unique(return_inverse=True)
+            return self._weights.gather(name, rows).float()[places]
+        bias = args[2].to(self._device) if len(args) > 2 and args[2] is not None else None
+        return F.linear(inputs.to(self._device), self._whole(name), bias)
+
+    def _whole(self, name: str) -> Tensor:
+        """In float32: bfloat16 logits are too coarse to measure an 8-bit loss."""
+        if name not in self._loaded:
+            whole, start = torch.empty(self._weights.shapes[name], device=self._device), 0
+            for block in self._weights.row_blocks(name):
+                whole[start : start + len(block)] = block
+                start += len(block)
+            self._loaded[name] = whole
+        return self._loaded[name]

@@ -1,0 +1,113 @@
+"""A decoder layer as we run it, with experts and Conv1D as plain linears, and where each of its tensors is stored."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from djl_neo.model.experts import Expert, Stacking, empty_linear, expert_list, is_expert_list, stacking_of
+from djl_neo.model.names import StoredNames
+from djl_neo.model.skeleton import copy_module, put
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where one tensor comes from."""
+
+    parameter: str  # transformers' name of it, or of the stack that it is a part of
+    shape: tuple[int, ...]  # of that parameter
+    sources: tuple[str, ...]  # the stored tensors that make that parameter; none if the files lack it
+    name: str | None  # what to store it as; None if it is computed from its sources, which then stay as they are
+    converted: bool = False  # transformers has to compute the parameter
+    transposed: bool = False  # as stored under `name`
+    expert: tuple[int, bool, slice] | None = None  # its place in the stack, whether that is transposed, and its rows
+
+
+def origin_of(parameter: str, tensor: Tensor, names: StoredNames) -> Origin:
+    sources = tuple(names.sources(parameter))
+    return Origin(parameter, tuple(tensor.shape), sources, names.renamed.get(parameter), parameter in names.converted)
+
+
+def common_module(names: Iterable[str]) -> str:
+    """The innermost module that holds all these tensors."""
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+class LayerTemplate:
+    def __init__(self, native: nn.Module, path: str, names: StoredNames, stored: set[str]) -> None:
+        self.path, self._native, self._names, self._stored = path, native, names, stored
+        renamed = [names.renamed[path + name] for name in native.state_dict() if path + name in names.renamed]
+        common = common_module(renamed)
+        self.stored_prefix = f"{common}." if len(renamed) > 1 and common else path
+        self._stacks = {name: found for name, module in native.named_modules() if (found := stacking_of(module))}
+
+    def new(self, one_expert: bool = False) -> nn.Module:
+        """An empty layer. With `one_expert`, a single module stands for all the experts."""
+        layer = copy_module(self._native)
+        for name, module in list(layer.named_modules()):
+            if name in self._stacks:
+                stacking, linears = self._stacks[name], self._stored_experts(name)[1]
+                experts = [Expert(stacking, linears) for _ in range(1 if one_expert else stacking.count)]
+                put(layer, name, expert_list(stacking, experts * (stacking.count // len(experts))))
+            elif one_expert and is_expert_list(name, module):
+                module._modules = dict.fromkeys(module._modules, module[0])
+            elif isinstance(module, Conv1D):
+                put(layer, name, empty_linear(len(module.weight), module.nf, bias=True))
+        return layer
+
+    def origins(self) -> dict[str, Origin]:
+        """By the names within a new layer."""
+        origins: dict[str, Origin] = {}
+        for name, tensor in self._native.state_dict().items():
+            owner, _, leaf = name.rpartition(".")
+            origin = origin_of(self.path + name, tensor, self._names)
+            if owner in self._stacks:
+                origins |= self._expert_origins(owner, leaf, origin)
+            else:
+                transposed = leaf == "weight" and isinstance(self._native.get_submodule(owner), Conv1D)
+                origins[name] = replace(origin, transposed=transposed)
+        return origins
+
+    def unknown_stacks(self) -> list[str]:
+        """The parameters that look like stacked experts, in a module that we cannot take apart."""
+        return [
+            name
+            for name, parameter in self._native.named_parameters()
+            if parameter.dim() == 3
+            and min(parameter.shape[1:]) >= 16
+            and name.rpartition(".")[0] not in self._stacks
+            and not isinstance(self._native.get_submodule(name.rpartition(".")[0]), nn.Conv1d)
+        ]
+
+    def _stored_experts(self, path: str) -> tuple[str, list[str]]:
+        """The stored path of the experts, and the names of each one's linears."""
+        stacking = self._stacks[path]
+        conversions = [self._names.converted.get(f"{self.path}{path}.{leaf}") for leaf in (stacking.first, "down_proj")]
+        first, down = (conversion and conversion.stacked_linears() for conversion in conversions)
+        if first and down:
+            return first[0], first[1] + down[1]
+        # Stored in stacks, which compressed-tensors has no form for. These are the names that vLLM looks for.
+        return self.stored_prefix + path, ["gate_proj", "up_proj", "down_proj"][not stacking.gated :]
+
+    def _expert_origins(self, path: str, leaf: str, stack: Origin) -> dict[str, Origin]:
+        stacking: Stacking = self._stacks[path]
+        stored_path, (*first, down) = self._stored_experts(path)
+        kind = "bias" if leaf.endswith("_bias") else "weight"
+        parts: dict[str, Any] = {linear: stacking.rows(part, len(first)) for part, linear in enumerate(first)}
+        if leaf.startswith("down_proj"):
+            parts = {down: slice(None)}
+        transposed, origins = stacking.transposed and kind == "weight", {}
+        for linear, rows in parts.items():
+            size, *width = stack.shape[:0:-1] if transposed else stack.shape[1:]
+            for number in range(stacking.count):
+                name = f"{stored_path}.{number}.{linear}.{kind}"
+                origin = replace(stack, name=name, expert=(number, transposed, rows))
+                if name in self._stored or len(stack.sources) != 1:  # stored apart, or missing
+                    shape = (len(range(size)[rows]), *width)
+                    origin = Origin(name, shape, (name,) if name in self._stored else (), name)
+                origins[f"{path}.{number}.{linear}.{kind}"] = origin
+        return origins

@@ -1,0 +1,150 @@
+"""What a model does around its layers, by its own forward pass with a recorder in the place of each layer.
+
+Called with token ids, the recorders keep the first hidden state and every layer's other arguments. Given the last
+hidden state to return, they let the model turn it into logits. In between, the real layers run one at a time.
+"""
+
+import copy
+from collections.abc import Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from djl_neo.model.skeleton import quietly
+
+
+@dataclass(frozen=True)
+class _PassedOn:
+    """Stands for something that a layer returns beside the hidden state, which the model may hand to a later one."""
+
+    layer: int
+    position: int
+
+
+@dataclass
+class Batch:
+    """Windows on their way through the layers."""
+
+    ids: Tensor  # [B, T]
+    hidden: Tensor  # usually [B, T, H]
+    calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # by layer: its other arguments
+    passed_on: dict[_PassedOn, Any] = field(default_factory=dict)
+
+    def run(self, number: int, layer: nn.Module, device: torch.device) -> Tensor:
+        """The layer's output, in the type of the hidden state."""
+
+        def prepared(value: Any) -> Any:
+            if isinstance(value, _PassedOn):
+                return self.passed_on[value]
+            if isinstance(value, Tensor):
+                return value.to(device, self.hidden.dtype if value.is_floating_point() else value.dtype)
+            return tuple(map(prepared, value)) if type(value) is tuple else value
+
+        args, kwargs = self.calls[number]
+        hidden = self.hidden.to(device, non_blocking=True)
+        with quietly():
+            output = layer(hidden, *prepared(args), **{name: prepared(value) for name, value in kwargs.items()})
+        if isinstance(output, Tensor):
+            return output
+        self.passed_on = {key: value for key, value in self.passed_on.items() if key in self._awaited(number)}
+        self.passed_on |= {_PassedOn(number, position): value for position, value in enumerate(output) if position}
+        return output[0]
+
+    def advance(self, number: int, layer: nn.Module, device: torch.device) -> None:
+        self.hidden.copy_(self.run(number, layer, device))
+
+    def fork(self) -> "Batch":
+        """A copy that a layer can run on without leaving a trace here."""
+        tables = {id(table): copy.copy(table) for table in self.shared_tables()}
+        calls = {
+            number: (tuple(tables.get(id(v), v) for v in args), {k: tables.get(id(v), v) for k, v in kwargs.items()})
+            for number, (args, kwargs) in self.calls.items()
+        }
+        return replace(self, hidden=self.hidden.clone(), calls=calls, passed_on=dict(self.passed_on))
+
+    def shared_tables(self) -> list[MutableMapping[Any, Any]]:
+        """The arguments in which layers leave things for each other, such as keys and values that they share."""
+        return list({id(value): value for value in self._arguments(-1) if isinstance(value, MutableMapping)}.values())
+
+    @property
+    def carries_state(self) -> bool:
+        return bool(self._awaited(-1) or self.shared_tables())
+
+    def _awaited(self, after: int) -> set[_PassedOn]:
+        return {value for value in self._arguments(after) if isinstance(value, _PassedOn)}
+
+    def _arguments(self, after: int) -> list[Any]:
+        later = (call for number, call in self.calls.items() if number > after)
+        return [value for args, kwargs in later for value in (*args, *kwargs.values())]
+
+
+class _AllRecorded(Exception):
+    """Ends a forward pass before the head."""
+
+
+class Outer:
+    def __init__(
+        self,
+        model: Any,
+        layers_path: str,
+        returns: Mapping[int, int | None],
+        token_axis: int,
+        tables: AbstractContextManager[Any] | None = None,
+    ) -> None:
+        """Takes over `model`.
+
+        `returns` has the layers that run, each with the length of the tuple that it returns, if it returns one.
+        `token_axis` is where [B, T] lies in a hidden state. `tables` is entered for each forward pass.
+        """
+        self._model, self._returns, self._token_axis = model, returns, token_axis
+        self._tables = tables or nullcontext()
+        self._recording: Batch | None = None
+        self._last_hidden = torch.empty(0)
+        for number in returns:
+            model.get_submodule(layers_path)[number].forward = partial(self._record, number)
+
+    def start(self, ids: Tensor, dtype: torch.dtype) -> Batch:
+        """The windows [B, T] as they enter the first layer."""
+        batch = self._recording = Batch(ids, torch.empty(0), {})
+        try:
+            with suppress(_AllRecorded):
+                self._forward(ids)
+        finally:
+            self._recording = None
+        batch.hidden = batch.hidden.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return batch
+
+    def split(self, batch: Batch, size: int) -> list[Batch]:
+        """The same windows, as far as they have come, in batches of `size`. Not for one that carries state."""
+        states = batch.hidden.split(size, self._token_axis)
+        starts = (self.start(ids, batch.hidden.dtype) for ids in batch.ids.split(size))
+        return [replace(start, hidden=hidden) for start, hidden in zip(starts, states, strict=True)]
+
+    def by_token(self, batch: Batch) -> Tensor:
+        """The hidden state as [B x T, ...]."""
+        return batch.hidden.flatten(self._token_axis, self._token_axis + 1).movedim(self._token_axis, 0)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[n, V] for the last layer's states of n tokens, each passed as a window of its own."""
+        self._last_hidden = states.cpu().movedim(0, self._token_axis).unsqueeze(self._token_axis + 1)
+        return self._forward(torch.zeros(len(states), 1, dtype=torch.int64)).logits[:, 0]
+
+    def _forward(self, ids: Tensor) -> Any:
+        with quietly(), self._tables:
+            return self._model(input_ids=ids, use_cache=False)
+
+    def _record(self, number: int, *args: Any, **kwargs: Any) -> Any:
+        hidden = self._last_hidden
+        if batch := self._recording:
+            hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
+            if not batch.calls:
+                batch.hidden = hidden
+            batch.calls[number] = args, kwargs
+            if len(batch.calls) == len(self._returns):
+                raise _AllRecorded
+        length = self._returns[number]
+        return hidden if length is None else (hidden, *(_PassedOn(number, position) for position in range(1, length)))

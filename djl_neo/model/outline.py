@@ -1,0 +1,67 @@
+"""What planning needs to know of a model: its sizes, and its linears under their stored names. Imports no torch."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+EXPERT = "{}"  # in a name, stands for each expert's number
+
+
+@dataclass(frozen=True)
+class LayerOutline:
+    """Names are relative to `prefix`."""
+
+    prefix: str
+    shapes: dict[str, tuple[int, int]]  # [outputs, inputs] of each linear that can be quantized
+    groups: tuple[tuple[str, ...], ...]  # linears that runtimes fuse, and that are quantized together or not at all
+    experts: int
+    kv_values: int  # the numbers that one token adds to the KV cache
+
+    def linears(self) -> dict[str, tuple[int, int]]:
+        """By full name, with every expert's."""
+        return {full: shape for name, shape in self.shapes.items() for full in self._full_names([name])}
+
+    def full_groups(self) -> Iterator[list[str]]:
+        """All experts' first linears are one group, since they read one input. Their later ones are each their own."""
+        first_of_experts = next((group for group in self.groups if EXPERT in group[0]), None)
+        for group in self.groups:
+            if EXPERT in group[0] and group != first_of_experts:
+                yield from ([self.prefix + name.format(expert) for name in group] for expert in range(self.experts))
+            else:
+                yield self._full_names(group)
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(shape) * (self.experts if EXPERT in name else 1) for name, shape in self.shapes.items())
+
+    def _full_names(self, names: Iterable[str]) -> list[str]:
+        return [
+            self.prefix + name.replace(EXPERT, str(expert))
+            for name in names
+            for expert in range(self.experts if EXPERT in name else 1)
+        ]
+
+
+@dataclass(frozen=True)
+class Outline:
+    layers: tuple[LayerOutline, ...]
+    parameters: int  # of the whole model, with tied embeddings counted once
+    unquantized: tuple[str, ...]  # the modules with matrices that always stay as they are, such as routers
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    max_positions: int
+    split_widths: tuple[int, ...]  # the input widths of the linears that tensor-parallel ranks split along their input
+    plain_kv_cache: bool = True  # it holds the keys and values themselves, so we can measure and round them
+    multimodal: bool = False
+    obstacle: str | None = None  # why we cannot quantize it
+    known: bool = True  # to transformers. If not, the sizes are a guess, and `obstacle` says why
+
+    @property
+    def kv_values(self) -> int:
+        return sum(layer.kv_values for layer in self.layers)
+
+    def linears(self) -> dict[str, tuple[int, int]]:
+        return {name: shape for layer in self.layers for name, shape in layer.linears().items()}

@@ -1,0 +1,43 @@
+"""Outlines kept in the build cache, since surveying a model means importing torch, which a warm start must not."""
+
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
+
+from pydantic import TypeAdapter, ValidationError
+
+from djl_neo.model.config import ModelConfig
+from djl_neo.model.outline import Outline
+from djl_neo.settings.sources import Settings
+from djl_neo.store.entry import digest_of
+from djl_neo.store.local import LocalCache
+from djl_neo.store.location import locate
+
+FORMAT_VERSION = 1
+_FOLDER = "outlines"
+
+
+def with_known_outline(config: ModelConfig, settings: Settings) -> ModelConfig:
+    if _is_worth_keeping(config):
+        for folder in LocalCache(locate(settings.options.build_cache_dir, settings.home)).searched:
+            with suppress(OSError, ValidationError):  # a missing or damaged one only costs a survey
+                stored = (folder / _FOLDER / _file_name(config)).read_bytes()
+                return replace(config, surveyed=TypeAdapter(Outline).validate_json(stored))
+    return config
+
+
+def keep_outline(config: ModelConfig, cache: LocalCache) -> None:
+    if not config.surveyed and _is_worth_keeping(config):
+        with suppress(OSError), cache.locked(_FOLDER), cache.staged(_FOLDER) as staging:
+            (staging / "outline").write_bytes(TypeAdapter(Outline).dump_json(config.outline))
+            (cache.folder / _FOLDER).mkdir(exist_ok=True)
+            (staging / "outline").replace(cache.folder / _FOLDER / _file_name(config))
+
+
+def _is_worth_keeping(config: ModelConfig) -> bool:
+    """Not for a family of the table, nor where code outside the key may have built the model."""
+    return config.family is None and not (config.trust_remote_code and "auto_map" in config.raw)
+
+
+def _file_name(config: ModelConfig) -> str:
+    return f"{digest_of([FORMAT_VERSION, metadata.version('transformers'), config.raw])}.json"

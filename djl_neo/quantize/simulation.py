@@ -1,0 +1,133 @@
+"""A layer brought to life from tensors: as it is, or with the numerics of a quantized checkpoint."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from djl_neo.formats.numbers import FORMATS, StoredLinear, codes_to_float, quantize_activations
+from djl_neo.formats.scheme import Scheme
+from djl_neo.host.arithmetic import Arithmetic, reusable_size
+from djl_neo.model.attention import set_kv_hook
+from djl_neo.model.blueprint import Layer
+from djl_neo.model.outer import Batch, Outer
+from djl_neo.model.sites import expert_lists
+from djl_neo.model.skeleton import fill, put
+
+# Experts with more weights than this in all are widened for each product, so that no second copy of them exists.
+_WIDENED_ONCE = 1 << 26
+
+
+@dataclass
+class QuantizedLayer:
+    """Names are relative to the layer, such as `mlp.up_proj` and `input_layernorm.weight`."""
+
+    linears: dict[str, StoredLinear] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # the rest: norms, routers, convolutions
+    kv_scales: tuple[Tensor, Tensor] | None = None  # of K and of V, each [1]
+
+    def to(self, device: torch.device) -> "QuantizedLayer":
+        return QuantizedLayer(
+            {name: linear.to(device) for name, linear in self.linears.items()},
+            {name: tensor.to(device) for name, tensor in self.tensors.items()},
+            self.kv_scales and (self.kv_scales[0].to(device), self.kv_scales[1].to(device)),
+        )
+
+
+def unquantized_layer(tensors: Mapping[str, Tensor], linears: Collection[str]) -> QuantizedLayer:
+    stored = {name: StoredLinear(tensors[f"{name}.weight"], bias=tensors.get(f"{name}.bias")) for name in linears}
+    return QuantizedLayer(stored, {name: t for name, t in tensors.items() if name.rpartition(".")[0] not in stored})
+
+
+class SimulatedLinear(nn.Module):
+    """A stored linear's numerics, in the type of its inputs. Only the product is in `dtype`, far finer than 8 bits."""
+
+    def __init__(
+        self, stored: StoredLinear, scheme: Scheme | None, dtype: torch.dtype, routed: bool, widen_once: bool
+    ) -> None:
+        super().__init__()
+        self.stored, self.dtype = stored, dtype
+        self.scheme = scheme if stored.scale is not None else None
+        self.out_features, self.in_features = stored.weight.shape
+        # 8-bit codes are exact in bfloat16, and their products with a scale are not.
+        self._row_scale = stored.scale.flatten() if stored.scale is not None and stored.scale.shape[1] == 1 else None
+        self._widened = self._widen() if widen_once else None
+        self._pads = routed and dtype != torch.float32 and not stored.weight.is_cuda
+        self.weight, self.bias = torch.empty(0, device=stored.weight.device), stored.bias
+
+    def _widen(self) -> Tensor:
+        if self.stored.scale is None:
+            return self.stored.weight.to(self.dtype)
+        wide = self.stored.dequantize() if self._row_scale is None else codes_to_float(self.stored.weight)
+        return wide.to(self.dtype)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = quantize_activations(inputs, self.scheme, self.stored.input_scale) if self.scheme else inputs
+        rows, weight = rows.to(self.dtype), self._widen() if self._widened is None else self._widened
+        if self._pads and rows.dim() == 2:  # an expert gets another number of rows each time
+            output = F.linear(F.pad(rows, (0, 0, 0, reusable_size(len(rows), step=16) - len(rows))), weight)[
+                : len(rows)
+            ]
+        else:
+            output = F.linear(rows, weight)
+        output = output.to(inputs.dtype)
+        if self._row_scale is not None:
+            output *= self._row_scale
+        return output if self.bias is None else output.add_(self.bias)
+
+
+def simulated_layer(
+    layer: Layer,
+    stored: QuantizedLayer,
+    scheme: Scheme | None,
+    arithmetic: Arithmetic,
+    dtype: torch.dtype = torch.float32,
+) -> nn.Module:
+    """The layer on hidden states of `dtype`, with the scheme's activations and KV cache."""
+    module = layer.template.new()
+    lists = tuple(f"{path}." for path in expert_lists(module))
+    routed = {name for name in stored.linears if name.startswith(lists)}
+    few = sum(stored.linears[name].weight.numel() for name in routed) <= _WIDENED_ONCE
+    for name, linear in stored.linears.items():
+        simulated = SimulatedLinear(linear, scheme, arithmetic.dtype, name in routed, few or name not in routed)
+        simulated.weight = simulated.weight.to(dtype)  # some layers ask a linear's weight which type to compute in
+        put(module, name, simulated)
+    fill(module, lambda name, _: (tensor := stored.tensors[name]).to(dtype if tensor.is_floating_point() else None))
+    if scheme and scheme.kv_cache and stored.kv_scales and layer.attention:
+        simulate, (key_scale, value_scale) = FORMATS[scheme.kv_cache].simulate, stored.kv_scales
+        attention = module.get_submodule(layer.attention)
+        set_kv_hook(attention, lambda key, value: (simulate(key, key_scale), simulate(value, value_scale)))
+    return module.to(arithmetic.device)  # for the buffers that it makes itself
+
+
+def start_scoring(outer: Outer, ids: Tensor, arithmetic: Arithmetic) -> list[Batch]:
+    """Windows [n, T] as float32 batches. The first is one window, on which each layer's own loss is measured."""
+    if not ids.numel():
+        return []
+    size = arithmetic.batch_windows(2 * ids.shape[1])  # twice the bytes a token
+    return [outer.start(windows, torch.float32) for windows in (ids[:1], *ids[1:].split(size)) if len(windows)]
+
+
+def advance(batches: Sequence[Batch], layer: Layer, module: nn.Module, arithmetic: Arithmetic) -> None:
+    for batch in batches:
+        batch.advance(layer.number, module, arithmetic.device)
+
+
+@dataclass(frozen=True)
+class Head:
+    """From the last layer's hidden states to the next token."""
+
+    outer: Outer
+    device: torch.device
+    vocab_size: int
+
+    def states(self, batches: Sequence[Batch]) -> Tensor:
+        """[windows, T, ...]"""
+        by_window = [self.outer.by_token(batch).unflatten(0, batch.ids.shape) for batch in batches]
+        return torch.cat(by_window) if by_window else torch.empty(0, 0, 0)
+
+    def log_probabilities(self, states: Tensor) -> Tensor:
+        """[n, V] in float32, for the states of n tokens."""
+        return self.outer.logits(states).to(self.device).log_softmax(-1)
