@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from djl_neo.quantize.running import open_original
 
 from djl_neo.calibration.source import find_data
 from djl_neo.calibration.windows import make_windows
 from djl_neo.checkpoint.replay import replay
-from djl_neo.host.arithmetic import allowed_cores, using_the_hardware
+from djl_neo.host.arithmetic import allowed_cores, choose_arithmetic, using_the_hardware
+from djl_neo.model.lazy import LazyModel
 from djl_neo.model.source import ModelSource
 from djl_neo.quantize.quality import measure
+from djl_neo.quantize.simulation import Head
 
 SEED = 1234
 # A shared host's noise can decide between contenders that take up to this many passes, so those are timed repeatedly.
@@ -161,7 +162,9 @@ def main() -> None:
         original = hidden_states(run(sys.executable, job | {"tool": "reference"}, scratch), evaluation)
         states = [hidden_states(result, evaluation) for result in results]
         with using_the_hardware():
-            scores = measure(open_original(Path(job["model"])).head(), evaluation, original, states, [[]] * len(states))
+            model, device = LazyModel(Path(job["model"])), choose_arithmetic().device
+            head = Head(model.outer(device), device, model.vocab_size)
+            scores = measure(head, evaluation, original, states, [[]] * len(states))
 
     rows = [
         {"format": contender.format, "tool": TOOL_NAMES[contender.tool], "recipe": contender.recipe}
