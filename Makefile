@@ -56,7 +56,7 @@ test-server: install
 test-stress: install
 	$(BIN)/python -m pytest -m stress $(ARGS)
 test-floor: $(ENVS)/floor/.installed
-	$(<D)/bin/python -m pytest $(PARALLEL) -m 'not (oracle or server or vllm or modelopt or lmi or stress)' $(ARGS)
+	$(<D)/bin/python -m pytest $(PARALLEL) -m 'not (oracle or transformers5 or server or vllm or modelopt or lmi or stress)' $(ARGS)
 test-modelopt: $(ENVS)/modelopt/.installed
 	$(<D)/bin/python -m pytest -m modelopt tests/runtimes/trtllm/test_modelopt.py $(ARGS)
 test-vllm:
