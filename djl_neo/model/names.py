@@ -68,14 +68,18 @@ class StoredNames:
         return self.converted[parameter].stored if parameter in self.converted else []
 
 
-def saved_names(model: Any) -> list[str]:
-    """The names that `save_pretrained` would write."""
+def saved_tensors(model: Any) -> dict[str, Tensor]:
+    """The model's tensors as `save_pretrained` would name and split them."""
     tensors = model.state_dict()
     if _CONVERTS:
         from transformers.core_model_loading import revert_weight_conversion
 
         tensors = revert_weight_conversion(model, tensors)
-    return list(tensors)
+    return tensors
+
+
+def saved_names(model: Any) -> list[str]:
+    return list(saved_tensors(model))
 
 
 Resolver = Callable[[str], tuple[str, Any, str]]  # a stored name to its parameter, with any converter and its pattern
