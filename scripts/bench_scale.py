@@ -1,95 +1,180 @@
-"""Memory and time at scale, on random weights of real shapes. Each build has its own process; no network is needed."""
+"""Memory and time at scale, on random weights of real shapes. Each build has its own process; no network is needed.
+
+It fails if a build takes more memory than `djl-neo check` estimates, or if a study misses its aim.
+"""
 
 import argparse
-import json
 import multiprocessing
 import os
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
+import transformers
+from bench_models import write_random_model
 
 from djl_neo.checkpoint.build import build_checkpoints
-from djl_neo.checkpoint.shards import TensorFileWriter
-from djl_neo.formats.scheme import Scheme
-from djl_neo.model.skeleton import empty_model
-from djl_neo.quantize.recipe import Recipe
+from djl_neo.planning.estimates import estimate
+from djl_neo.planning.planner import make_plan
+from djl_neo.settings.sources import load_settings
 
-KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-SHAPES = {
-    "small": (1024, 2816, 16, 16, 32000),  # 26 MB a layer
-    "8B": (4096, 14336, 32, 8, 128256),  # Llama 3
-    "70B": (8192, 28672, 64, 8, 128256),
-}
-RECIPES = {
-    "awq": Recipe("awq_w4a16", Scheme("int4", "group", 128), "bfloat16", "search"),
-    "smoothquant": Recipe("smoothquant_int8", Scheme("int8", "channel", None, "int8", True), "bfloat16", "search"),
-    "fp8": Recipe("fp8", Scheme("fp8", "tensor", None, "fp8"), "bfloat16"),
-}
-# Each run: the shape, its layers, and the calibration and held-out windows of 512 tokens.
+METHODS = ("awq", "smoothquant", "fp8")
+
+
+@dataclass(frozen=True)
+class Run:
+    """The amount of text is the product's default unless a study says otherwise."""
+
+    shape: str
+    layers: int
+    windows: int = 128
+    held_out: int = 8
+    length: int = 512
+    pickled: bool = False
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Sizes are in GB."""
+
+    seconds: float
+    cpu_seconds: float
+    layer: float  # the largest one, as stored
+    peak: float
+    estimate: float
+    gpu_peak: float
+    device: str
+
+
+@dataclass(frozen=True)
+class Study:
+    runs: Sequence[Run]
+    aim: str = ""
+    is_met: Callable[..., bool] = lambda *_: True  # given each run's figures
+    by_default: bool = True
+
+
 STUDIES = {
-    "depth": [("small", 4, 4, 1), ("small", 40, 4, 1)],
-    "tokens": [("small", 2, 32, 0), ("small", 2, 320, 0)],
-    "8b": [("8B", 2, 128, 8)],
-    "70b": [("70B", 1, 16, 2)],
-    "gpu": [("8B", 32, 128, 8)],
+    "depth": Study(
+        [Run("small", layers, 4, 1) for layers in (4, 40)],
+        "ten times the layers add under 0.2 GB",
+        lambda few, many: many.peak - few.peak < 0.2,
+    ),
+    "tokens": Study([Run("small", 2, windows, 0) for windows in (32, 320)]),
+    "length": Study(
+        [Run("tiny", 2, 2, 1, length) for length in (4096, 8192, 16384)],
+        "four times the length takes under twice the memory",
+        lambda short, _, long: long.peak < 2 * short.peak,
+    ),
+    "sliding": Study(
+        [Run("tiny Gemma 2", 2, 2, 1, length) for length in (4096, 4097)],
+        "a token past the sliding window adds under 15%",
+        lambda within, past: past.peak < 1.15 * within.peak,
+    ),
+    "bin": Study(
+        [Run("tiny", layers, 1, 0, pickled=pickled) for layers in (4, 16, 48) for pickled in (False, True)],
+        "48 layers from a .bin take under 1.5 times the CPU time of safetensors",
+        lambda *runs: runs[-1].cpu_seconds < 1.5 * runs[-2].cpu_seconds,
+    ),
+    "experts": Study(
+        [Run(shape, 1, 32, 1) for shape in ("8 experts", "64 experts")],
+        "56 more experts, whose Gram matrices are 0.94 GB, add under 0.3 GB beyond their weights",
+        lambda few, many: (many.peak - many.layer) - (few.peak - few.layer) < 0.3,
+    ),
+    "qwen3-moe": Study([Run("Qwen3-30B-A3B", 2)], "it builds in 5 GB", lambda run: run.peak <= 5),
+    "mixtral": Study([Run("Mixtral 8x7B", 1)], "it builds in 8 GB", lambda run: run.peak <= 8),
+    "vocabulary": Study([Run("Gemma 2 2B", 1, 4, 1)]),
+    "8b": Study([Run("Llama 3 8B", 2)], by_default=False),
+    "70b": Study([Run("Llama 3 70B", 1, 16, 2)], by_default=False),
+    "gpu": Study([Run("Llama 3 8B", 32)], by_default=False),
 }
 
 
-def write_random_model(folder: Path, shape: str, layers: int) -> None:
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16"}
-    sizes = dict(zip(KEYS, SHAPES[shape], strict=True)) | {"num_hidden_layers": layers}
-    (folder / "config.json").write_text(json.dumps(config | sizes))
-    noise = torch.randn(1 << 25, generator=torch.Generator().manual_seed(0))
-    with TensorFileWriter(folder / "model.safetensors") as file:
-        for number, (name, tensor) in enumerate(empty_model(folder).state_dict().items()):
-            if tensor.dim() == 1:
-                file.write(name, torch.ones(tensor.shape, dtype=torch.bfloat16))
-                continue
-            # Drawing billions of numbers would take longer than the build, so blocks are shifted views of one draw.
-            starts = (7919 * (number + block) % (1 << 20) for block in range(len(tensor)))
-            blocks = (
-                (noise[start : start + rows.numel()].view(rows.shape) * tensor.shape[1] ** -0.5).bfloat16()
-                for rows, start in zip(tensor.split(1024), starts, strict=False)
-            )
-            file.write_blocks(name, blocks)
-
-
-def build(model: Path, method: str, windows: int, held_out: int, vocabulary: int) -> dict[str, Any]:
-    ids = torch.randint(vocabulary, (windows + held_out, 512), generator=torch.Generator().manual_seed(0))
+def build(model: Path, run: Run, method: str) -> Figures:
+    """As `djl-neo build` plans it, but on random tokens."""
+    sizes = {"calib_size": run.windows, "eval_size": run.held_out, "calib_max_seq_length": run.length}
+    options = {"quantize": method, "runtime": "embedded"} | {name: str(size) for name, size in sizes.items()}
+    plan = make_plan(load_settings(str(model), options))
+    assert plan.recipe
+    outline, seed = plan.config.outline, torch.Generator().manual_seed(0)
+    ids = torch.randint(outline.vocab_size, (run.windows + run.held_out, run.length), generator=seed)
+    getattr(transformers, plan.config.architecture_name)  # imported on first use, which is not the build's time
+    started = time.process_time()
     with tempfile.TemporaryDirectory(dir=model) as output:
-        targets = [(RECIPES[method], Path(output))]
-        return build_checkpoints(model, targets, ids[:windows], ids[windows:], ids[:4, :48].tolist())[0]
+        text = ids[: run.windows], ids[run.windows :], ids[:4, :48].tolist()
+        (result,) = build_checkpoints(model, [(plan.recipe, Path(output))], *text)
+    return Figures(
+        seconds=result["seconds"],
+        cpu_seconds=time.process_time() - started,
+        layer=2 * max(layer.parameters for layer in outline.layers) / 1e9,
+        peak=result["peak_memory_bytes"] / 1e9,
+        estimate=estimate(plan).build_memory_bytes / 1e9,
+        gpu_peak=result.get("peak_gpu_memory_bytes", 0) / 1e9,
+        device=result["device"],
+    )
+
+
+def measure(run: Run, method: str) -> Figures:
+    """Prints the run's row."""
+    with tempfile.TemporaryDirectory(prefix="djl_neo-bench-") as folder:
+        write_random_model(Path(folder), run.shape, run.layers, run.pickled)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            figures = process.submit(build, Path(folder), run, method).result()
+    cells = [
+        run.shape + (", .bin" if run.pickled else ""),
+        str(run.layers),
+        f"{run.windows}, {run.held_out} x {run.length}",
+        *(f"{seconds:.1f}" for seconds in (figures.seconds, figures.cpu_seconds)),
+        *(f"{size:.2f}" for size in (figures.layer, figures.peak, figures.estimate)),
+        figures.device + (f", {figures.gpu_peak:.2f} GB" if figures.gpu_peak else ""),
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return figures
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    usual = [name for name, study in STUDIES.items() if study.by_default]
+    parser.add_argument("studies", nargs="*", default=usual, help=f"some of {', '.join(STUDIES)}")
+    parser.add_argument("--method", choices=METHODS, default=METHODS[0])
+    parser.add_argument("--float32", action="store_true", help="compute as an x86 CPU without bfloat16 does")
+    for name in ("layers", "windows"):
+        parser.add_argument(f"--{name}", type=int, help="instead of each run's own")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.studies) - set(STUDIES):
+        parser.error(f"{', '.join(unknown)}: the studies are {', '.join(STUDIES)}")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", default=list(STUDIES)[:-1], help=f"some of {', '.join(STUDIES)}")
-    parser.add_argument("--method", choices=RECIPES, default="awq")
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # a build would take every GPU, and the aim is stated for one
-    if unknown := set(arguments.studies) - set(STUDIES):
-        parser.error(f"{', '.join(unknown)}: the studies are {', '.join(STUDIES)}")
     if "gpu" in arguments.studies and not torch.cuda.is_available():
         sys.exit("The gpu study needs a CUDA device; `make bench-scale` runs on a CPU.")
+    if arguments.float32:
+        os.environ |= {"ATEN_CPU_CAPABILITY": "avx2", "CUDA_VISIBLE_DEVICES": ""}
+    changes = {name: value for name in ("layers", "windows") if (value := getattr(arguments, name))}
 
-    print(
-        "| Shape | Layers | Windows | Held out | Seconds | Peak GB | Peak GPU GB | Device |\n|---|"
-        + "--:|" * 6
-        + "---|"
-    )
-    for shape, layers, windows, held_out in (run for study in arguments.studies for run in STUDIES[study]):
-        with tempfile.TemporaryDirectory(prefix="djl_neo-bench-") as folder:
-            write_random_model(Path(folder), shape, layers)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                job = process.submit(build, Path(folder), arguments.method, windows, held_out, SHAPES[shape][-1])
-                result = job.result()
-        memory = (result.get(key, 0) / 1e9 for key in ("peak_memory_bytes", "peak_gpu_memory_bytes"))
-        cells = [shape, layers, windows, held_out, f"{result['seconds']:.1f}", *(f"{size:.2f}" for size in memory)]
-        print("| " + " | ".join(map(str, [*cells, result["device"]])) + " |", flush=True)
+    titles = ["Layers", "Windows, held out x tokens", "Seconds", "CPU seconds", "Layer GB", "Peak GB", "Estimate GB"]
+    print(f"| Shape | {' | '.join(titles)} | Device |\n|---|{'--:|' * len(titles)}---|", flush=True)
+    failures = []
+    for name in arguments.studies:
+        study = STUDIES[name]
+        results = [measure(replace(run, **changes), arguments.method) for run in study.runs]
+        failures += [
+            f"{name}: check estimates {figures.estimate:.2f} GB, and the build took {figures.peak:.2f}."
+            for figures in results
+            if figures.estimate < figures.peak
+        ]
+        if not study.is_met(*results):
+            failures.append(f"{name} misses its aim: {study.aim}.")
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":
