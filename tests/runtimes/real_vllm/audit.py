@@ -1,0 +1,45 @@
+"""Follows each stored tensor through vLLM's loader, which passes over unknown names in a quantized model silently."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Audit(TorchDispatchMode):
+    """Whatever an operation returns or writes to is taken to hold the stored tensors that its arguments hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.stored = set()
+        self._held = {}  # by a storage's address: the names, and a tensor that keeps the address from being used again
+
+    def follow(self, weights):
+        for name, tensor in weights:
+            tensor = tensor.clone()
+            self.stored.add(name)
+            self._held[_address(tensor)] = {name}, tensor
+            yield name, tensor
+
+    def names_in(self, tensor):
+        return self._held.get(_address(tensor), (set(),))[0]
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if names := set().union(*map(self.names_in, _tensors((args, kwargs)))):
+            for tensor in _tensors(result):
+                self._held[_address(tensor)] = names | self.names_in(tensor), tensor
+        return result
+
+    def findings(self, model):
+        """The stored tensors that reached no parameter, and the parameters that none reached."""
+        parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.numel()}
+        loaded = set().union(*map(self.names_in, [*parameters.values(), *model.buffers()]))
+        return sorted(self.stored - loaded), [name for name, tensor in parameters.items() if not self.names_in(tensor)]
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.numel()]
+
+
+def _address(tensor):
+    return tensor.untyped_storage().data_ptr()
