@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 
 import pytest
@@ -11,9 +10,10 @@ from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.replay import replay
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.errors import NeoError
-from djl_neo.formats.numbers import StoredLinear
 from djl_neo.host.arithmetic import Arithmetic
-from djl_neo.quantize import layer, running
+from djl_neo.model.outer import Batch
+from djl_neo.quantize import layer
+from tests.standins import unrounded
 from tests.tiny_models import FAMILIES, RECIPES, make_model, random_windows
 
 
@@ -46,20 +46,15 @@ def test_a_layer_at_a_time_is_the_whole_model(family, tmp_path, float32_products
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_smoothing_alone_leaves_the_logits_unchanged(family, tmp_path, build, monkeypatch):
-    def unrounded(readers, *_):
-        return {name: StoredLinear(readers.weight(name)) for name in readers.site.readers}
-
-    monkeypatch.setattr(layer, "_round", unrounded)
+    unrounded.install(monkeypatch)
     model, ids = make_model(tmp_path / "model", family, "float32"), random_windows(2, seed=5)
     recipe = replace(RECIPES["smoothquant_int8"], dtype="float32", rounding="nearest")
     expected = reference_log_probabilities(model, ids)
     for result in build(model, recipe, replace(recipe, smoothing=0.8), held_out=random_windows(0)):
-        config = json.loads((result["folder"] / "config.json").read_text())
-        del config["quantization_config"]
-        (result["folder"] / "config.json").write_text(json.dumps(config))
-        for site in Checkpoint(model).config.sites:
-            name = f"model.layers.1.{site.readers[0]}.weight"
-            assert not torch.allclose(Checkpoint(result["folder"]).tensor(name), Checkpoint(model).tensor(name))
+        unrounded.drop_quantization_config(result["folder"])
+        smoothed, original = Checkpoint(result["folder"]), Checkpoint(model)
+        for name in original.config.outline.layers[1].linears():
+            assert not torch.allclose(smoothed.linear(name).weight, original.linear(name).weight), name
         torch.testing.assert_close(reference_log_probabilities(result["folder"], ids), expected, atol=2e-4, rtol=0)
 
 
@@ -125,7 +120,7 @@ def test_excluded_linears_go_together_and_stay_unquantized(tiny_model, build):
     (result,) = build(tiny_model, replace(RECIPES["smoothquant_int8"], exclude=("layers.1.*.k_proj",)))
     checkpoint = Checkpoint(result["folder"])
     names = [f"model.layers.1.self_attn.{name}_proj" for name in "qkv"]
-    assert checkpoint.config.quantization["ignore"] == ["lm_head", *names]
+    assert checkpoint.config.quantization["ignore"] == ["model.embed_tokens", "lm_head", *names]
     assert all(checkpoint.linear(name).scale is None for name in names)
     assert result["quality"]["kl"] < 0.002  # v_proj still carries the smoothing of o_proj
 
@@ -134,7 +129,7 @@ def test_excluded_linears_go_together_and_stay_unquantized(tiny_model, build):
 def test_the_kv_cache_is_scaled_and_its_loss_counted(cache, tiny_model, build):
     recipe = RECIPES["smoothquant_int8"]
     plain, cached = build(tiny_model, recipe, replace(recipe, scheme=replace(recipe.scheme, kv_cache=cache)))
-    key_scale, value_scale = Checkpoint(cached["folder"]).kv_scales(1)
+    key_scale, value_scale = Checkpoint(cached["folder"]).kv_scales("model.layers.1.self_attn")
     assert 0 < key_scale == value_scale < 0.1
     assert plain["quality"]["kl"] < cached["quality"]["kl"] < 0.01
 
@@ -160,20 +155,20 @@ def test_solving_in_blocks_of_rows_changes_nothing(tiny_model, build, monkeypatc
     (whole,) = build(tiny_model, RECIPES["awq_w4a16"])
     monkeypatch.setattr(layer, "_SOLVE_ELEMENTS", 100 * 768)
     (blocked,) = build(tiny_model, RECIPES["awq_w4a16"])
-    for name in Checkpoint(tiny_model).config.linears:
-        first, second = (Checkpoint(result["folder"]).linear(f"model.layers.0.{name}") for result in (whole, blocked))
+    for name in Checkpoint(tiny_model).config.outline.layers[0].linears():
+        first, second = (Checkpoint(result["folder"]).linear(name) for result in (whole, blocked))
         assert (first.weight == second.weight).float().mean() > 0.99
 
 
 def stand_in_small_gpu(monkeypatch, windows_that_fit):
-    run = running.Parts.run
+    run = Batch.run
 
-    def run_or_fail(parts, module, hidden):
-        if len(hidden) > windows_that_fit:
+    def run_or_fail(batch, *arguments):
+        if batch.ids.shape[1] == 64 and len(batch.ids) > windows_that_fit:  # a mock-up's are shorter, and on the CPU
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return run(parts, module, hidden)
+        return run(batch, *arguments)
 
-    monkeypatch.setattr(running.Parts, "run", run_or_fail)
+    monkeypatch.setattr(Batch, "run", run_or_fail)
 
 
 def test_running_out_of_memory_retries_with_a_smaller_batch(tiny_model, build, monkeypatch, caplog):

@@ -10,8 +10,11 @@ import pytest
 import torch
 
 from djl_neo.checkpoint import devices
+from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import NeoError
 from djl_neo.quantize.calibrate import Calibration
+from djl_neo.quantize.layer import LayerQuantizer
+from tests.architectures import save_architecture
 from tests.tiny_models import RECIPES, random_windows
 
 
@@ -30,8 +33,9 @@ def assistants():
 def test_two_processes_give_the_statistics_and_quality_of_one(tiny_model, build, use_two_processes, monkeypatch):
     summaries, observe = [], Calibration.observe
 
-    def record(calibration, *arguments):
-        summaries.append((len(calibration.hidden), observe(calibration, *arguments)))
+    def record(calibration, *arguments, **keywords):
+        windows = sum(len(batch.ids) for batch in calibration.batches)
+        summaries.append((windows, observe(calibration, *arguments, **keywords)))
         return summaries[-1][1]
 
     monkeypatch.setattr(Calibration, "observe", record)
@@ -51,6 +55,35 @@ def test_two_processes_give_the_statistics_and_quality_of_one(tiny_model, build,
     for one, two in zip(alone, together, strict=True):
         assert two["quality"]["kl"] == pytest.approx(one["quality"]["kl"], rel=0.1)
     assert not assistants()
+
+
+def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, build, use_two_processes, monkeypatch):
+    solved, round_expert = [], LayerQuantizer.round_expert
+
+    def record(quantizer, number, *arguments):
+        solved.append(number)
+        return round_expert(quantizer, number, *arguments)
+
+    model = save_architecture(tmp_path / "model", "qwen3-moe", num_experts=5)  # the last round is one short
+    recipes = RECIPES["awq_w4a16"], RECIPES["fp8"]
+    options = {"windows": random_windows(33), "held_out": random_windows(8, seed=1), "batch_size": 1}
+    alone = build(model, *recipes, **options)
+    use_two_processes()
+    monkeypatch.setattr(LayerQuantizer, "round_expert", record)
+    together = build(model, *recipes, **options)
+
+    assert set(solved) == {0, 2, 4}
+    source = Checkpoint(model)
+    for one, two in zip(alone, together, strict=True):
+        first, second = Checkpoint(one["folder"]), Checkpoint(two["folder"])
+        assert first.weights.shapes == second.weights.shapes
+        for name in source.config.outline.linears():
+            expected, found = first.linear(name), second.linear(name)
+            assert (expected.weight.float() == found.weight.float()).float().mean() > 0.9, name
+            assert (expected.dequantize() - found.dequantize()).norm() < 0.1 * expected.dequantize().norm(), name
+            torch.testing.assert_close(found.input_scale, expected.input_scale)
+        assert two["quality"]["kl"] == pytest.approx(one["quality"]["kl"], rel=0.2)
+        assert two.get("starved_experts") == one.get("starved_experts")
 
 
 def test_the_build_fails_when_a_process_dies(tiny_model, build, use_two_processes):

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from djl_neo.errors import InputError
-from djl_neo.model.config import read_config
+from djl_neo.model.blueprint import Blueprint
+from djl_neo.model.config import parse_config, read_config
+from djl_neo.model.families import table_outline
 from djl_neo.model.skeleton import empty_model, with_legacy_rope
 from djl_neo.model.source import ModelSource
 from djl_neo.model.weights import Weights
@@ -10,18 +14,34 @@ from tests.tiny_models import FAMILIES, edit_config, make_model
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_table_has_the_shapes_of_transformers_linears(family, tmp_path):
-    config, stored = read_config(make_model(tmp_path, family)), Weights(tmp_path).shapes
-    matrices = {name: shape for name, shape in stored.items() if name.startswith("model.layers.0.") and len(shape) == 2}
-    matrices.pop(f"model.layers.0.{config.layout.router}.weight", None)
-    assert matrices == {f"model.layers.0.{name}.weight": shape for name, shape in config.linears.items()}
-    assert sorted(name for site in config.sites for name in site.readers) == sorted(config.linears)
+    outline, stored = read_config(make_model(tmp_path, family)).outline, Weights(tmp_path).shapes
+    matrices = {name.removesuffix(".weight"): shape for name, shape in stored.items() if len(shape) == 2}
+    assert {name: shape for name, shape in matrices.items() if name not in outline.unquantized} == outline.linears()
+
+
+@pytest.mark.parametrize("stated", [{}, {"num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": False}])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_table_says_what_a_survey_finds(family, stated):
+    """With as little stated as can be, so that the table's defaults are held to transformers' too."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 768, "num_hidden_layers": 2, "num_attention_heads": 32}
+    raw = {"architectures": [FAMILIES[family]], "model_type": family, "vocab_size": 320, "pad_token_id": 0}
+    config = parse_config(raw | sizes | stated)
+    table, survey = table_outline(config.family, config.raw, "config.json"), Blueprint(config.raw, config.path).outline
+
+    def comparable(outline):
+        layers = [replace(layer, groups=[set(group) for group in layer.groups]) for layer in outline.layers]
+        return replace(outline, layers=layers, unquantized=set(outline.unquantized), parameters=0)
+
+    assert comparable(table) == comparable(survey)
+    assert table.parameters == pytest.approx(survey.parameters, rel=1e-3)  # the table leaves biases out
 
 
 def test_rope_saved_by_transformers_5_is_understood_by_any_version(tiny_model):
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500000.0}
     edit_config(tiny_model, rope_theta=None, rope_parameters=rope)
     assert with_legacy_rope(read_config(tiny_model).raw)["rope_scaling"] == {"rope_type": "linear", "factor": 2.0}
-    frequencies = empty_model(tiny_model).model.rotary_emb.inv_freq
+    config = read_config(tiny_model)
+    frequencies = empty_model(config.raw, config.path).model.rotary_emb.inv_freq
     assert float(frequencies[16]) == pytest.approx(500000**-0.5 / 2)
 
 

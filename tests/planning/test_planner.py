@@ -146,7 +146,9 @@ def test_the_recipe_depends_on_no_degree_gpu_or_limit(host):
     assert host.plan(options).recipe == host.plan("quantize=awq").recipe
 
 
-@pytest.mark.parametrize(("shape", "billions"), [("smollm", 0.1345), ("llama-8b", 8.03), ("mixtral", 46.7)])
+@pytest.mark.parametrize(
+    ("shape", "billions"), [("smollm", 0.1345), ("llama-8b", 8.03), ("mixtral", 46.7), ("qwen3-30b-a3b", 30.53)]
+)
 def test_parameter_counts_are_the_published_ones(host, shape, billions):
     assert describe(host.model(shape).plan())["estimates"]["parameters"] == pytest.approx(billions * 1e9, rel=1e-3)
 
@@ -188,6 +190,13 @@ def test_the_disk_must_hold_checkpoint_rank_files_and_engine(host, tmp_path, mon
 def test_other_architectures_are_pointed_to_nvidias_quantizer(host):
     message = host.model("falcon").refusal("quantize=fp8 runtime=trtllm")
     assert "FalconForCausalLM" in message and "option.quantizer=tensorrt_llm" in message
+
+
+@pytest.mark.parametrize("options", ["quantize=none", "quantize=fp8"])
+def test_an_architecture_without_an_engine_is_pointed_to_the_runtime_that_takes_it(host, options):
+    message = host.model("qwen3-30b-a3b", num_hidden_layers=2).refusal(f"{options} runtime=trtllm")
+    assert "Qwen3MoeForCausalLM" in message and "option.runtime=vllm" in message
+    assert host.plan(f"{options} runtime=vllm").runtime == "vllm"
 
 
 def test_adapters_need_an_unsmoothed_checkpoint(host):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from djl_neo.formats.numbers import FORMATS, StoredLinear, covering_scale, quantize_activations
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.architectures import ARCHITECTURES
+from djl_neo.model.sites import Fold, Site
 from djl_neo.quantize import folding, scales, smoothing
 from djl_neo.quantize.compensation import factorize, round_compensated
 from djl_neo.quantize.quality import margin
@@ -144,7 +144,7 @@ def test_searched_clipping_beats_the_covering_scale(seed):
 def test_a_folded_norm_times_the_applied_factors_is_the_original(seed, offset, dtype):
     torch.manual_seed(seed)
     weight = torch.cat([torch.randn(30), torch.tensor([-offset, 60000.0])]).to(dtype)
-    folded, applied = folding.fold_into_norm(weight, (4 * torch.randn(32)).exp(), offset, dtype)
+    folded, applied = folding.fold_into_norm(weight, (4 * torch.randn(32)).exp(), Fold("norm", norm_offset=offset), dtype)
     assert folded.isfinite().all() and (applied > 0).all()
     torch.testing.assert_close((folded.float() + offset) * applied, weight.float() + offset)
 
@@ -162,12 +162,12 @@ def test_the_first_token_stays_a_small_share_of_very_many_windows():
     assert summarize(inputs, batch=1024).energy.min() > 0.95
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
-def test_openings_weigh_most_before_attention_and_only_behind_a_norm(architecture):
-    *others, mlp, attention = architecture.sites(experts=2 if architecture.router else 0)
-    assert attention.readers == architecture.qkv
-    assert opening_weight(attention) > opening_weight(mlp) > 0
-    assert not any(map(opening_weight, others))
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_openings_weigh_most_before_attention_and_only_behind_a_norm(offset):
+    behind_a_norm = Site(64, fold=Fold("norm", norm_offset=offset))
+    assert opening_weight(behind_a_norm, first=True) > opening_weight(behind_a_norm, first=False) > 0
+    for site in (Site(64), Site(64, fold=Fold("up_proj"))):
+        assert opening_weight(site, first=True) == opening_weight(site, first=False) == 0
 
 
 @pytest.mark.parametrize("gram", [True, False])

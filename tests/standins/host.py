@@ -38,6 +38,8 @@ SHAPES = {
     "mixtral": _shape("MixtralForCausalLM", 4096, 14336, 32, 32, 8, 32000, 32768, num_local_experts=8),
     "qwen2": _shape("Qwen2ForCausalLM", 3584, 18944, 28, 28, 4, 152064, 32768),
     "qwen3": _shape("Qwen3ForCausalLM", 4096, 12288, 36, 32, 8, 151936, 40960, head_dim=128),
+    "qwen3-30b-a3b": _shape("Qwen3MoeForCausalLM", 2048, 6144, 48, 32, 4, 151936, 40960, head_dim=128)
+    | {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "gemma2": _shape("Gemma2ForCausalLM", 3584, 14336, 42, 16, 8, 256000, 8192, head_dim=256),
     "phi3": _shape("Phi3ForCausalLM", 3072, 8192, 32, 32, 32, 32064, 4096),
     "falcon": _shape("FalconForCausalLM", 4096, 16384, 32, 32, 32, 65024, 2048),

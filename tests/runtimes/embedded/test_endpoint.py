@@ -36,7 +36,7 @@ def dictated(endpoint, monkeypatch):
     ids, prefill, start = [*engine.tokenizer.encode(WORDS, add_special_tokens=False), 2], engine.prefill, []
 
     def stand_in(hidden):
-        return 50.0 * torch.eye(320)[ids[(engine.cache.length - start[-1]) % len(ids)]]
+        return 50.0 * torch.eye(320)[ids[(engine.sequence.kv.length - start[-1]) % len(ids)]]
 
     monkeypatch.setattr(engine, "prefill", lambda prompt, count: start.append(len(prompt)) or prefill(prompt, count))
     monkeypatch.setattr(engine, "next_logits", stand_in)

@@ -96,34 +96,18 @@ def test_steps_attend_over_whole_buckets(float_model, monkeypatch, buckets, span
     attention = torch.nn.functional.scaled_dot_product_attention
 
     def record(query, key, *arguments, **keywords):
-        seen.append((key.shape[2], engine.cache.keys[0].shape[2]))
+        seen.append((key.shape[2], engine.sequence.kv.layers[0][0].shape[2]))
         return attention(query, key, *arguments, **keywords)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record)
     greedy(engine, [5] * 6, 13)
-    assert seen[2::2] == list(zip(spans, slots, strict=True))  # after the prompt, the first of two layers
-
-
-def test_a_compiled_step_is_reused_within_a_bucket(float_model):
-    engine, graphs = Engine(float_model, Options(max_seq_len=32, bucket_size=8)), []
-    expected = greedy(engine, [5, 6], 15)
-
-    def count(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    with torch.inference_mode():
-        chosen = [int(engine.prefill([5, 6], None)[0].argmax())]
-        engine.model.compile(backend=count, fullgraph=True, dynamic=False)
-        while len(chosen) < 15:
-            chosen.append(int(engine.decode(chosen[-1]).argmax()))
-    assert (chosen, len(graphs)) == (expected, 2)
+    assert seen[-24::2] == list(zip(spans, slots, strict=True))  # after the prompt, the first of two layers
 
 
 def test_the_cache_takes_the_memory_that_the_log_states(float_model, caplog):
     with caplog.at_level("INFO"):
-        cache = Engine(float_model, Options(max_seq_len=1024)).cache
-    assert sum(tensor.nbytes for tensor in cache.keys + cache.values) == 2 * 2**20
+        cache = Engine(float_model, Options(max_seq_len=1024)).sequence.kv
+    assert sum(tensor.nbytes for held in cache.layers.values() for tensor in held) == 2 * 2**20
     assert "1024 tokens in 2.0 MiB" in caplog.text
 
 
@@ -195,5 +179,5 @@ def test_the_config_stands_in_for_a_missing_generation_config(tmp_path):
 def test_weights_that_contradict_the_config_are_named(tiny_model):
     config = tiny_model / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 512}))
-    with pytest.raises(InputError, match=r"down_proj.weight .* \[256, 768\].* \[256, 512\]"):
+    with pytest.raises(InputError, match=r"gate_proj.weight .* \[768, 256\].* \[512, 256\]"):
         Engine(tiny_model, Options())

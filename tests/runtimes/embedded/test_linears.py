@@ -120,11 +120,11 @@ def test_weights_stay_in_their_stored_width(method, bits, use_kernels, tiny_mode
     folder = make_checkpoint(tiny_model, tmp_path / "checkpoint", replace(RECIPES[method], rounding="nearest"))
     with caplog.at_level("INFO", "djl_neo.runtimes"):
         model = load_model(folder, kernels=use_kernels)
-    attributes = [value for module in model.decoder.layers.modules() for value in vars(module).values()]
-    products = [getattr(value, "stacked", value) for value in attributes]
+    attributes = [value for module in model.native.model.layers.modules() for value in vars(module).values()]
+    products = {value.product.stacked if hasattr(value, "product") else value for value in filter(callable, attributes)}
     kept = [value for each in products if isinstance(each, linears.QuantizedLinear) for value in vars(each).values()]
     held = sum(value.nbytes for value in kept if isinstance(value, torch.Tensor))
-    weights = model.config.layers * sum(rows * columns for rows, columns in model.config.linears.values())
+    weights = sum(layer.parameters for layer in model.config.outline.layers)
     assert bits <= 8 * held / weights < bits + 0.3
     if not use_kernels or (method == "fp8" and model.device == CPU):
         assert "emulated" in caplog.text
@@ -151,4 +151,5 @@ def test_decoding_keeps_a_quantized_cache(kv_cache, tiny_model, tmp_path):
     prompt = random_windows(1, 6)[0].tolist()
     ids = [token.id for token in engine.generate(Job(prompt, 12))]
     assert engine.model.logits(torch.tensor([prompt + ids]))[0, 5:-1].argmax(1).tolist() == ids
-    assert all(50 < len(tensor.unique()) <= 256 for tensor in engine.cache.keys + engine.cache.values)
+    held = [tensor for pair in engine.sequence.kv.layers.values() for tensor in pair]
+    assert len(held) == 4 and all(50 < len(tensor.unique()) <= 256 for tensor in held)

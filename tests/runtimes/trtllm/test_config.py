@@ -39,14 +39,15 @@ def config(family, **raw):
     ],
 )
 def test_fields_whose_defaults_are_wrong_are_stated(family, raw, expected):
-    written = engine_config(config(family, **raw), None, None, "bfloat16", 1, 1)
+    written = engine_config(config(family, **raw), None, None, "bfloat16", 1, 1, tied=True)
     assert {name: written[name] for name in expected} == expected
     assert ("moe" in written) == (family == "mixtral")  # Phi-3 takes the key's presence for experts
 
 
 @pytest.mark.parametrize(("kind", "positions"), [("yarn", 4096), ("linear", 4096), ("dynamic", 1024)])
 def test_table_of_angles_covers_the_stretched_context(kind, positions):
-    written = engine_config(config("qwen2", rope_scaling={"type": kind, "factor": 4.0}), None, None, "float16", 1, 1)
+    stretched = config("qwen2", rope_scaling={"type": kind, "factor": 4.0})
+    written = engine_config(stretched, None, None, "float16", 1, 1, tied=False)
     assert written["max_position_embeddings"] == positions
     assert written["rotary_scaling"]["type"] == written["rotary_scaling"]["rope_type"] == kind
     assert written["rotary_scaling"].get("original_max_position_embeddings") == (1024 if kind == "yarn" else None)

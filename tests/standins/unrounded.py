@@ -1,0 +1,19 @@
+"""A stand-in for the quantizer's last step, which rounds nothing. What is then stored is the smoothed model."""
+
+import json
+
+from djl_neo.formats.numbers import StoredLinear
+from djl_neo.quantize import layer
+
+
+def install(monkeypatch):
+    def unrounded(readers, names, *_):
+        return {name: StoredLinear(readers.weight(name)) for name in names}
+
+    monkeypatch.setattr(layer, "round_fused", unrounded)
+
+
+def drop_quantization_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))

@@ -1,0 +1,151 @@
+"""Every architecture from `check` to an answer, held to what transformers computes from the same folders."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from djl_neo import cli
+from djl_neo.checkpoint.build import build_checkpoints
+from djl_neo.checkpoint.reader import Checkpoint
+from djl_neo.checkpoint.replay import replay
+from djl_neo.host.arithmetic import Arithmetic
+from djl_neo.runtimes.embedded.engine import Engine, Job
+from djl_neo.runtimes.embedded.model import load_model
+from djl_neo.settings.options import Options
+from tests.architectures import ARCHITECTURES, CURRENT, auto_class, save_architecture
+from tests.standins import unrounded
+from tests.tiny_models import RECIPES, random_windows
+
+METHODS = {"fp8": RECIPES["fp8"], "smoothquant": RECIPES["smoothquant_int8"], "awq": RECIPES["awq_w4a16"]}
+ON_THE_FLOOR = ("gemma-3-text", "olmo-2", "granite", "qwen3-moe")
+# transformers takes these for other tensors than they are, once they are quantized: experts that their source keeps
+# stacked are stored one by one, and a Conv1D is no linear to it.
+STORED_APART = ("gpt-oss", "llama-4", "stacked-on-disk")
+UNREADABLE = (*STORED_APART, "conv1d")
+HELD_OUT = random_windows(4, 48, seed=1)  # longer than the sliding windows
+
+
+@dataclass
+class Subject:
+    name: str
+    folder: Path
+    logits: torch.Tensor  # transformers', on the held-out windows
+    parameters: int
+
+
+def load(name, folder):
+    model, report = auto_class(ARCHITECTURES[name][1]).from_pretrained(
+        folder, torch_dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["mismatched_keys"]
+    return model.requires_grad_(False)
+
+
+def logits_of(model):
+    return model(input_ids=HELD_OUT, use_cache=False).logits
+
+
+def kl(original, other):
+    original, other = original.log_softmax(-1), other.cpu().log_softmax(-1)
+    return float((original.exp() * (original - other)).sum(-1).mean())
+
+
+def assert_same_logits(found, expected):
+    torch.testing.assert_close(found.cpu().log_softmax(-1), expected.log_softmax(-1), atol=5e-4, rtol=0)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=() if name in ON_THE_FLOOR else pytest.mark.transformers5) for name in ARCHITECTURES
+    ],
+)
+def subject(request, tmp_path_factory):
+    folder = save_architecture(tmp_path_factory.mktemp("source"), request.param)
+    model = load(request.param, folder)
+    return Subject(request.param, folder, logits_of(model), model.num_parameters())
+
+
+@pytest.fixture(scope="module")
+def built(subject, tmp_path_factory):
+    """By method: the checkpoint, and the KL that its build reported. The unusual architectures get one method less."""
+    methods = list(METHODS) if subject.name in CURRENT else ["fp8", "awq"]
+    targets = [(METHODS[method], tmp_path_factory.mktemp(method)) for method in methods]
+    results = build_checkpoints(subject.folder, targets, random_windows(16), HELD_OUT)
+    return {
+        method: (folder, result["quality"]["kl"])
+        for method, (_, folder), result in zip(methods, targets, results, strict=True)
+    }
+
+
+def test_check_passes_and_counts_what_transformers_counts(subject, capsys):
+    capsys.readouterr()
+    assert cli.main(["check", str(subject.folder), "-o", "quantize=awq", "-o", "runtime=embedded", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["method"] == "awq_w4a16"
+    assert plan["estimates"]["parameters"] == pytest.approx(subject.parameters, rel=1e-3)
+
+
+def test_a_layer_at_a_time_is_the_whole_model(subject, monkeypatch):
+    arithmetic = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False)
+    monkeypatch.setattr("djl_neo.checkpoint.replay.choose_arithmetic", lambda: arithmetic)
+    head, hidden = replay(subject.folder, HELD_OUT)
+    assert_same_logits(head.log_probabilities(hidden.flatten(0, 1)), subject.logits.flatten(0, 1))
+
+
+def test_decoding_with_a_cache_is_the_whole_model(subject, monkeypatch, caplog):
+    monkeypatch.setattr("djl_neo.runtimes.embedded.engine.PREFILL_TOKENS", 16)
+    engine, ids = Engine(subject.folder, Options(dtype="fp32", max_seq_len=48, bucket_size=8)), HELD_OUT[0].tolist()
+    with torch.inference_mode():
+        engine.prefill(HELD_OUT[1].tolist(), None)  # an earlier request must leave no trace
+        steps = [engine.prefill(ids[:21], None)[0], *map(engine.decode, ids[21:28])]
+    assert_same_logits(torch.stack(steps), subject.logits[0, 20:28])
+    assert "whole pass" not in caplog.text
+
+
+def test_smoothing_alone_leaves_the_logits_unchanged(subject, tmp_path, monkeypatch):
+    unrounded.install(monkeypatch)
+    recipe = replace(METHODS["smoothquant"], dtype="float32", rounding="nearest", smoothing=0.8)
+    build_checkpoints(subject.folder, [(recipe, tmp_path)], random_windows(2), random_windows(0))
+    unrounded.drop_quantization_config(tmp_path)
+    if subject.name in STORED_APART:
+        assert_same_logits(load_model(tmp_path).logits(HELD_OUT), subject.logits)
+    else:
+        assert_same_logits(logits_of(load(subject.name, tmp_path)), subject.logits)
+
+    before, after = Checkpoint(subject.folder).weights, Checkpoint(tmp_path).weights
+    assert any(not torch.equal(before.read(name).float(), after.read(name)) for name in before if name in after)
+
+
+def test_each_method_answers_with_the_loss_that_was_reported(subject, built):
+    for method, (folder, reported) in built.items():
+        engine = Engine(folder, Options(max_seq_len=48))
+        tokens = list(engine.generate(Job(HELD_OUT[0, :8].tolist(), 3, alternatives=0)))
+        assert len(tokens) == 3 and all(math.isfinite(token.score.logprob) for token in tokens)
+        assert 0 < reported < (0.3 if method == "awq" else 0.1), method
+        served = kl(subject.logits, load_model(folder, torch.float32).logits(HELD_OUT))
+        assert served == pytest.approx(reported, rel=0.25), method
+
+
+@pytest.mark.oracle
+def test_transformers_finds_the_reported_loss(subject, built):
+    if subject.name in UNREADABLE:
+        pytest.skip("transformers cannot load it quantized")
+    experts = Checkpoint(subject.folder).config.experts
+    for method, (folder, reported) in built.items():
+        if experts and method == "smoothquant":  # it cannot load INT8 experts
+            continue
+        model = load(subject.name, folder)
+        found = kl(subject.logits, logits_of(model))
+        if experts and method == "fp8":  # it leaves their inputs unrounded, so only the weights can be compared
+            for module in model.modules():
+                module.quantization_enabled = False
+            assert_same_logits(
+                load_model(folder, torch.float32, quantize_activations=False).logits(HELD_OUT), logits_of(model)
+            )
+        else:
+            assert found == pytest.approx(reported, rel=0.2), method
