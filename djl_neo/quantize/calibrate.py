@@ -80,6 +80,7 @@ class Calibration:
         like = torch.empty(0, dtype=self.arithmetic.dtype, device=self.home)
         experts = ExpertInputs(module, wiring, self.wanted, like, self.device) if wiring.has_experts else None
         output_peak = self._run(layer.number, module, experts, unwatched)
+        del module  # its widened weights, before the factorizations
 
         starved = experts.end_pass(self.ranks) if experts else {}
         maxima = [*(seen.maximum for seen in statistics.values()), *(experts.maxima.values() if experts else ())]
