@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from djl_neo.model.outline import EXPERT, LayerOutline, Outline
+from djl_neo.planning.build_memory import build_bytes
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 
 # Both GPU runtimes keep about a tenth of the memory for activations, workspaces and CUDA itself.
 USABLE_MEMORY = 0.9
-_LIBRARIES_AND_SCRATCH = 1_200_000_000
 _BYTES = {"int4": 0.5, "int8": 1, "fp8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
 
 
@@ -32,7 +31,7 @@ def estimate(plan: Plan) -> Estimates:
         size_bytes=size,
         kv_bytes_per_token=kv_bytes_per_token(plan),
         gpu_memory_bytes=gpu_bytes(plan, plan.tensor_parallel, plan.limits.max_seq_len),
-        build_memory_bytes=_build_bytes(plan) if plan.recipe else 0,
+        build_memory_bytes=_build_bytes(plan),
         disk_bytes=copies * size,
     )
 
@@ -61,30 +60,5 @@ def gpu_bytes(plan: Plan, degree: int, tokens: int) -> int:
 
 
 def _build_bytes(plan: Plan) -> int:
-    sampling, compensated = plan.sampling, plan.settings.options.rounding == "compensated"
-    sizes = sampling.calib_size, sampling.eval_size, sampling.window_length, sampling.batch_size
-    return build_bytes(plan.config.outline, *sizes, compensated, round(_BYTES[plan.config.dtype]))
-
-
-def build_bytes(
-    outline: Outline, windows: int, held_out: int, length: int, batch: int | None, compensated: bool, width: int
-) -> int:
-    """The most memory that quantizing takes on a CPU that computes in float32. `width` is that of a stored weight."""
-    hidden, batch_tokens = outline.hidden_size, max(2048, (batch or 1) * length)
-
-    def of_layer(layer: LayerOutline) -> int:
-        dense = sum(math.prod(shape) for name, shape in layer.shapes.items() if EXPERT not in name)
-        largest = max(map(math.prod, layer.shapes.values()), default=0)
-        # The layer as stored, what is widened to be run, and the codes. Experts' codes replace them one by one.
-        weights = width * layer.parameters + 5 * dense + 8 * largest + 4 * min(layer.parameters - dense, 1 << 26)
-        inputs = [layer.shapes[group[0]][1] for group in layer.groups]
-        # Each Gram matrix, and two more copies of the one that is being factored.
-        grams = 4 * (sum(size**2 for size in inputs) + 2 * max(inputs, default=0) ** 2) if compensated else 0
-        widest = max((max(shape) for shape in layer.shapes.values()), default=0)
-        activations = 4 * batch_tokens * (4 * widest + 8 * hidden + 128 * outline.heads) + 4 * 2048 * sum(inputs)
-        routed = 4 * (windows * length + 8 * batch_tokens) * hidden if layer.experts else 0
-        return weights + grams + activations + routed
-
-    states = 4 * (windows + 4 * held_out) * length * hidden
-    head = 4 * outline.vocab_size * hidden
-    return _LIBRARIES_AND_SCRATCH + states + max(head, *map(of_layer, outline.layers))
+    config = plan.config
+    return build_bytes(config.outline, plan.recipe, plan.sampling, round(_BYTES[config.dtype])) if plan.recipe else 0

@@ -1,0 +1,87 @@
+"""The most memory that a build takes on a CPU that computes in float32, from what each of its stages holds.
+
+This follows `quantize/`, which it cannot import without torch. `make bench-scale` holds it against measured peaks.
+"""
+
+import math
+from collections.abc import Iterator
+
+from djl_neo.model.outline import EXPERT, LayerOutline, Outline
+from djl_neo.quantize.recipe import Recipe
+from djl_neo.runtimes.plan import Sampling
+
+_LIBRARIES = 900_000_000  # Python, transformers, and torch as it is built for CUDA
+_FREED_BUT_KEPT = 300_000_000  # a build has the allocator keep small blocks for reuse
+_FLOAT = 4
+_BATCH_TOKENS = 2048
+_GRAM_ROWS = 2048
+_SAMPLE_ROWS = 1024 + 128
+_EXPERT_ROWS = 1024
+_SOLVE_ELEMENTS = 1 << 24
+_WIDENED_ONCE = 1 << 26
+_LOGITS_AT_ONCE = 1 << 23
+_CHOSEN_EXPERTS = 10  # for each token, at most
+
+
+def build_bytes(outline: Outline, recipe: Recipe, sampling: Sampling, width: int) -> int:
+    """`width` is the bytes of a stored weight."""
+    length, vocabulary = sampling.window_length, outline.vocab_size
+    tokens, held_out = _tokens(recipe, sampling), sampling.eval_size * length
+    # Hidden states, and each batch's rotary tables. Held-out text has the original's states and the quantized model's.
+    per_token = _FLOAT * (outline.hidden_size + 4 * outline.head_size * length // _batch_tokens(sampling))
+    states = per_token * (tokens + 2 * held_out + 2 * length)
+    layers = max(max(_stages(layer, outline, recipe, sampling, width)) for layer in outline.layers)
+    logits = 6 * max(_LOGITS_AT_ONCE, 64 * vocabulary)
+    scoring = _FLOAT * (vocabulary * outline.hidden_size + logits) + per_token * 4 * held_out
+    return _LIBRARIES + _FREED_BUT_KEPT + max(states + layers, scoring)
+
+
+def _tokens(recipe: Recipe, sampling: Sampling) -> int:
+    return sampling.calib_size * sampling.window_length if recipe.needs_data else 0
+
+
+def _batch_tokens(sampling: Sampling) -> int:
+    return sampling.window_length * (sampling.batch_size or max(1, _BATCH_TOKENS // sampling.window_length))
+
+
+def _stages(layer: LayerOutline, outline: Outline, recipe: Recipe, sampling: Sampling, width: int) -> Iterator[int]:
+    """The bytes that one layer takes at the fullest moment of each stage."""
+    hidden, compensated = outline.hidden_size, recipe.rounding == "compensated"
+    dense = sum(math.prod(shape) for name, shape in layer.shapes.items() if EXPERT not in name)
+    experts = layer.parameters - dense
+    largest = max(map(math.prod, layer.shapes.values()), default=0)
+    widest = max(map(max, layer.shapes.values()), default=0)
+    # Experts share their first input. Each has the later ones to itself, and those are looked at one expert at a time.
+    inner_groups = [group for group in layer.groups if EXPERT in group[0]][1:]
+    inner = [layer.shapes[group[0]][1] for group in inner_groups]
+    shared = [layer.shapes[group[0]][1] for group in layer.groups if group not in inner_groups]
+
+    def gram(channels: int) -> int:
+        return _FLOAT * channels**2 * compensated
+
+    def statistics(inputs: list[int]) -> int:
+        return sum(gram(channels) + _FLOAT * _SAMPLE_ROWS * channels for channels in inputs)
+
+    def activations(rows: int) -> int:
+        """Attention has three blocks of 64 scores a key and head. Experts' inputs are gathered, and then joined."""
+        routed = 2 * min(layer.experts, _CHOSEN_EXPERTS) * hidden
+        return _FLOAT * rows * (6 * hidden + routed + max(5 * widest, 3 * 64 * outline.heads))
+
+    widened_once = _FLOAT * experts if experts <= _WIDENED_ONCE else 0
+    widened = _FLOAT * dense + (widened_once or _FLOAT * min(experts, largest))
+    fused = max((sum(math.prod(layer.shapes[name]) for name in group) for group in layer.groups), default=0)
+    solving = 6 * _FLOAT * min(fused, _SOLVE_ELEMENTS) + 2 * fused  # and the codes, in blocks and joined
+    held = width * layer.parameters + statistics(shared)
+    kept = 2 * _tokens(recipe, sampling) * hidden if experts else 0  # the experts' inputs
+
+    waiting = _FLOAT * _GRAM_ROWS * sum(shared)  # rows on their way into a Gram matrix
+    yield held + kept + widened + waiting + activations(_batch_tokens(sampling))  # the pass
+    yield held + kept + max(map(gram, shared), default=0)  # a factorization takes a second matrix
+    if experts:
+        running = _FLOAT * (largest + (6 * _EXPERT_ROWS + 2 * _GRAM_ROWS) * widest) + kept * 2 // layer.experts
+        factoring = max(map(gram, inner), default=0)
+        # Each expert's codes take the place of its weights, which are larger.
+        yield held + kept + widened_once + statistics(inner) + max(running, factoring, solving)
+    held += dense - (width - 1) * experts
+    yield held + solving
+    yield held + widened + 2 * largest + activations(max(_BATCH_TOKENS // 2, sampling.window_length))  # held-out text
