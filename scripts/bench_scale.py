@@ -16,14 +16,16 @@ from pathlib import Path
 
 import torch
 import transformers
-from bench_models import write_random_model
+from bench_models import write_config, write_random_model
 
 from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.planning.estimates import estimate
 from djl_neo.planning.planner import make_plan
+from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.sources import load_settings
 
 METHODS = ("awq", "smoothquant", "fp8")
+SIZES = ("layers", "windows", "held_out")  # of a run, which the command line can change
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Figures:
     estimate: float
     gpu_peak: float
     device: str
+    starved: bool  # some expert saw too little text to take the ordinary path
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,9 @@ class Study:
     aim: str = ""
     is_met: Callable[..., bool] = lambda *_: True  # given each run's figures
     by_default: bool = True
+    # For runs on less text than the default: a cheap shape that keeps as much of each token. What the rest of the text
+    # adds to its peak is added to theirs, and the aim must hold for the sum.
+    thin: str = ""
 
 
 STUDIES = {
@@ -86,8 +92,12 @@ STUDIES = {
         "56 more experts, whose Gram matrices are 0.94 GB, add under 0.3 GB beyond their weights",
         lambda few, many: (many.peak - many.layer) - (few.peak - few.layer) < 0.3,
     ),
-    "qwen3-moe": Study([Run("Qwen3-30B-A3B", 2)], "it builds in 5 GB", lambda run: run.peak <= 5),
-    "mixtral": Study([Run("Mixtral 8x7B", 1)], "it builds in 8 GB", lambda run: run.peak <= 8),
+    "qwen3-moe": Study(
+        [Run("Qwen3-30B-A3B", 2, 16, 1)], "it builds in 5 GB", lambda run: run.peak <= 5, thin="thin Qwen3"
+    ),
+    "mixtral": Study(
+        [Run("Mixtral 8x7B", 1, 8, 1)], "it builds in 8 GB", lambda run: run.peak <= 8, thin="thin Mixtral"
+    ),
     "vocabulary": Study([Run("Gemma 2 2B", 1, 4, 1)]),
     "8b": Study([Run("Llama 3 8B", 2)], by_default=False),
     "70b": Study([Run("Llama 3 70B", 1, 16, 2)], by_default=False),
@@ -95,11 +105,15 @@ STUDIES = {
 }
 
 
-def build(model: Path, run: Run, method: str) -> Figures:
-    """As `djl-neo build` plans it, but on random tokens."""
+def plan_for(model: Path, run: Run, method: str) -> Plan:
     sizes = {"calib_size": run.windows, "eval_size": run.held_out, "calib_max_seq_length": run.length}
     options = {"quantize": method, "runtime": "embedded"} | {name: str(size) for name, size in sizes.items()}
-    plan = make_plan(load_settings(str(model), options))
+    return make_plan(load_settings(str(model), options))
+
+
+def build(model: Path, run: Run, method: str) -> Figures:
+    """As `djl-neo build` plans it, but on random tokens."""
+    plan = plan_for(model, run, method)
     assert plan.recipe
     outline, seed = plan.config.outline, torch.Generator().manual_seed(0)
     ids = torch.randint(outline.vocab_size, (run.windows + run.held_out, run.length), generator=seed)
@@ -116,6 +130,7 @@ def build(model: Path, run: Run, method: str) -> Figures:
         estimate=estimate(plan).build_memory_bytes / 1e9,
         gpu_peak=result.get("peak_gpu_memory_bytes", 0) / 1e9,
         device=result["device"],
+        starved="starved_experts" in result,
     )
 
 
@@ -125,16 +140,35 @@ def measure(run: Run, method: str) -> Figures:
         write_random_model(Path(folder), run.shape, run.layers, run.pickled)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             figures = process.submit(build, Path(folder), run, method).result()
+    print_row(run, figures)
+    return figures
+
+
+def project(run: Run, figures: Figures, thin: str, method: str) -> Figures:
+    """The run's figures for the default amount of text. Prints the rows that they come from, and their own."""
+    whole = Run(run.shape, run.layers)
+    if run == whole:
+        return figures
+    less, more = (measure(replace(each, shape=thin), method) for each in (run, whole))
+    with tempfile.TemporaryDirectory(prefix="djl_neo-bench-") as folder:
+        write_config(Path(folder), run.shape, run.layers)
+        estimated = estimate(plan_for(Path(folder), whole, method)).build_memory_bytes / 1e9
+    peak = figures.peak + more.peak - less.peak
+    figures = replace(figures, seconds=0, cpu_seconds=0, peak=peak, estimate=estimated, gpu_peak=0)
+    print_row(replace(whole, shape=f"{run.shape}, projected"), figures)
+    return figures
+
+
+def print_row(run: Run, figures: Figures) -> None:
     cells = [
         run.shape + (", .bin" if run.pickled else ""),
         str(run.layers),
         f"{run.windows}, {run.held_out} x {run.length}",
-        *(f"{seconds:.1f}" for seconds in (figures.seconds, figures.cpu_seconds)),
+        *(f"{seconds:.1f}" if seconds else "" for seconds in (figures.seconds, figures.cpu_seconds)),
         *(f"{size:.2f}" for size in (figures.layer, figures.peak, figures.estimate)),
         figures.device + (f", {figures.gpu_peak:.2f} GB" if figures.gpu_peak else ""),
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
-    return figures
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -143,8 +177,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("studies", nargs="*", default=usual, help=f"some of {', '.join(STUDIES)}")
     parser.add_argument("--method", choices=METHODS, default=METHODS[0])
     parser.add_argument("--float32", action="store_true", help="compute as an x86 CPU without bfloat16 does")
-    for name in ("layers", "windows"):
-        parser.add_argument(f"--{name}", type=int, help="instead of each run's own")
+    for name in SIZES:
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, help="instead of each run's own")
     arguments = parser.parse_args()
     if unknown := set(arguments.studies) - set(STUDIES):
         parser.error(f"{', '.join(unknown)}: the studies are {', '.join(STUDIES)}")
@@ -158,19 +192,24 @@ def main() -> None:
         sys.exit("The gpu study needs a CUDA device; `make bench-scale` runs on a CPU.")
     if arguments.float32:
         os.environ |= {"ATEN_CPU_CAPABILITY": "avx2", "CUDA_VISIBLE_DEVICES": ""}
-    changes = {name: value for name in ("layers", "windows") if (value := getattr(arguments, name))}
+    changes = {name: value for name in SIZES if (value := getattr(arguments, name)) is not None}
 
     titles = ["Layers", "Windows, held out x tokens", "Seconds", "CPU seconds", "Layer GB", "Peak GB", "Estimate GB"]
     print(f"| Shape | {' | '.join(titles)} | Device |\n|---|{'--:|' * len(titles)}---|", flush=True)
     failures = []
     for name in arguments.studies:
         study = STUDIES[name]
-        results = [measure(replace(run, **changes), arguments.method) for run in study.runs]
+        runs = [replace(run, **changes) for run in study.runs]
+        results = measured = [measure(run, arguments.method) for run in runs]
+        if study.thin:
+            results = [project(*pair, study.thin, arguments.method) for pair in zip(runs, measured, strict=True)]
         failures += [
             f"{name}: check estimates {figures.estimate:.2f} GB, and the build took {figures.peak:.2f}."
-            for figures in results
+            for figures in dict.fromkeys([*measured, *results])
             if figures.estimate < figures.peak
         ]
+        if any(figures.starved for figures in measured):
+            failures.append(f"{name}: some experts saw too little text to be measured; give more --windows.")
         if not study.is_met(*results):
             failures.append(f"{name} misses its aim: {study.aim}.")
     if failures:
