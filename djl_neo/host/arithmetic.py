@@ -93,7 +93,13 @@ def _reusing_freed_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        libc.malloc_trim(0)
+        release_host_memory()
+
+
+def release_host_memory() -> None:
+    """Gives back what glibc has kept. It reuses that for small blocks only, so a large tensor would come on top."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def release_gpu_memory() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from djl_neo.errors import InputError
 from djl_neo.formats.numbers import StoredLinear
-from djl_neo.host.arithmetic import choose_arithmetic
+from djl_neo.host.arithmetic import choose_arithmetic, release_host_memory
 from djl_neo.model.blueprint import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.outer import Batch
@@ -76,6 +76,8 @@ class LayerLoop:
                 on_layer(done)
             for finish in self._unfinished_writes:
                 finish()
+        del calibration
+        release_host_memory()  # the head is read next, and may be as large as a layer
 
     def _read(self, layer: Layer) -> QuantizedLayer:
         device, tensors = self.arithmetic.device, {}
