@@ -48,10 +48,14 @@ def read_header(file: Path) -> dict[str, TensorEntry]:
         for name, fields in header.items():
             (dtype, width), (start, end) = DTYPES[fields["dtype"]], fields["data_offsets"]
             entry = entries[name] = TensorEntry(file, dtype, tuple(fields["shape"]), data + start)
-            whole = all(type(number) is int and number >= 0 for number in (start, *entry.shape))
+            whole = all(type(number) is int and number >= 0 for number in (start, end, *entry.shape))
             if not whole or end - start != entry.elements * width:
                 raise ValueError(f"the shape and the bytes of {name} disagree")
-        size = data + max((fields["data_offsets"][1] for fields in header.values()), default=0)
+        size = data
+        for start, end in sorted(fields["data_offsets"] for fields in header.values()):
+            if data + start != size:
+                raise ValueError("its tensors overlap or leave a gap")
+            size = data + end
         if size != file.stat().st_size:
             raise ValueError(f"it has {file.stat().st_size} bytes, where its header implies {size}")
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

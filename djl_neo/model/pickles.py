@@ -32,7 +32,8 @@ def unpickle(file: Path) -> dict[str, Tensor]:
         content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
-            f"{file} is damaged or holds more than tensors, and loading it could run code; convert it to safetensors."
+            f"{file} is damaged, is in the format from before torch 1.6, or holds more than tensors, "
+            "and loading it could run code; convert it to safetensors."
         ) from error
     except (RuntimeError, EOFError, OSError) as error:
         raise InputError(f"{file} is truncated or damaged; copy it again.") from error

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from collections import Counter
 
 import psutil
@@ -125,9 +126,10 @@ def test_a_file_larger_than_the_hosts_memory_opens(tmp_path):
         (tmp_path / "model.safetensors").unlink()
 
 
-def as_pickle(model, **options):
+def as_pickle(model, by_columns=False):
     stored = Weights(model)
-    torch.save({name: stored.read(name) for name in stored}, model / "pytorch_model.bin", **options)
+    lay_out = (lambda tensor: tensor.t().contiguous().t()) if by_columns else torch.clone
+    torch.save({name: lay_out(stored.read(name)) for name in stored}, model / "pytorch_model.bin")
     (model / "model.safetensors").unlink()
     return model / "pytorch_model.bin"
 
@@ -148,8 +150,8 @@ def test_a_file_that_is_lost_during_a_build_is_named(pickled, mishap, message, t
         build(model, tmp_path / "checkpoint", on_layer=lambda done, *_: done == 1 and mishap(file))
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_pickle_is_not_read_again_for_each_layer(zipped, tmp_path, monkeypatch):
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_a_pickle_is_not_read_again_for_each_layer(by_columns, tmp_path, monkeypatch):
     counts, load, read_pieces = Counter(), torch.load, weights_module._read_pieces
 
     def counted_load(*arguments, **keywords):
@@ -164,10 +166,10 @@ def test_a_pickle_is_not_read_again_for_each_layer(zipped, tmp_path, monkeypatch
     monkeypatch.setattr(torch, "load", counted_load)
     monkeypatch.setattr(weights_module, "_read_pieces", counted_pieces)
     model = make_model(tmp_path / "model", num_hidden_layers=8, hidden_size=64, intermediate_size=128)
-    file = as_pickle(model, _use_new_zipfile_serialization=zipped)
+    file = as_pickle(model, by_columns)
     counts.clear()
     build(model, tmp_path / "checkpoint")
-    assert counts["loads"] == (1 if zipped else 2)  # for its index; and whole, if it does not say where tensors lie
+    assert counts["loads"] == (2 if by_columns else 1)  # for its index; and whole, if a tensor is no run of rows
     assert counts["bytes"] < 1.2 * file.stat().st_size
 
 
@@ -180,3 +182,15 @@ def test_pickled_views_read_as_torch_reads_them(tmp_path):
         assert torch.equal(weights.read(name), expected), name
         assert torch.equal(weights.read(name, slice(1, 3)), expected[1:3]), name
         assert torch.equal(weights.gather(name, torch.tensor([2, 0])), expected[[2, 0]]), name
+
+
+def test_the_oldest_pickles_are_read_only_where_torch_can_do_so_safely(tmp_path):
+    whole, file = torch.arange(48.0).view(6, 8), tmp_path / "pytorch_model.bin"
+    torch.save({"whole": whole}, file, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(InputError, match=r"before torch 1\.6.*convert it to safetensors"):
+            Weights(tmp_path)
+    else:
+        assert torch.equal(Weights(tmp_path).read("whole", slice(1, 3)), whole[1:3])
