@@ -1,0 +1,75 @@
+"""What each expert is solved from, against the stored weights and the routing that transformers computes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file
+
+from djl_neo.checkpoint.build import build_checkpoints
+from djl_neo.host.arithmetic import Arithmetic
+from djl_neo.quantize.layer import LayerQuantizer
+from djl_neo.quantize.routing import FEWEST_TOKENS
+from tests.tiny_models import RECIPES, make_model, random_windows
+
+EXPERTS = 5
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_local_experts": EXPERTS}
+    return make_model(tmp_path_factory.mktemp("mixtral"), "mixtral", "float32", **sizes)
+
+
+@pytest.fixture
+def summaries(model, tmp_path, monkeypatch):
+    """For some windows: by expert, the summary of its down projection's input."""
+    found, round_expert = {}, LayerQuantizer.round_expert
+
+    def record(quantizer, number, inner):
+        (found[number],) = inner.values()
+        return round_expert(quantizer, number, inner)
+
+    def summaries(windows):
+        build_checkpoints(model, [(RECIPES["fp8"], tmp_path)], windows, random_windows(0), batch_size=3)
+        assert sorted(found) == list(range(EXPERTS))
+        return found
+
+    arithmetic = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False)
+    monkeypatch.setattr("djl_neo.quantize.loop.choose_arithmetic", lambda: arithmetic)
+    monkeypatch.setattr(LayerQuantizer, "round_expert", record)
+    return summaries
+
+
+def inner_activations(model, windows):
+    """For each expert: its down projection's input for every token [T, I], and which tokens it is sent [T]."""
+    reference, normed = transformers.AutoModelForCausalLM.from_pretrained(model).requires_grad_(False), []
+    reference.model.layers[0].post_attention_layernorm.register_forward_hook(lambda *call: normed.append(call[-1]))
+    (router_logits,) = reference(windows, output_router_logits=True).router_logits
+    rows, chosen = normed[0].flatten(0, 1), router_logits.topk(2).indices
+    stored = load_file(model / "model.safetensors")
+    for number in range(EXPERTS):
+        gate, up = (stored[f"model.layers.0.block_sparse_moe.experts.{number}.{name}.weight"] for name in ("w1", "w3"))
+        yield F.silu(rows @ gate.T) * (rows @ up.T), (chosen == number).any(1)
+
+
+def assert_sums_up(summary, rows):
+    """Within the rounding of the kept inputs to bfloat16."""
+    squares = rows.square().mean(0)
+    torch.testing.assert_close(summary.maximum, rows.abs().amax(0), rtol=0.01, atol=0)
+    torch.testing.assert_close(summary.energy, squares + squares.median() / 100, rtol=0.01, atol=0)
+
+
+def test_an_expert_is_summed_up_from_the_tokens_that_it_is_sent(model, summaries):
+    windows = random_windows(20)
+    found = summaries(windows)
+    for number, (inner, sent) in enumerate(inner_activations(model, windows)):
+        assert FEWEST_TOKENS <= sent.sum() < len(sent)
+        assert_sums_up(found[number], inner[sent])
+
+
+def test_an_expert_that_is_sent_too_few_is_also_shown_the_layers_tokens(model, summaries):
+    windows = random_windows(4, FEWEST_TOKENS // 4)
+    found = summaries(windows)
+    for number, (inner, sent) in enumerate(inner_activations(model, windows)):
+        assert_sums_up(found[number], torch.cat([inner[sent], inner]))
