@@ -1,6 +1,9 @@
 """What earlier releases stored still opens, answers as it did, and is found in its cache.
 
-Each archive here is one release's work on a small random model; its README.md says how it was made.
+Each archive here is one release's own work on a small random Llama, `source/`. For each method it holds the cache and
+the output of `djl-neo build`, the result of `djl-neo pack --built`, and in `expected.json` their keys, their KL and the
+answer of `djl-neo generate`. The README.md inside it has the exact commands and versions. Never make an archive again
+with later code: add one for each release.
 """
 
 import json
