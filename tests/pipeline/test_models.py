@@ -124,6 +124,13 @@ def test_an_fp8_source_goes_to_4_bits_as_the_weights_that_it_stands_for(name, ru
     assert "option.quantize=awq" in run("build", source, quantize="smoothquant", status=2).last_line
 
 
+@pytest.mark.parametrize("runtime", ["vllm", "trtllm"])
+def test_an_fp8_source_is_planned_to_4_bits_for_the_gpu_runtimes(runtime, run, model):
+    to_fp8_blocks(model)
+    plan = run("check", model, quantize="awq", runtime=runtime).json
+    assert (plan["method"], plan["already_quantized"]) == ("awq_w4a16", False)
+
+
 def test_fp8_blocks_that_are_cut_short_are_read_in_any_run_of_rows(tmp_path):
     meant = to_fp8_blocks(make_model(tmp_path, intermediate_size=320))
     weights = DequantizedWeights(tmp_path, FP8_BLOCKS, torch.bfloat16)

@@ -21,7 +21,8 @@ def runs_per_token(config: ModelConfig) -> bool:
 
 
 def check(plan: Plan) -> None:
-    read_scheme(plan.config)  # refuses what only vLLM can serve
+    if plan.prequantized:
+        read_scheme(plan.config)  # refuses what only vLLM can serve
 
 
 def check_split(plan: Plan, degree: int) -> None:

@@ -56,7 +56,8 @@ def check(plan: Plan) -> None:
     if not plan.native_recipe:
         engine_family(plan.config)
     _check_version(plan.config)
-    read_scheme(plan.config)  # refuses what only vLLM can serve
+    if plan.prequantized:
+        read_scheme(plan.config)  # refuses what only vLLM can serve
     user_flags(plan.settings)
     policy = plan.settings.passthrough.get("option.batch_scheduler_policy", "").strip()
     if policy and policy.lower() not in SCHEDULER_POLICIES:
