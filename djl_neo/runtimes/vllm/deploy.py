@@ -5,15 +5,20 @@ from typing import Any
 
 from djl_neo.runtimes import ASYNC_LINES, Layout, checkpoint_lines
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.vllm import STOCK_HANDLER
+from djl_neo.runtimes.vllm import STOCK_HANDLER, experts
 
 
 def key_inputs(plan: Plan) -> dict[str, Any]:
-    return {"properties": _properties(plan)}
+    return {"properties": _properties(plan)} | ({"experts": "paired"} if experts.are_paired(plan) else {})
 
 
 def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:
-    return Layout(_properties(plan), loads_checkpoint=True)
+    if not experts.are_paired(plan):
+        return Layout(_properties(plan), loads_checkpoint=True)
+    from djl_neo.runtimes.vllm import paired_experts
+
+    paired_experts.rewrite(checkpoint, folder)
+    return Layout(_properties(plan))
 
 
 def _properties(plan: Plan) -> dict[str, str | None]:

@@ -9,6 +9,7 @@ from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_groups
+from djl_neo.runtimes.vllm import experts
 
 GROUP_SIZES = (32, 64, 128)
 VOCABULARY_PADDING = 64
@@ -41,6 +42,7 @@ def check(plan: Plan) -> None:
         raise InputError("option.load_format=sagemaker_fast_model_loader needs shards that we do not make; remove it.")
     if plan.scheme:
         _check_scheme(plan.scheme, config)
+        experts.check(plan)
 
 
 def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
@@ -65,6 +67,7 @@ def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
 
 def check_split(plan: Plan, degree: int) -> None:
     check_groups(plan, degree)
+    experts.check_split(plan, degree)
     vocabulary = -(-plan.config.outline.vocab_size // VOCABULARY_PADDING) * VOCABULARY_PADDING
     if vocabulary % degree:
         raise InputError(f"vLLM cannot split a vocabulary of {vocabulary} {degree} ways")

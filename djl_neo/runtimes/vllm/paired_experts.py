@@ -1,0 +1,67 @@
+"""A checkpoint rewritten for vLLM's loader of gpt-oss, which passes over experts in the usual form without a word.
+
+It takes each expert's gate and up as one tensor with alternating rows, under the names of its own parameters.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from djl_neo.checkpoint.schema import MANIFEST
+from djl_neo.checkpoint.shards import TensorFileWriter
+from djl_neo.model.files import companion_files, read_json
+from djl_neo.model.weights import Weights
+from djl_neo.store.files import place_files
+
+_OF_AN_EXPERT = re.compile(r"(?P<expert>(?P<all>.+\.experts\.)\d+)\.(?P<linear>gate|up|down)_proj(\.(?P<part>\w+))?")
+
+
+def rewrite(checkpoint: Path, folder: Path) -> None:
+    _write_weights(Weights(checkpoint), folder)
+    beside = [*companion_files(checkpoint), *checkpoint.glob(MANIFEST)]
+    place_files(checkpoint, [str(file.relative_to(checkpoint)) for file in beside], folder)
+    config = read_json(checkpoint / "config.json")
+    if stored := config.get("quantization_config"):
+        stored["ignore"] = list(dict.fromkeys(map(_ignored, stored.get("ignore") or ())))
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _ignored(name: str) -> str:
+    """The loader would rename an expert's `down_proj` here too, and then not find it. It leaves patterns alone."""
+    match = None if name.startswith("re:") else _OF_AN_EXPERT.fullmatch(name)
+    return f"re:{re.escape(match['all'])}" if match else name
+
+
+def _write_weights(weights: Weights, folder: Path) -> None:
+    shards = [list(names) for _, names in groupby(weights, key=lambda name: weights.entries[name].file)]
+    weight_map: dict[str, str] = {}
+    size = 0
+    for number, names in enumerate(shards, 1):
+        with TensorFileWriter(folder / f"model-{number:05}-of-{len(shards):05}.safetensors", len(names)) as shard:
+            for name, blocks in _tensors(weights, names):
+                shard.write_blocks(name, blocks)
+        weight_map |= dict.fromkeys(shard.names, shard.path.name)
+        size += shard.size
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _tensors(weights: Weights, names: list[str]) -> Iterator[tuple[str, Iterable[Tensor]]]:
+    for name in names:
+        match = _OF_AN_EXPERT.fullmatch(name)
+        if not match:
+            yield name, weights.row_blocks(name)
+        elif match["linear"] != "up" and match["part"] != "weight_shape":  # the loader would take a shape for a weight
+            expert, linear, part = match.group("expert", "linear", "part")
+            tensor = weights.read(name)
+            if linear == "gate":
+                tensor = torch.stack([tensor, weights.read(f"{expert}.up_proj.{part}")], 1).flatten(0, 1)
+            # Packed weights and their scales have a row for each output, and all others a column.
+            if tensor.dim() == 2 and f"{expert}.{linear}_proj.weight_packed" not in weights:
+                tensor = tensor.T
+            yield f"{expert}.{'w13' if linear == 'gate' else 'w2'}_{part}", [tensor]
