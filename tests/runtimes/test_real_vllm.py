@@ -1,91 +1,124 @@
-"""Real vLLM serves our checkpoints of a 135M chat model. `scripts/setup_vllm_env.sh` makes the environment."""
+"""Real vLLM serves our checkpoints. `scripts/setup_vllm_env.sh` makes the environment.
 
-import json
+With DJL_NEO_TEST_WHOLE_MATRIX=1, every architecture gets every method.
+"""
+
 import os
-import subprocess
-import sys
+from functools import cache
+from itertools import cycle
 
 import pytest
 
-from djl_neo import pipeline
 from djl_neo.checkpoint.schema import read_manifest
-from djl_neo.settings.sources import load_settings
+from tests.architectures import CURRENT, save_architecture
+from tests.runtimes.real_vllm.agreement import NO_FINDINGS, PROMPTS, assert_vllm_agrees, build, compare
+from tests.runtimes.real_vllm.models import REFUSED_UNCHANGED, save_for_vllm
+from tests.runtimes.real_vllm.process import VllmFailure, in_vllm
 
 pytestmark = pytest.mark.vllm
 
-# Rounding does not change the format, so most methods take the quick kind.
 METHODS = {
     "fp8": {"quantize": "fp8"},
     "fp8_dynamic": {"quantize": "fp8", "fp8_scheme": "FP8_DYNAMIC"},
     "smoothquant_fp8": {"quantize": "smoothquant", "dtype": "fp8"},
-    "smoothquant_int8": {"quantize": "smoothquant", "rounding": "compensated"},
+    "smoothquant_int8": {"quantize": "smoothquant"},
     "smoothquant_int8_static": {"quantize": "smoothquant", "smoothquant_per_token": "false"},
-    "awq_w4a16": {"quantize": "awq", "rounding": "compensated"},
+    "awq_w4a16": {"quantize": "awq"},
 }
-ENVIRONMENT = {
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-}
+COMPENSATED = ("smoothquant_int8", "awq_w4a16")
+MAIN_METHODS = ("fp8", "smoothquant_int8", "awq_w4a16")
+WHOLE_MATRIX = os.environ.get("DJL_NEO_TEST_WHOLE_MATRIX") == "1"
+MODELS = (*CURRENT, "stacked-on-disk")
+WITH_EXPERTS = ("llama-4", "qwen3-moe", "qwen3-next", "mixtral", "gpt-oss", "deepseek-v3", "glm-4.5", "stacked-on-disk")
+WITH_FUSED_NAMES = ("qwen3.5", "phi-4", "phi-4-mini")
+# What a model takes beside the method. vLLM has no FP8 for gpt-oss's experts, and the plan says so.
+NEEDED = {("gpt-oss", "fp8"): {"exclude_modules": "experts"}}
 
 
-def stand_in_for_fp8_kernels():
-    """The CPU build lacks the kernels that round to FP8, and torch's FP8 product takes a second a token on a CPU.
-
-    Reading the scheme, loading and fusing weights and scales, and applying them all remain vLLM's own work.
-    """
-    import torch
-    from vllm import _custom_ops
-    from vllm.model_executor.layers.fusion import fused_act_quant
-
-    def round_to_fp8(values, scale):
-        return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
-
-    def multiply(left, right, scale_a, scale_b, out_dtype, bias=None):
-        return ((left.float() @ right.float()) * scale_a * scale_b + (0 if bias is None else bias)).to(out_dtype)
-
-    _custom_ops.scaled_fp8_quant, torch._scaled_mm = round_to_fp8, multiply
-    fused_act_quant._FUSED_ACT_QUANT.clear()  # CUDA kernels too; without them vLLM takes its unfused path
+def matrix():
+    turns = cycle(MAIN_METHODS)
+    for name in MODELS:
+        every = WHOLE_MATRIX or name in WITH_EXPERTS + WITH_FUSED_NAMES
+        yield from ((name, method) for method in (MAIN_METHODS if every else [next(turns)]))
 
 
-def ask_vllm(folder, answers):
-    """Runs in a process of its own, since vLLM loads one model in each."""
-    from vllm import LLM, SamplingParams
-    from vllm.platforms import current_platform
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    return cache(lambda name: save_for_vllm(tmp_path_factory.mktemp("source"), name))
 
-    if not current_platform.is_cuda():
-        stand_in_for_fp8_kernels()
-    llm = LLM(folder, dtype="bfloat16", enforce_eager=True, max_model_len=128, max_num_seqs=8)
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    [reply] = llm.chat(question, SamplingParams(temperature=0, max_tokens=16))
-    prompts = [{"prompt_token_ids": probe["prompt_ids"]} for probe in json.load(sys.stdin)]
-    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1, ignore_eos=True))
-    with open(answers, "w") as file:
-        json.dump({"text": reply.outputs[0].text, "tokens": [one.outputs[0].token_ids[0] for one in results]}, file)
+
+@pytest.mark.parametrize(("name", "method"), list(matrix()))
+def test_vllm_loads_every_tensor_and_agrees(source, tmp_path, name, method):
+    assert_vllm_agrees(build(source(name), tmp_path, METHODS[method] | NEEDED.get((name, method), {})))
+
+
+@pytest.mark.parametrize(
+    ("name", "excluded"),
+    [
+        ("mixtral", "layers.0.*.experts"),
+        ("llama-4", "layers.0.*.experts,layers.1.*.shared_expert,layers.1.*.q_proj"),
+        ("gpt-oss", "layers.0.*.experts,layers.1.*.q_proj"),
+        ("stacked-on-disk", "layers.0"),
+        ("deepseek-v3", "q_a_proj,shared_experts"),
+        ("qwen3.5", "in_proj_z,layers.1.*.up_proj"),
+        ("qwen2.5-vl", "layers.0"),
+        ("mistral-small-3.2", "layers.0"),
+        ("olmo-2", "layers.0"),
+    ],
+)
+def test_vllm_leaves_the_same_linears_unquantized(source, tmp_path, name, excluded):
+    assert_vllm_agrees(build(source(name), tmp_path, METHODS["awq_w4a16"] | {"exclude_modules": excluded}))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("phi-4", METHODS["smoothquant_int8_static"] | {"smoothquant_per_channel": "false"}),
+        ("qwen3-moe", METHODS["fp8_dynamic"]),
+    ],
+    ids=["one-scale-for-a-fused-linear", "fp8-experts-by-channel"],
+)
+def test_other_granularities_agree(source, tmp_path, name, options):
+    assert_vllm_agrees(build(source(name), tmp_path, options))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if name != "deepseek-v3"] if WHOLE_MATRIX else ["qwen3", "gpt-oss", "olmo-2"]
+)
+def test_the_scales_of_the_kv_cache_are_loaded(source, tmp_path, name):
+    options = METHODS["fp8"] | NEEDED.get((name, "fp8"), {}) | {"kv_cache_quant_algo": "fp8"}
+    assert in_vllm("audit", build(source(name), tmp_path, options).deployment) == NO_FINDINGS
+
+
+def test_experts_that_vllm_passes_over_are_noticed(source, tmp_path):
+    checkpoint = build(source("gpt-oss"), tmp_path, METHODS["awq_w4a16"]).checkpoint
+    found = compare(checkpoint, checkpoint)
+    assert found.findings["unused"] and found.findings["unloaded"] and not found.agrees
+
+
+@pytest.mark.parametrize("name", REFUSED_UNCHANGED)
+def test_only_models_that_vllm_cannot_run_unquantized_are_changed(tmp_path, name):
+    try:
+        in_vllm("score", save_architecture(tmp_path, name), PROMPTS, 1)
+    except VllmFailure as failure:
+        assert REFUSED_UNCHANGED[name] in str(failure)
+    else:
+        pytest.skip("this build of vLLM runs it unchanged")
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_vllm_answers_sensibly_and_as_the_checkpoint_predicts(smollm, tmp_path, method):
-    options = {"runtime": "vllm", "calib_size": "8", "calib_max_seq_length": "256", "eval_size": "0"}
-    options |= {"rounding": "nearest", "build_cache_dir": tmp_path / "cache"}
-    built = pipeline.build(load_settings(smollm, options | METHODS[method]))
+    options = {"calib_size": "8", "calib_max_seq_length": "256"}
+    options |= {"rounding": "compensated"} if method in COMPENSATED else {}
+    built = build(smollm, tmp_path, options | METHODS[method])
     probes = read_manifest(built.checkpoint)["probes"]
 
-    command = [sys.executable, "-m", "tests.runtimes.test_real_vllm", built.deployment, tmp_path / "answers.json"]
-    subprocess.run(command, input=json.dumps(probes), text=True, env=os.environ | ENVIRONMENT, check=True, timeout=900)
+    prompts = [probe["prompt_ids"] for probe in probes]
+    text, tokens = in_vllm("answer", built.deployment, "What is the capital of France?", prompts)
 
-    answers = json.loads((tmp_path / "answers.json").read_text())
-    pairs = list(zip(answers["tokens"], (probe["top_ids"] for probe in probes), strict=True))
+    pairs = list(zip(tokens, (probe["top_ids"] for probe in probes), strict=True))
     same, near = sum(token == top[0] for token, top in pairs), sum(token in top for token, top in pairs)
-    print(f"{method}: {answers['text']!r}; of {len(pairs)} probes, {same} the same and {near} among our first five")
-    assert "Paris" in answers["text"]
+    print(f"{method}: {text!r}; of {len(pairs)} probes, {same} the same and {near} among our first five")
+    assert "Paris" in text
     assert same >= 0.7 * len(pairs)
     assert near >= 0.95 * len(pairs)
-
-
-if __name__ == "__main__":
-    ask_vllm(*sys.argv[1:])

@@ -1,8 +1,13 @@
 """Follows each stored tensor through vLLM's loader, which passes over unknown names in a quantized model silently."""
 
+import re
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+# Every attention has these, and they keep their defaults unless the KV cache is quantized.
+_OPTIONAL = re.compile(r"\.[qkv]_(scale|zero_point)$")
 
 
 class Audit(TorchDispatchMode):
@@ -34,7 +39,10 @@ class Audit(TorchDispatchMode):
         """The stored tensors that reached no parameter, and the parameters that none reached."""
         parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.numel()}
         loaded = set().union(*map(self.names_in, [*parameters.values(), *model.buffers()]))
-        return sorted(self.stored - loaded), [name for name, tensor in parameters.items() if not self.names_in(tensor)]
+        empty = [
+            name for name, tensor in parameters.items() if not self.names_in(tensor) and not _OPTIONAL.search(name)
+        ]
+        return {"unused": sorted(self.stored - loaded), "unloaded": empty}
 
 
 def _tensors(tree):

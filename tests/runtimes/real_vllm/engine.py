@@ -1,9 +1,9 @@
 """What runs beside vLLM. It loads one model in a process, so each of these functions is called in a new one."""
 
 import gc
-from contextlib import nullcontext
+import importlib
+from contextlib import nullcontext, suppress
 
-import torch
 from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models import registry
@@ -13,15 +13,46 @@ from vllm.platforms import current_platform
 from tests.runtimes.real_vllm import kernels
 from tests.runtimes.real_vllm.audit import Audit
 
+# Imported once for all the models, and kept out of the many garbage collections that vLLM asks for.
+SLOW_IMPORTS = (
+    "v1.engine.core",
+    "v1.worker.cpu_worker",
+    "v1.worker.cpu_model_runner",
+    "model_executor.models.llama",
+    "model_executor.models.qwen3_vl",
+    "model_executor.models.transformers",
+)
+for module in SLOW_IMPORTS:
+    importlib.import_module(f"vllm.{module}")
+if current_platform.is_cpu():
+    current_platform.register_triton_kernel_overrides()  # it searches every module, so this too is done once
+    type(current_platform).register_triton_kernel_overrides = lambda *_: None
+gc.freeze()
+_kept = []  # an engine takes longer to shut down than to start, and its process is killed anyway
 
-def score(folder, prompts):
-    """The log-probabilities [prompts, T - 1, V] of each next token, and the audit's findings."""
+
+class _Loaded(Exception):
+    pass
+
+
+def score(folder, prompts, new_tokens):
+    """The prompts with sampled continuations [B, T], the log-probabilities [B, T - 1, V] there, and the findings."""
     findings = _audit_loading()
-    llm = _load(folder, max_logprobs=-1, skip_tokenizer_init=False)
-    sampling = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
+    llm = _load(folder, max_logprobs=-1)
+    scored = {"prompt_logprobs": -1, "logprobs": -1, "detokenize": False}
+    sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, seed=0, **scored)
     results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
-    scores = [[[step[token].logprob for token in sorted(step)] for step in one.prompt_logprobs[1:]] for one in results]
-    return scores, *findings
+    ids = [[*one.prompt_token_ids, *one.outputs[0].token_ids] for one in results]
+    steps = [[*one.prompt_logprobs[1:], *one.outputs[0].logprobs] for one in results]
+    return ids, [[[step[token].logprob for token in sorted(step)] for step in row] for row in steps], findings
+
+
+def audit(folder):
+    """The audit's findings alone, for what this build loads and cannot run."""
+    findings = _audit_loading(then_stop=True)
+    with suppress(_Loaded):
+        _load(folder)
+    return findings
 
 
 def answer(folder, question, prompts):
@@ -37,22 +68,26 @@ def _load(folder, **options):
     if not current_platform.is_cuda():
         kernels.stand_in_for_fp8_linears()
         kernels.stand_in_for_quantized_experts()
+        kernels.keep_int8_weights()
         registry._run_in_subprocess = lambda inspect: inspect()  # which only keeps CUDA out of this process
     # The tiny models have no processor, so they take text alone. Their towers are to be loaded all the same.
     model_utils.no_init_weights = lambda *_, **__: nullcontext()
     limits = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 1 << 27}
-    return LLM(str(folder), dtype="bfloat16", enforce_eager=True, language_model_only=True, **limits, **options)
+    _kept.append(LLM(str(folder), dtype="bfloat16", enforce_eager=True, language_model_only=True, **limits, **options))
+    return _kept[-1]
 
 
-def _audit_loading():
-    findings, audit = [], Audit()
+def _audit_loading(then_stop=False):
+    findings, follower = {}, Audit()
     read, load = DefaultModelLoader.get_all_weights, DefaultModelLoader.load_weights
 
     def audited_load(loader, model, config):
-        with audit:
+        with follower:
             load(loader, model, config)
-        findings.extend(audit.findings(model))
+        findings.update(follower.findings(model))
+        if then_stop:
+            raise _Loaded
 
-    DefaultModelLoader.get_all_weights = lambda *arguments: audit.follow(read(*arguments))
+    DefaultModelLoader.get_all_weights = lambda *arguments: follower.follow(read(*arguments))
     DefaultModelLoader.load_weights = audited_load
     return findings

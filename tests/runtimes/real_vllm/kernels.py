@@ -8,6 +8,7 @@ import importlib
 import torch
 from compressed_tensors.compressors import unpack_from_int32
 from vllm import _custom_ops
+from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUInt8ScaledMMLinearKernel
 from vllm.model_executor.layers.activation import SiluAndMul, SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fusion import fused_act_quant
@@ -40,6 +41,18 @@ def stand_in_for_quantized_experts():
         kind = getattr(module, method)
         kind.process_weights_after_loading = kind.get_fused_moe_quant_config = lambda self, layer: None
         kind.apply = _run_experts
+
+
+def keep_int8_weights():
+    """The INT8 kernel drops a weight once it has packed it, and latent attention then asks for that weight's device."""
+    pack = CPUInt8ScaledMMLinearKernel.process_weights_after_loading
+
+    def pack_and_keep(kernel, layer):
+        weight = layer.weight
+        pack(kernel, layer)
+        layer.weight = weight if layer.weight is None else layer.weight
+
+    CPUInt8ScaledMMLinearKernel.process_weights_after_loading = pack_and_keep
 
 
 def _run_experts(method, layer, x, topk_weights, topk_ids, **_):
