@@ -15,7 +15,7 @@ from djl_neo.errors import NeoError
 from djl_neo.quantize.calibrate import Calibration
 from djl_neo.quantize.layer import LayerQuantizer
 from tests.architectures import save_architecture
-from tests.tiny_models import RECIPES, random_windows
+from tests.tiny_models import RECIPES, make_model, random_windows
 
 
 @pytest.fixture
@@ -98,6 +98,7 @@ def test_the_build_fails_when_a_process_dies(tiny_model, build, use_two_processe
 
 
 def test_the_command_runs_under_torchrun(tiny_model, use_two_processes, monkeypatch):
+    make_model(tiny_model, "mixtral", intermediate_size=128)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     build = ["-m", "djl_neo", "build", str(tiny_model), "-o", "quantize=awq", "-o", "runtime=embedded", "--json"]

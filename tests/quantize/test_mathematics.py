@@ -144,7 +144,9 @@ def test_searched_clipping_beats_the_covering_scale(seed):
 def test_a_folded_norm_times_the_applied_factors_is_the_original(seed, offset, dtype):
     torch.manual_seed(seed)
     weight = torch.cat([torch.randn(30), torch.tensor([-offset, 60000.0])]).to(dtype)
-    folded, applied = folding.fold_into_norm(weight, (4 * torch.randn(32)).exp(), Fold("norm", norm_offset=offset), dtype)
+    folded, applied = folding.fold_into_norm(
+        weight, (4 * torch.randn(32)).exp(), Fold("norm", norm_offset=offset), dtype
+    )
     assert folded.isfinite().all() and (applied > 0).all()
     torch.testing.assert_close((folded.float() + offset) * applied, weight.float() + offset)
 

@@ -11,7 +11,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
+from djl_neo.model.source import ModelSource
+from djl_neo.runtimes.embedded.model import load_model
 from tests.command_line import calibrations, contents, run
 
 __all__ = ["calibrations", "run"]
@@ -36,6 +39,13 @@ def cached(kit, method):
     return {"quantize": method, "build_cache_dir": kit / method / "cache", "require_cached": "true"}
 
 
+def assert_greedy(checkpoint, prompt, tokens):
+    """But for near-ties, which each CPU's bfloat16 decides in its own way."""
+    ids = ModelSource(str(checkpoint)).tokenizer().encode(prompt) + tokens[:-1]
+    logits = load_model(checkpoint, torch.float32).logits(torch.tensor([ids]))[0, -len(tokens) :]
+    assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() < 0.15
+
+
 def test_the_cache_hits_and_stays_as_it_was(run, kit, method, expected, cached, calibrations):
     before = contents(kit / method / "cache" / "checkpoints")
     built = run("build", kit / "source", **cached)
@@ -58,10 +68,14 @@ def test_everything_stored_opens_and_answers_as_it_did(run, kit, method, expecte
         stored / "cache" / "deployments" / expected["deployment_key"]: {},
         checkpoint: {"runtime": "embedded", "build_cache_dir": kit / "another-cache"},
     }
+    answers = []
     for folder, options in folders.items():
         assert run("check", folder, **options).json["method"].startswith(method), folder
         answer = run("generate", folder, "--prompt", expected["prompt"], "--max-new-tokens", 12, **options)
-        assert answer.json["token_ids"] == expected["token_ids"], folder
+        answers.append(answer.json["token_ids"])
+    assert answers == [answers[0]] * len(folders) and len(answers[0]) == len(expected["token_ids"])
+    for tokens in (expected["token_ids"], answers[0]):
+        assert_greedy(checkpoint, expected["prompt"], tokens)
     assert not calibrations
 
 
