@@ -1,9 +1,11 @@
 """`compare`: every method on the user's text, from one calibration pass, and which of them to take."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Gpu, local_gpu
 from djl_neo.pipeline.checkpoint import quantized
 from djl_neo.planning.checks import gpus_that_run, refusal
@@ -14,12 +16,18 @@ from djl_neo.report import Report, figures, gate
 from djl_neo.report.files import FORMAT_VERSION, REPORT_HTML, REPORT_JSON, write_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
+from djl_neo.settings.methods import METHODS
 from djl_neo.settings.sources import Settings
 from djl_neo.store.cache import open_cache
 
 logger = logging.getLogger(__name__)
 
-ALTERNATIVES = {"For FP8": "fp8", "On a GPU without FP8": "int8", "If memory is short": "int4"}  # by their weights
+ALTERNATIVES: dict[str, Callable[[Scheme], bool]] = {
+    "For FP8": lambda scheme: scheme.weight_format.has_range_to_spare,
+    "On a GPU without FP8": lambda scheme: scheme.weight_format.is_integer and not scheme.is_4_bit,
+    "If memory is short": lambda scheme: scheme.is_4_bit,
+    "For 4-bit arithmetic": lambda scheme: scheme.input_format is not None and scheme.input_format.bits == 4,
+}
 
 
 def compare(settings: Settings) -> dict[str, Any]:
@@ -72,8 +80,8 @@ def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> 
 
     best = usable[0]
     sentences = [f"Take {spelled(best)}: of the methods that meet their limit{where}, it loses least."]
-    for need, weights in ALTERNATIVES.items():
-        other = next((report for report in usable if report["settings"]["weights"] == weights), best)
+    for need, meets in ALTERNATIVES.items():
+        other = next((report for report in usable if meets(METHODS[report["method"]].scheme)), best)
         if other is not best:
             sentences.append(f"{need}, take {spelled(other)}.")
     return best["method"], " ".join(sentences)
@@ -82,7 +90,7 @@ def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> 
 def _runs_on(plan: Plan, gpu: Gpu | None) -> bool:
     capability = gpu.compute_capability if gpu else None
     check_gpu = BACKENDS[plan.runtime].check_gpu
-    return not capability or not (plan.emulates_fp8(capability) or refusal(check_gpu, plan, capability))
+    return not capability or not (plan.emulated_on(capability) or refusal(check_gpu, plan, capability))
 
 
 def summary(comparison: dict[str, Any]) -> str:

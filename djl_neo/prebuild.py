@@ -108,7 +108,7 @@ def _plan(entry: Entry, beside: Path, overrides: Mapping[str, str]) -> Settings:
     # A fleet's properties may forbid calibrating at startup. This command is where it is meant to happen.
     overrides = {"require_cached": "false"} | {key.removeprefix(PREFIX): value for key, value in overrides.items()}
     cast = shape.get("dtype")
-    if cast and load_settings(model, overrides).options.dtype == "fp8":
+    if cast and load_settings(model, overrides).options.dtype_is_a_format:
         del shape["dtype"]  # dtype=fp8 chooses the method, which a cast type must not change
     rest = {name: value for name, value in overrides.items() if ALIASES.get(name, name) not in shape}
     settings = load_settings(model, rest | shape)

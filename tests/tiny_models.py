@@ -1,6 +1,7 @@
 """Random two-layer models of every family, small enough to quantize in a second."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from djl_neo.formats.scheme import Scheme
@@ -24,6 +25,22 @@ RECIPES = {
     name: Recipe(method, scheme, "bfloat16", None if method.startswith("fp8") else "search")
     for name, (method, scheme) in _SCHEMES.items()
 }
+# Those that no TensorRT-LLM engine can hold, or that are another's scheme without its smoothing.
+FURTHER_RECIPES = {
+    "fp8_block": Recipe("fp8_block", Scheme("fp8", "block", 128, "fp8", per_token=True), "bfloat16", "search"),
+    "int8": replace(RECIPES["smoothquant_int8"], method="int8", smoothing=None),
+    "gptq": replace(RECIPES["awq_w4a16"], method="gptq_w4a16", smoothing=None),
+    "awq_zero_point": replace(RECIPES["awq_w4a16"], scheme=Scheme("int4", "group", 128, zero_point=True)),
+    "awq_w4a8_per_token": replace(RECIPES["awq_w4a8"], scheme=Scheme("int4", "group", 128, "fp8", per_token=True)),
+    "nvfp4": Recipe("nvfp4", Scheme("nvfp4", "group", 16, "nvfp4"), "bfloat16", "search"),
+    "nvfp4a16": Recipe("nvfp4a16", Scheme("nvfp4", "group", 16), "bfloat16", "search"),
+    "mxfp4": Recipe("mxfp4", Scheme("mxfp4", "group", 32), "bfloat16", "search"),
+}
+FURTHER_RECIPES["mixed_int"] = replace(
+    RECIPES["awq_w4a16"], overrides=(("*.down_proj", RECIPES["smoothquant_int8"].scheme), ("layers.0.self_attn", None))
+)
+FURTHER_RECIPES["mixed_float"] = replace(FURTHER_RECIPES["nvfp4"], overrides=(("self_attn", RECIPES["fp8"].scheme),))
+EVERY_RECIPE = RECIPES | FURTHER_RECIPES
 
 _CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}{{ eos_token }}{% endfor %}"

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from djl_neo.checkpoint.schema import read_scheme
+from djl_neo.checkpoint.schema import stored_schemes
 from djl_neo.errors import InputError
-from djl_neo.formats.numbers import StoredLinear
-from djl_neo.formats.packing import unpack_int4
+from djl_neo.formats.compressed_tensors import LEAVES, decode
+from djl_neo.formats.linear import StoredLinear
 from djl_neo.model.blueprint import Layer
 from djl_neo.model.config import read_config
 from djl_neo.model.lazy import LazyModel
@@ -24,7 +24,8 @@ class Checkpoint:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         self.folder = folder
         self.config = read_config(folder, trust_remote_code)
-        self.scheme = read_scheme(self.config)
+        self.schemes = stored_schemes(self.config)
+        self.scheme = self.schemes.main if self.schemes else None
         self.weights = Weights(folder)
 
     @cached_property
@@ -39,17 +40,24 @@ class Checkpoint:
 
     def linear(self, name: str, transposed: bool = False) -> StoredLinear:
         """The linear called `name`, such as `model.layers.0.mlp.up_proj` or `lm_head`."""
-        bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self else None
-        if f"{name}.weight_packed" in self:
-            weight = unpack_int4(self.tensor(f"{name}.weight_packed"))
-        else:
-            weight = self.tensor(f"{name}.weight").T.contiguous() if transposed else self.tensor(f"{name}.weight")
-        if self.scheme is None or f"{name}.weight_scale" not in self:
-            return _plain(StoredLinear(weight, bias=bias), name, self.folder)
-        scale = self.tensor(f"{name}.weight_scale").float()
-        scale = scale.reshape(len(weight) if scale.numel() > 1 else 1, -1)
-        input_scale = self._scalar(f"{name}.input_scale") if self.scheme.static_activations else None
-        return StoredLinear(weight, scale, input_scale, bias)
+        tensors = {leaf: self.tensor(f"{name}.{leaf}") for leaf in LEAVES if f"{name}.{leaf}" in self}
+        if self.schemes is None or "weight_packed" not in tensors:
+            weight = tensors["weight"] if "weight" in tensors else self.tensor(f"{name}.weight")  # which says why not
+            tensors["weight"] = weight.T.contiguous() if transposed else weight
+        if self.schemes is None or not tensors.keys() & {"weight_scale", "weight_packed"}:
+            return _plain(StoredLinear(tensors["weight"], bias=tensors.get("bias")), name, self.folder)
+        scheme = self.schemes.of(name) if self.schemes.mixed else self.schemes.main
+        if scheme is None:
+            raise InputError(
+                f"{name} in {self.folder} is quantized, but config.json gives it no scheme; export it again."
+            )
+        try:
+            return decode(tensors, scheme)
+        except (KeyError, ValueError) as error:
+            fault = f"it has no {error.args[0]}" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"{name} in {self.folder} does not hold {scheme}, as config.json says: {fault}. Export the model again."
+            ) from None
 
     def quantized(self, origin: Origin) -> StoredLinear | None:
         """The linear whose weight this is, if it is stored with a scale."""

@@ -7,16 +7,19 @@ import re
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from djl_neo.checkpoint.schema import FORMAT_VERSION, MANIFEST, quantization_config
+from djl_neo.checkpoint.schema import FORMAT_VERSION, MANIFEST
 from djl_neo.checkpoint.shards import TensorFileWriter
-from djl_neo.formats.numbers import StoredLinear
-from djl_neo.formats.packing import pack_int4
+from djl_neo.formats.compressed_config import quantization_config
+from djl_neo.formats.compressed_tensors import encode
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.blueprint import Layer
 from djl_neo.model.files import companion_files
 from djl_neo.model.lazy import LazyModel
@@ -108,21 +111,23 @@ class CheckpointWriter:
         return settings | {
             "architectures": [type(self.source.blueprint.model).__name__],
             "model_type": raw.get("model_type") or self.source.blueprint.model.config.model_type,
-            "quantization_config": quantization_config(self.recipe.scheme, self._ignored()),
+            "quantization_config": self._quantization_config(),
         }
 
-    def _ignored(self) -> list[str]:
-        """Every matrix that is not quantized, by transformers' name and by its stored one, which vLLM goes by."""
+    def _quantization_config(self) -> dict[str, Any]:
+        """Modules are listed by transformers' name and by their stored one, which vLLM goes by."""
         source, blueprint = self.source, self.source.blueprint
-        excluded = self.recipe.excluded(blueprint.outline)
-        names = [name for pair in blueprint.unquantized_matrices.items() for name in pair] + excluded
-        if left_out := set(excluded):
-            for layer in source.layers:
-                linears = (name for name in blueprint.linears(layer) if layer.stored_name(name) in left_out)
-                names += [layer.template.path + name for name in linears]
-        names += [re.sub(r"(?<=\d\.)w[123]$", lambda match: _EXPERT_ALIASES[match[0]], name) for name in excluded]
+        departures = self.recipe.assignment(blueprint.outline).departures
+        names: dict[Scheme | None, list[str]] = {None: [*chain(*blueprint.unquantized_matrices.items())]}
+        for layer in source.layers if departures else ():
+            for name in blueprint.linears(layer):
+                if (stored := layer.stored_name(name)) in departures:
+                    alias = re.sub(r"(?<=\d\.)w[123]$", lambda match: _EXPERT_ALIASES[match[0]], stored)
+                    names.setdefault(departures[stored], []).extend((stored, layer.template.path + name, alias))
         carried = (name for name in self._carried if name.endswith(".weight") and len(source.weights.shapes[name]) == 2)
-        return list(dict.fromkeys([*names, *(name.removesuffix(".weight") for name in carried)]))
+        ignored = [*names.pop(None), *(name.removesuffix(".weight") for name in carried)]
+        others = {scheme: list(dict.fromkeys(targets)) for scheme, targets in names.items() if scheme}
+        return quantization_config(self.recipe.scheme, list(dict.fromkeys(ignored)), others)
 
     def _copy(self, origin: Origin, cast: bool) -> None:
         for stored in (name for name in origin.sources if origin.name or name not in self._copied):
@@ -133,20 +138,10 @@ class CheckpointWriter:
             self._write(origin.name or stored, blocks)
 
     def _write_linear(self, name: str, linear: StoredLinear, transposed: bool) -> None:
-        weight = linear.weight.T if transposed else linear.weight
-        if linear.scale is None:
-            self._write_float(f"{name}.weight", weight)
-        else:
-            if self.recipe.scheme.weights == "int4":
-                self._write(f"{name}.weight_packed", [pack_int4(linear.weight)])
-                self._write(f"{name}.weight_shape", [torch.tensor(linear.weight.shape)])
-            else:
-                self._write(f"{name}.weight", [weight])
-            by_tensor = self.recipe.scheme.granularity == "tensor"
-            self._write_float(f"{name}.weight_scale", linear.scale.flatten() if by_tensor else linear.scale)
-        for part, tensor in (("input_scale", linear.input_scale), ("bias", linear.bias)):
-            if tensor is not None:
-                self._write_float(f"{name}.{part}", tensor)
+        fixed, plain = encode(linear)
+        for tensors, write in ((fixed, lambda name, tensor: self._write(name, [tensor])), (plain, self._write_float)):
+            for leaf, tensor in tensors.items():
+                write(f"{name}.{leaf}", tensor.T if transposed and leaf == "weight" else tensor)
 
     def _write_float(self, name: str, tensor: Tensor) -> None:
         self._write(name, [checked_cast(name, tensor, self._dtype)])

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError
+from djl_neo.formats.compressed_tensors import AUXILIARY, LEAVES, decode, unpacked_width
 from djl_neo.formats.numbers import codes_to_float
-from djl_neo.formats.packing import unpack_int4
 from djl_neo.model.weights import Weights
 
 _SCALES = ("_scale_inv", "_scale")  # after a weight's name. Both multiply, whatever the first one's name suggests
-_CALIBRATED = ("weight_shape", "input_scale", "activation_scale", "q_scale", "k_scale", "v_scale", "kv_scale")
+_CALIBRATED = (*AUXILIARY, "activation_scale", "q_scale", "k_scale", "v_scale", "kv_scale")
 
 
 class DequantizedWeights(Weights):
@@ -21,7 +21,7 @@ class DequantizedWeights(Weights):
         self._dtype, self._block = dtype, _block_shape(quantization)
         for name in [name for name in self.shapes if name.endswith(".weight_packed")]:
             rows, words = self.shapes.pop(name)
-            self.shapes[name.removesuffix("_packed")] = rows, 8 * words
+            self.shapes[name.removesuffix("_packed")] = rows, unpacked_width(self.entries[name].dtype, words)
         self._scales = {name: name + end for name in self.shapes for end in _SCALES if name + end in self.entries}
         auxiliary = {*self._scales.values(), *(name for name in self.shapes if name.rpartition(".")[2] in _CALIBRATED)}
         self.shapes = {name: shape for name, shape in self.shapes.items() if name not in auxiliary}
@@ -29,9 +29,11 @@ class DequantizedWeights(Weights):
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         if name not in self._scales:
             return super().read(name, rows)
-        packed = name not in self.entries
-        codes = unpack_int4(super().read(f"{name}_packed", rows)) if packed else super().read(name, rows)
-        scale = super().read(self._scales[name]).float()
+        if name not in self.entries:  # packed
+            stem, read = name.removesuffix("weight"), super().read
+            tensors = {leaf: read(stem + leaf) for leaf in LEAVES if stem + leaf in self.entries}
+            return decode(tensors).dequantize()[rows or ...].to(self._dtype)
+        codes, scale = super().read(name, rows), super().read(self._scales[name]).float()
         if codes.dim() == 3:  # stacked experts
             scale = scale.expand(self.shapes[name][0], *scale.shape[1:])[rows or slice(None)]
             return torch.stack([self._multiply(name, *expert, 0) for expert in zip(codes, scale, strict=True)])

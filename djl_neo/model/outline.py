@@ -30,6 +30,9 @@ class LayerOutline:
             else:
                 yield self._full_names(group)
 
+    def of_first_expert(self) -> list[str]:
+        return [self.prefix + name.replace(EXPERT, "0") for name in self.shapes if EXPERT in name]
+
     @property
     def parameters(self) -> int:
         return sum(math.prod(shape) * (self.experts if EXPERT in name else 1) for name, shape in self.shapes.items())

@@ -6,17 +6,28 @@ from typing import Any
 
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.pipeline.marker import Marker
+from djl_neo.planning.estimates import bits_per_weight, format_shares
 from djl_neo.report import Report
 from djl_neo.report.files import FORMAT_VERSION, REPORT_JSON, plain, read_report
 from djl_neo.runtimes.plan import Plan
 
 # Beyond the keys that every report has.
-CARRIED_TOO = ("evaluation", "device", "note", "notes", "starved_experts", "quality_limits")
+CARRIED_TOO = (
+    "evaluation",
+    "device",
+    "note",
+    "notes",
+    "starved_experts",
+    "quality_limits",
+    "bits_per_weight",
+    "formats",
+)
 
 
 def measured_report(plan: Plan, calibration: dict[str, Any] | None, result: dict[str, Any]) -> Report:
     """For a checkpoint that we have just made. `result` is the quantizer's."""
     report = _outline(plan) | {"calibration": calibration} | result
+    report |= {"bits_per_weight": bits_per_weight(plan), "formats": format_shares(plan)}
     if result["quality"] is None:
         turned_off = plan.sampling.eval_size == 0
         report["note"] = f"Quality went unmeasured: {'option.eval_size is 0' if turned_off else 'too little text'}."
@@ -75,4 +86,8 @@ def _settings(plan: Plan) -> dict[str, Any]:
         settings |= {"smoothing": recipe.smoothing, "exclude_modules": recipe.exclude}
     if plan.recipe:
         settings["rounding"] = plan.recipe.rounding
+    if plan.recipe and plan.recipe.overrides:
+        settings["module_formats"] = [
+            f"{glob}:{other.weights if other else 'none'}" for glob, other in plan.recipe.overrides
+        ]
     return settings

@@ -9,7 +9,7 @@ from djl_neo.planning.image import lacking_lines
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
-from djl_neo.settings.methods import family_of
+from djl_neo.settings.methods import MODULE_FORMATS, family_of
 from djl_neo.settings.names import PREFIX
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
@@ -19,7 +19,8 @@ _CALIBRATION = (
 )
 _QUALITY_LIMITS = ("max_kl", "max_perplexity_increase")
 _QUANTIZING = (
-    *("fp8_scheme", "q_format", "awq_block_size", "rounding", "exclude_modules", "quantizer", "eval_dataset"),
+    *("fp8_scheme", "q_format", "awq_block_size", "awq_zero_point", "rounding", "exclude_modules", "module_formats"),
+    *("quantizer", "eval_dataset"),
     *_SMOOTHQUANT,
     *_CALIBRATION,
 )
@@ -61,13 +62,15 @@ def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
         yield _QUANTIZING, "the model is already quantized, and is served as it is"
     elif plan.method == "none":
         yield (*_QUANTIZING, "eval_size", *_QUALITY_LIMITS), "nothing is quantized without option.quantize"
-    for family, fields in (
-        ("smoothquant", _SMOOTHQUANT),
-        ("awq", ("awq_block_size", "q_format")),
-        ("fp8", ("fp8_scheme",)),
+    families = {*map(family_of, methods), *(MODULE_FORMATS[name] for _, name in options.module_formats)}
+    for owners, fields in (
+        (("smoothquant",), _SMOOTHQUANT),
+        (("awq",), ("q_format",)),
+        (("awq", "gptq"), ("awq_block_size", "awq_zero_point")),
+        ((family_of(options.fp8_scheme),), ("fp8_scheme",)),
     ):
-        if family not in map(family_of, methods):
-            yield fields, f"it belongs to option.quantize={family}, and the method is {plan.method}"
+        if families.isdisjoint(owners):
+            yield fields, f"it belongs to option.quantize={' or '.join(owners)}, and the method is {plan.method}"
     if plan.native_recipe:
         yield ("eval_dataset", "eval_size"), "NVIDIA's quantizer measures no quality"
     if options.eval_size == 0:
@@ -103,7 +106,7 @@ def _folder(plan: Plan) -> Iterator[str]:
 
 def _surprises(plan: Plan) -> Iterator[str]:
     settings, options, config = plan.settings, plan.settings.options, plan.config
-    if plan.dtype != config.dtype and options.dtype in ("auto", "fp8"):
+    if plan.dtype != config.dtype and (options.dtype == "auto" or options.dtype_is_a_format):
         yield f"The model is {config.dtype}, and the kernels of {plan.runtime} are 16-bit, so it becomes {plan.dtype}."
     recipe = plan.recipe or plan.native_recipe
     smoothquant = family_of(plan.method) == "smoothquant"
@@ -111,6 +114,11 @@ def _surprises(plan: Plan) -> Iterator[str]:
         yield (
             f"option.smoothquant_per_token is unset, and TensorRT-LLM cannot run {config.architecture_name} per "
             "token this way, so activation scales are static."
+        )
+    for glob, follower in plan.recipe.assignment(config.outline).widened.items() if plan.recipe else ():
+        yield (
+            f"In option.module_formats, {glob!r} matches only some of the linears that runtimes fuse, so the rest, "
+            f"such as {follower}, take the same format."
         )
     window_length = plan.sampling.window_length
     if plan.data and "calib_max_seq_length" in settings.written and window_length < options.calib_max_seq_length:

@@ -10,6 +10,7 @@ from typing import Any
 from djl_neo.errors import InputError
 from djl_neo.host.gpus import KNOWN_GPUS, MOST_GPUS_IN_A_HOST
 from djl_neo.planning.estimates import USABLE_MEMORY, estimate, gpu_bytes, weight_bytes
+from djl_neo.planning.methods import has_adapters
 from djl_neo.report import figures
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS, GPU_BACKENDS
@@ -56,7 +57,7 @@ def gpus_that_run(plan: Plan) -> list[str]:
             continue
         for gpu in KNOWN_GPUS:
             assert gpu.compute_capability and gpu.memory_bytes
-            native = not moved.emulates_fp8(gpu.compute_capability)
+            native = not moved.emulated_on(gpu.compute_capability)
             runs = native and not refusal(backend.check_gpu, moved, gpu.compute_capability)
             if runs and _fits(moved, degrees[-1], gpu.memory_bytes):
                 names.add(gpu.name)
@@ -77,14 +78,12 @@ def check_disk(plan: Plan, cache: Path, needed: int | None = None) -> None:
 
 def _check_adapters(plan: Plan) -> None:
     settings = plan.settings
-    # The server registers whatever lies in a folder of this name, beside the properties or beside the weights.
-    folders = [folder / "adapters" for folder in (settings.home, settings.source.local) if folder]
-    packed = any(any(folder.glob("*/adapter_config.json")) for folder in folders)
-    if plan.smoothed and (settings.options.enable_lora or packed):
+    if plan.smoothed and has_adapters(settings):
         given = settings.spell("enable_lora") if settings.options.enable_lora else "The LoRA folder adapters/"
         raise InputError(
             f"{given} cannot work with {plan.method}: smoothing rescales the weights that the adapters were trained "
-            "against. Plain option.quantize=fp8, from the original model, keeps them."
+            "against. From the original model, option.quantize=gptq (4 bits), option.quantize=int8 and "
+            "option.quantize=fp8 keep them."
         )
 
 

@@ -1,6 +1,7 @@
 """Sizes worked out from config.json, for refusing in seconds what would otherwise fail after an hour."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from djl_neo.model.outline import EXPERT, LayerOutline, Outline
@@ -10,7 +11,7 @@ from djl_neo.runtimes.registry import BACKENDS
 # Both GPU runtimes keep about a tenth of the memory for activations, workspaces and CUDA itself.
 USABLE_MEMORY = 0.9
 _LIBRARIES_AND_SCRATCH = 1_200_000_000
-_BYTES = {"int4": 0.5, "int8": 1, "fp8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
+_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,34 @@ def estimate(plan: Plan) -> Estimates:
 
 
 def weight_bytes(plan: Plan) -> int:
-    outline, scheme, plain = plan.config.outline, plan.scheme, _BYTES[plan.dtype]
-    if scheme:
-        quantized = _BYTES[scheme.weights] + (plain / scheme.group_size if scheme.group_size else 0)
-    else:
-        # A scheme that only vLLM knows gets the benefit of the doubt.
-        quantized = _BYTES["int4"] if plan.prequantized else plain
-    linears = outline.linears() if plan.excluded else {}
-    count = sum(layer.parameters for layer in outline.layers) - sum(math.prod(linears[name]) for name in plan.excluded)
-    return round(count * quantized + (outline.parameters - count) * plain)
+    outline = plan.config.outline
+    count = sum(layer.parameters for layer in outline.layers)
+    return round(count * bits_per_weight(plan) / 8 + (outline.parameters - count) * _BYTES[plan.dtype])
+
+
+def bits_per_weight(plan: Plan) -> float:
+    """Over the layers' linears, with their scales."""
+    plain, bits, count = 8 * _BYTES[plan.dtype], 0, 0
+    if plan.prequantized and not plan.scheme:
+        return 4.0  # a scheme that only vLLM knows gets the benefit of the doubt
+    for scheme, linears in plan.linears_by_scheme.items():
+        for shape, copies in Counter(linears.values()).items():
+            bits += copies * (scheme.stored_bits(shape, plain) if scheme else math.prod(shape) * plain)
+            count += copies * math.prod(shape)
+    return bits / count if count else plain
+
+
+def format_shares(plan: Plan) -> dict[str, float]:
+    """Each format's share of the weights of the layers' linears. `none` is what stays unquantized."""
+    counts: Counter[str] = Counter()
+    for scheme, linears in plan.linears_by_scheme.items():
+        counts[scheme.weights if scheme else "none"] += sum(map(math.prod, linears.values()))
+    return {name: count / counts.total() for name, count in counts.most_common()}
 
 
 def kv_bytes_per_token(plan: Plan) -> int:
-    number = plan.scheme.kv_cache if plan.scheme and plan.scheme.kv_cache else plan.dtype
-    return round(plan.config.outline.kv_values * _BYTES[number])
+    narrow = plan.scheme.kv_format if plan.scheme else None
+    return plan.config.outline.kv_values * (narrow.bits // 8 if narrow else _BYTES[plan.dtype])
 
 
 def gpu_bytes(plan: Plan, degree: int, tokens: int) -> int:

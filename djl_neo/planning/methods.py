@@ -7,28 +7,32 @@ from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.settings.methods import METHODS, Method, family_of
+from djl_neo.settings.methods import METHODS, MODULE_FORMATS, Smoothing, family_of, members
+from djl_neo.settings.options import Options
 from djl_neo.settings.sources import Settings
 
 
 def requested_method(settings: Settings, default: str = "none") -> str:
     """One of `METHODS`, `auto`, `none` or `compressed-tensors`. `default` stands for an unset `quantize`."""
     options = settings.options
-    fp8 = options.dtype == "fp8"
-    quantize = options.quantize or ("awq" if options.q_format else "fp8" if fp8 else default)
+    narrow = options.dtype_is_a_format
+    quantize = options.quantize or ("awq" if options.q_format else options.dtype if narrow else default)
     int8_by_name = "quantize" in settings.written and settings.written["quantize"].name == "quant_algo"
-    if fp8 and (quantize == "none" or (quantize == "smoothquant" and int8_by_name)):
-        raise _contradiction(settings, "quantize")
-    if fp8 and quantize == "awq" and options.q_format == "int4_awq":
+    if narrow and quantize == "awq" and options.q_format == "int4_awq":
         raise _contradiction(settings, "q_format")
-    match quantize:
-        case "fp8":
-            return options.fp8_scheme
-        case "smoothquant":
-            return "smoothquant_fp8" if fp8 else "smoothquant_int8"
-        case "awq":
-            return "awq_w4a8" if fp8 or options.q_format == "w4a8_awq" else "awq_w4a16"
-    return quantize
+    method = _member(quantize, options)
+    ruled_out = method in METHODS and METHODS[method].scheme.activations != options.dtype
+    if narrow and (quantize == "none" or ruled_out or (quantize == "smoothquant" and int8_by_name)):
+        raise _contradiction(settings, "quantize")
+    return method
+
+
+def _member(family: str, options: Options) -> str:
+    names = members(family)
+    if options.fp8_scheme in names:
+        return options.fp8_scheme
+    narrow = options.dtype_is_a_format or (family == "awq" and options.q_format == "w4a8_awq")
+    return next((name for name in names if bool(METHODS[name].selected_by) == narrow), names[0] if names else family)
 
 
 def _contradiction(settings: Settings, field: str) -> InputError:
@@ -40,78 +44,109 @@ def _contradiction(settings: Settings, field: str) -> InputError:
 
 def spell_method(method: str, settings: Settings | None = None) -> str:
     """The options that select a method, with those that it takes to overrule the user's present ones."""
-    options = settings.options if settings else None
-    lines = {"quantize": family_of(method)}
-    if method == "fp8_dynamic":
-        lines["fp8_scheme"] = "FP8_DYNAMIC"
-    elif method in ("smoothquant_fp8", "awq_w4a8"):
-        lines["dtype"] = "fp8"
-    elif method == "fp8":
-        lines |= {"fp8_scheme": "FP8"} if options and options.fp8_scheme != "fp8" else {}
-    elif options and options.dtype == "fp8":
+    options, kind = settings.options if settings else Options.model_construct(), METHODS[method]
+    lines = {"quantize": kind.family, **kind.selected_by}
+    if options.fp8_scheme != method and options.fp8_scheme in members(kind.family):
+        lines["fp8_scheme"] = method.upper()
+    if options.dtype_is_a_format and kind.scheme.activations != options.dtype:
         lines["dtype"] = "auto"
-    if options and options.q_format and family_of(method) == "awq":
+    if options.q_format and kind.family == "awq":
         lines["q_format"] = "w4a8_awq" if method == "awq_w4a8" else "int4_awq"
     return " with ".join(f"option.{name}={value}" for name, value in lines.items())
 
 
 def method_of(scheme: Scheme) -> str:
     """The method whose formats a checkpoint has, for one that does not say how it was made."""
-    if scheme.weights == "int4":
-        return {None: "awq_w4a16", "fp8": "awq_w4a8"}.get(scheme.activations, "compressed-tensors")
-    if scheme.activations != scheme.weights:
-        return "compressed-tensors"
-    return "smoothquant_int8" if scheme.weights == "int8" else "fp8_dynamic" if scheme.per_token else "fp8"
+
+    def likeness(name: str) -> tuple[bool, bool]:
+        usual = METHODS[name].scheme
+        return usual.in_blocks == scheme.in_blocks, usual.per_token == scheme.per_token
+
+    formats = scheme.weights, scheme.activations
+    alike = [name for name, kind in METHODS.items() if (kind.scheme.weights, kind.scheme.activations) == formats]
+    return max(alike, key=likeness, default="compressed-tensors")
 
 
-def make_recipe(method: str, settings: Settings, config: ModelConfig, dtype: str, prefer_static: bool) -> Recipe:
+def make_recipe(
+    method: str, settings: Settings, config: ModelConfig, dtype: str, prefer_static: bool, w4a8_per_token: bool = False
+) -> Recipe:
     """`prefer_static` says that the runtime cannot run this model per token, which decides what the user left unset."""
-    options, kind = settings.options, METHODS[method]
-    smoothing: Literal["search"] | float | None = None
-    if kind.family == "smoothquant":
-        scheme = _smoothquant_scheme(kind, settings, prefer_static)
-        smoothing = "search" if options.smoothquant_alpha is None else options.smoothquant_alpha
-    elif kind.family == "awq":
-        scheme = Scheme(kind.weights, "group", activations=kind.activations)
-        smoothing = "search"
-    else:
-        dynamic = method == "fp8_dynamic"
-        scheme = Scheme(
-            kind.weights, "channel" if dynamic else "tensor", activations=kind.activations, per_token=dynamic
-        )
-    scheme = replace(scheme, kv_cache=options.kv_cache_quant_algo)
-    recipe = Recipe(method, scheme, dtype, smoothing, options.rounding, options.exclude_modules)
-    widths = _quantized_widths(recipe, config)
-    if scheme.weights == "int4":
-        return replace(recipe, scheme=replace(scheme, group_size=_group_size(settings, widths)))
-    return recipe
+    options, scheme = settings.options, _scheme(method, settings, prefer_static)
+    if scheme.widens_weights:
+        scheme = replace(scheme, per_token=w4a8_per_token)
+
+    def scheme_for(name: str) -> Scheme | None:
+        family = MODULE_FORMATS[name]
+        other = _scheme(_member(family, options), settings, prefer_static) if family else None
+        return scheme if other and other.weights == scheme.weights else other
+
+    overrides = tuple((glob, scheme_for(name)) for glob, name in options.module_formats)
+    recipe = Recipe(
+        method, scheme, dtype, _smoothing(method, settings), options.rounding, options.exclude_modules, overrides
+    )
+    fitted = {each: _fitted(each, widths, settings) for each, widths in _quantized_widths(recipe, config).items()}
+    overrides = tuple((glob, other and fitted.get(other, other)) for glob, other in overrides)
+    return replace(recipe, scheme=fitted.get(scheme, scheme), overrides=overrides)
 
 
-def _smoothquant_scheme(kind: Method, settings: Settings, prefer_static: bool) -> Scheme:
-    per_channel, per_token = settings.options.smoothquant_per_channel, settings.options.smoothquant_per_token
+def _smoothing(method: str, settings: Settings) -> Literal["search"] | float | None:
+    when, alpha = METHODS[method].smoothing, settings.options.smoothquant_alpha
+    if when is Smoothing.NEVER or (when is Smoothing.UNLESS_ADAPTERS and has_adapters(settings)):
+        return None
+    return alpha if family_of(method) == "smoothquant" and alpha is not None else "search"
+
+
+def has_adapters(settings: Settings) -> bool:
+    """The server registers whatever lies in a folder `adapters`, beside the properties or beside the weights."""
+    folders = [folder / "adapters" for folder in (settings.home, settings.source.local) if folder]
+    return settings.options.enable_lora or any(any(folder.glob("*/adapter_config.json")) for folder in folders)
+
+
+def _scheme(method: str, settings: Settings, prefer_static: bool) -> Scheme:
+    options = settings.options
+    scheme = replace(METHODS[method].scheme, kv_cache=options.kv_cache_quant_algo)
+    if scheme.chooses_group_size and options.awq_zero_point:
+        if scheme.activations:
+            raise InputError(
+                f"{settings.spell('awq_zero_point')} cannot work with {method}: no kernel takes zero points beside "
+                f"{scheme.input_format} activations. Remove one of them."
+            )
+        return replace(scheme, zero_point=True)
+    if family_of(method) != "smoothquant":
+        return scheme
+    per_channel, per_token = options.smoothquant_per_channel, options.smoothquant_per_token
     if prefer_static and "smoothquant_per_token" not in settings.written:
         per_token = False
     # TensorRT-LLM's static FP8 has one scale a tensor, while its static INT8 keeps one a channel.
-    if prefer_static and not per_token and kind.weights == "fp8" and "smoothquant_per_channel" not in settings.written:
+    static_float = prefer_static and not per_token and not scheme.weight_format.is_integer
+    if static_float and "smoothquant_per_channel" not in settings.written:
         per_channel = False
-    return Scheme(
-        kind.weights, "channel" if per_channel else "tensor", activations=kind.activations, per_token=per_token
+    return replace(scheme, granularity="channel" if per_channel else "tensor", per_token=per_token)
+
+
+def _quantized_widths(recipe: Recipe, config: ModelConfig) -> dict[Scheme, dict[int, str]]:
+    """By scheme: the input widths of its linears, each with an example. Globs that match nothing are refused here."""
+    outline = config.outline
+    departures = {} if outline.obstacle else recipe.assignment(outline).departures
+    widths: dict[Scheme, dict[int, str]] = {}
+    for name, (_, width) in outline.linears().items():
+        if scheme := departures.get(name, recipe.scheme):
+            widths.setdefault(scheme, {}).setdefault(width, name)
+    return widths
+
+
+def _fitted(scheme: Scheme, widths: dict[int, str], settings: Settings) -> Scheme:
+    """With a group size that divides these widths."""
+    if scheme.granularity != "group":
+        return scheme
+    size = scheme.weight_format.group_size
+    size = size or settings.options.awq_block_size or (64 if any(width % 128 for width in widths) else 128)
+    if not (misfits := sorted(width for width in widths if width % size)):
+        return replace(scheme, group_size=size)
+    start = f"Groups of {size} do not divide this model's width of {misfits[0]}, so"
+    if scheme.chooses_group_size:
+        raise InputError(f"{start} {settings.spell('awq_block_size')} cannot work.")
+    raise InputError(
+        f"{start} {widths[misfits[0]]} cannot be {scheme.weight_format}; option.module_formats can give it and its "
+        "like another format."
     )
-
-
-def _quantized_widths(recipe: Recipe, config: ModelConfig) -> set[int]:
-    """The input widths of the linears that the recipe quantizes. Globs that match nothing are refused on the way."""
-    if not recipe.exclude or config.outline.obstacle:
-        return {width for layer in config.outline.layers for _, width in layer.shapes.values()}
-    excluded = set(recipe.excluded(config.outline))
-    return {width for name, (_, width) in config.outline.linears().items() if name not in excluded}
-
-
-def _group_size(settings: Settings, widths: set[int]) -> int:
-    size = settings.options.awq_block_size or (64 if any(width % 128 for width in widths) else 128)
-    if misfits := sorted(width for width in widths if width % size):
-        raise InputError(
-            f"Groups of {size} do not divide this model's width of {misfits[0]}, so "
-            f"{settings.spell('awq_block_size')} cannot work."
-        )
-    return size

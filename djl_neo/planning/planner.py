@@ -13,7 +13,7 @@ from djl_neo.planning.advice import collect_warnings
 from djl_neo.planning.checks import check_plan, refusal, valid_degrees
 from djl_neo.planning.image import choose_backend, refuse_engine
 from djl_neo.planning.limits import make_limits
-from djl_neo.planning.methods import make_recipe, requested_method, spell_method
+from djl_neo.planning.methods import has_adapters, make_recipe, requested_method, spell_method
 from djl_neo.planning.outlines import with_known_outline
 from djl_neo.planning.prequantized import plan_checkpoint
 from djl_neo.planning.target import serving_gpu
@@ -21,14 +21,14 @@ from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
-from djl_neo.settings.methods import METHODS, family_of
+from djl_neo.settings.methods import METHODS, is_4_bit
 from djl_neo.settings.sources import Settings
 
 
 def make_plan(settings: Settings) -> Plan:
     """The plan for these settings, or an InputError that says why there is none and what would work."""
     base = _unquantized_plan(settings)
-    narrows_fp8 = is_fp8_source(base.config) and family_of(requested_method(settings)) == "awq"
+    narrows_fp8 = is_fp8_source(base.config) and is_4_bit(requested_method(settings))
     if base.config.quantization and not (narrows_fp8 and settings.options.quantizer == "djl_neo"):
         plan = _with_degree(plan_checkpoint(base))
         check_plan(plan)
@@ -43,7 +43,7 @@ def make_plan(settings: Settings) -> Plan:
         plan = _checked(base, method)
     except InputError as error:
         message = f"{error}{_other_groups(base, method)}"
-        others = (other for other in METHODS if family_of(other) == "awq" or not narrows_fp8)
+        others = (other for other in METHODS if is_4_bit(other) or not narrows_fp8)
         working = [spell_method(other, settings) for other in others if not refusal(_checked, base, other)]
         raise InputError(f"{message} Methods that work here: {'; '.join(working)}." if working else message) from None
     return _finished(_with_data(plan))
@@ -88,7 +88,7 @@ def _check_request(base: Plan, method: str) -> None:
     if method == "compressed-tensors":
         raise InputError(
             f"{settings.spell('quantize')} says that the model is already quantized, and its config.json says that it "
-            "is not; set fp8, smoothquant, awq, auto or none."
+            "is not; name a method, such as fp8 or awq, or set auto or none."
         )
     if method == "none" and options.kv_cache_quant_algo:
         raise InputError(
@@ -134,12 +134,14 @@ def _with_method(base: Plan, method: str) -> Plan:
         return _with_degree(base)
     native = base.settings.options.quantizer == "tensorrt_llm"
     # NVIDIA's quantizer has per-token SmoothQuant for a few families only, and static for all.
-    prefer_static = native or not BACKENDS[base.runtime].runs_per_token(base.config)
-    recipe = make_recipe(method, base.settings, base.config, base.dtype, prefer_static)
+    backend = BACKENDS[base.runtime]
+    prefer_static = native or not backend.runs_per_token(base.config)
+    recipe = make_recipe(method, base.settings, base.config, base.dtype, prefer_static, backend.w4a8_per_token)
     plan = replace(base, method=method, scheme=recipe.scheme, smoothed=recipe.smoothing is not None)
     if native:
         return _with_degree(replace(plan, native_recipe=recipe))
-    return _with_degree(replace(plan, recipe=recipe, excluded=tuple(recipe.excluded(base.config.outline))))
+    assigned = recipe.assignment(base.config.outline)
+    return _with_degree(replace(plan, recipe=recipe, excluded=tuple(assigned.excluded), overridden=assigned.overridden))
 
 
 def _with_degree(plan: Plan) -> Plan:
@@ -161,7 +163,7 @@ def _checked(base: Plan, method: str) -> Plan:
 
 def _other_groups(base: Plan, method: str) -> str:
     """A sentence that offers a group size with which a refused method passes every check, if there is one."""
-    for size in (128, 64, 32) if family_of(method) == "awq" else ():
+    for size in (128, 64, 32) if method in METHODS and METHODS[method].scheme.chooses_group_size else ():
         options = base.settings.options.model_copy(update={"awq_block_size": size})
         if not refusal(_checked, replace(base, settings=replace(base.settings, options=options)), method):
             return f" Groups of {size} would fit: set option.awq_block_size={size}."
@@ -211,15 +213,12 @@ def _try_candidates(base: Plan) -> Iterator[tuple[str, Plan | str]]:
     """Each candidate of `auto` with its plan, or with the reason why it has none."""
     options = base.settings.options
     capability = base.gpu.compute_capability if base.gpu else None
-    for method in (
-        options.fp8_scheme,
-        "smoothquant_int8",
-        "awq_w4a8" if options.q_format == "w4a8_awq" else "awq_w4a16",
-    ):
+    integers = "smoothquant_int8", "awq_w4a8" if options.q_format == "w4a8_awq" else "awq_w4a16"
+    for method in (options.fp8_scheme, *(("int8", "gptq_w4a16") if has_adapters(base.settings) else integers)):
         try:
             plan = _checked(base, method)
         except InputError as error:
             yield method, f"{error}{_other_groups(base, method)}"
             continue
-        emulated = capability is not None and plan.emulates_fp8(capability)
-        yield method, f"{base.gpu} has no FP8 arithmetic." if emulated else plan
+        emulated = plan.emulated_on(capability) if capability else []
+        yield method, f"{base.gpu} has no {emulated[0].arithmetic} arithmetic." if emulated else plan

@@ -1,25 +1,23 @@
 """The plan for a model that is already a compressed-tensors checkpoint. It is served as it is."""
 
-import re
 from dataclasses import replace
 
-from djl_neo.checkpoint.schema import UnsupportedScheme, read_manifest, read_scheme
+from djl_neo.checkpoint.schema import read_manifest, stored_schemes
 from djl_neo.errors import InputError
+from djl_neo.formats.compressed_config import UnsupportedScheme, compile_target, format_of
 from djl_neo.model.config import ModelConfig
 from djl_neo.planning.methods import method_of, requested_method
 from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.methods import METHODS
 
-# Smoothing and granularity leave no choice at serving time, so a request is compared by its number formats alone.
-_FORMATS = {"smoothquant_int8": ("int8", "int8"), "awq_w4a16": ("int4", None), "awq_w4a8": ("int4", "float8")}
-
 
 def plan_checkpoint(base: Plan) -> Plan:
     settings, config = base.settings, base.config
     try:
-        scheme = read_scheme(config)
+        schemes = stored_schemes(config)
     except UnsupportedScheme:
-        scheme = None  # Each runtime's rules say whether it can do without one.
+        schemes = None  # Each runtime's rules say whether it can do without one.
+    scheme = schemes.main if schemes else None
     if not config.outline.known:
         raise InputError(f"{config.outline.obstacle} Or use LMI's own vLLM handler, by removing option.entryPoint.")
 
@@ -28,13 +26,18 @@ def plan_checkpoint(base: Plan) -> Plan:
     method = recipe.get("method") if isinstance(recipe, dict) else None
     if not isinstance(method, str) or method not in METHODS:
         method = method_of(scheme) if scheme else "compressed-tensors"
+    excluded = _ignored_linears(config)
+    names = config.outline.linears() if schemes and schemes.mixed else {}
+    targeted = {name: schemes.of(name) for name in names if schemes}
+    excluded = tuple(dict.fromkeys([*excluded, *(name for name, other in targeted.items() if other is None)]))
     plan = replace(
         base,
         method=method,
         scheme=scheme,
         prequantized=True,
         smoothed=bool(manifest.get("smoothed")),
-        excluded=_ignored_linears(config),
+        excluded=excluded,
+        overridden={name: other for name, other in targeted.items() if other and other != scheme},
     )
     _check_agreement(plan)
     return plan
@@ -45,7 +48,9 @@ def _check_agreement(plan: Plan) -> None:
     settings, scheme = plan.settings, plan.scheme
     remedy = "Nothing is quantized twice: remove that option, or set option.model_id to the original model."
     asked = requested_method(settings)
-    if asked in METHODS and _number_formats(plan.config) != {_FORMATS.get(asked, ("float8", "float8"))}:
+    # Smoothing and granularity leave no choice at serving time, so a request is compared by its number formats alone.
+    usual = METHODS[asked].scheme if asked in METHODS else None
+    if usual and (usual.weights, usual.activations) not in _number_formats(plan.config):
         given = settings.spell(next(name for name in ("quantize", "q_format", "dtype") if name in settings.written))
         raise InputError(f"{given} asks for {asked}, but the model is already quantized as {plan.method}. {remedy}")
     for field, stored in (("kv_cache_quant_algo", scheme and scheme.kv_cache), ("awq_block_size", plan.group_size)):
@@ -68,7 +73,9 @@ def _number_formats(config: ModelConfig) -> set[tuple[str | None, ...]]:
 
 
 def _number_format(arguments: object) -> str | None:
-    return f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}" if isinstance(arguments, dict) else None
+    if not isinstance(arguments, dict):
+        return None
+    return own.name if (own := format_of(arguments)) else "another"
 
 
 def _ignored_linears(config: ModelConfig) -> tuple[str, ...]:
@@ -76,10 +83,7 @@ def _ignored_linears(config: ModelConfig) -> tuple[str, ...]:
     ignore = (config.quantization or {}).get("ignore") or []
     if not isinstance(ignore, list) or not all(isinstance(entry, str) for entry in ignore):
         raise InputError("config.json has a quantization_config whose `ignore` is no list of names; export it again.")
-    try:
-        patterns = [re.compile(entry.removeprefix("re:")) for entry in ignore if entry.startswith("re:")]
-    except re.error as error:
-        raise InputError(f"config.json ignores the malformed pattern {error.pattern!r}; export it again.") from None
+    patterns = [compile_target(entry) for entry in ignore if entry.startswith("re:")]
     exact = set(ignore)
     names = config.outline.linears()
     return tuple(name for name in names if name in exact or any(pattern.match(name) for pattern in patterns))

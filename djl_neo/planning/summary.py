@@ -3,9 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import dotted
-from djl_neo.planning.estimates import estimate
+from djl_neo.planning.estimates import bits_per_weight, estimate, format_shares
 from djl_neo.report import figures
 from djl_neo.runtimes.plan import Plan
 
@@ -35,6 +34,8 @@ def describe(plan: Plan) -> dict[str, Any]:
         "quantizer": options.quantizer if recipe else None,
         "already_quantized": plan.prequantized,
         "excluded": list(plan.excluded),
+        "bits_per_weight": bits_per_weight(plan),
+        "formats": format_shares(plan),
         "calibration": calibration,
         "max_kl": plan.max_kl,
         "max_perplexity_increase": plan.max_perplexity_increase,
@@ -53,12 +54,13 @@ def describe(plan: Plan) -> dict[str, Any]:
 def as_text(plan: Plan) -> str:
     """The plan without its warnings, which belong in the log."""
     options, limits, sizes = plan.settings.options, plan.limits, estimate(plan)
-    formats = _formats(plan.scheme) if plan.scheme else "as stored" if plan.prequantized else "not quantized"
+    formats = str(plan.scheme) if plan.scheme else "as stored" if plan.prequantized else "not quantized"
     degrees = ", ".join(map(str, plan.valid_tensor_parallel_degrees))
     rows = {
         "Model": f"{plan.config.architecture_name}, {sizes.parameters / 1e6:,.0f} million parameters, {plan.dtype}",
         "Method": f"{plan.method}: {formats}" + ("; already quantized" if plan.prequantized else ""),
         "Why": plan.reason,
+        "Mixed": plan.overridden and _mixture(plan),
         "Excluded": plan.excluded and f"{len(plan.excluded)} linears, such as {plan.excluded[0]}",
         "Calibration": plan.data
         and f"{plan.data.label}, up to {options.calib_size} windows of {plan.sampling.window_length} tokens",
@@ -75,16 +77,10 @@ def as_text(plan: Plan) -> str:
     return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)
 
 
-def _formats(scheme: Scheme) -> str:
-    scales = f"in groups of {scheme.group_size}" if scheme.group_size else f"per {scheme.granularity}"
-    parts = [f"{scheme.weights.upper()} weights {scales}"]
-    if scheme.activations:
-        parts.append(
-            f"{scheme.activations.upper()} activations {'per token' if scheme.per_token else 'with static scales'}"
-        )
-    if scheme.kv_cache:
-        parts.append(f"{scheme.kv_cache.upper()} KV cache")
-    return ", ".join(parts)
+def _mixture(plan: Plan) -> str:
+    others = ((scheme, list(linears)) for scheme, linears in plan.linears_by_scheme.items() if scheme != plan.scheme)
+    parts = [f"{len(names)} linears, such as {names[0]}, have {scheme}" for scheme, names in others if scheme]
+    return "; ".join([*parts, f"{bits_per_weight(plan):.2f} bits a weight in all"])
 
 
 def _quality_check(plan: Plan) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import NeoError
-from djl_neo.formats.numbers import Format
+from djl_neo.formats.numbers import Grid
 
 # Columns are rounded several at a time, in about this many steps whatever the width. Columns of one step cannot
 # compensate each other, which costs about 1 / STEPS of the gain and keeps the loop, and a GPU's launches, short.
@@ -66,15 +66,17 @@ def _interleave(order: Tensor, step: int) -> Tensor:
 
 
 def round_compensated(
-    weight: Tensor, scale: Tensor, spread: Tensor, compensation: Compensation, number_format: Format
+    weight: Tensor, scale: Tensor, spread: Tensor, compensation: Compensation, grid: Grid, zero: Tensor | None = None
 ) -> Tensor:
-    """Codes [N, K], as float32, for weight [N, K] with scale [N, groups]. `spread` [K] is each input's RMS."""
+    """Codes [N, K], as float32, for weight [N, K] with scale and zero [N, groups]. `spread` [K] is the inputs' RMS."""
     order, step = compensation.order, compensation.step
     channels = len(order)
     feedback = compensation.feedback.mT  # row j: what column j takes up from each column after it
     spread = spread[order, None]
     # Everything below is [K, N] in the factorization's order, in units where every input has an RMS of one.
-    unit = scale.T.contiguous()[order // (channels // scale.shape[1])].mul_(spread)
+    group = order // (channels // scale.shape[1])
+    unit = scale.T.contiguous()[group].mul_(spread)
+    zeros = None if zero is None else zero.T.contiguous()[group]
     error = weight.T.contiguous()[order].mul_(spread)  # the weight, until a column's turn makes it its error
     codes = torch.empty_like(error)  # the value to aim at, until a column's turn makes it its code
     panel = step * _STEPS_PER_PANEL
@@ -84,5 +86,6 @@ def round_compensated(
         for last in range(end, start, -step):
             now = slice(last - step, last)
             aim, size = codes[now].addmm_(feedback[now, last:end], error[last:end]), unit[now]
-            error[now].addcmul_(number_format.round_(aim.div_(size)), size, value=-1)
+            rounded = grid.round_around_(aim.div_(size), None if zeros is None else zeros[now])
+            error[now].addcmul_(rounded, size, value=-1)
     return torch.index_select(codes, 0, order.argsort(), out=error).T

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError
-from djl_neo.formats.numbers import StoredLinear
+from djl_neo.formats.linear import StoredLinear
 from djl_neo.host.arithmetic import choose_arithmetic
 from djl_neo.model.blueprint import Layer
 from djl_neo.model.lazy import LazyModel
@@ -42,7 +42,7 @@ class LayerLoop:
         self.head = Head(model.outer(self.arithmetic.device), self.arithmetic.device, model.vocab_size)
         self.reference: list[Batch] = []  # the original model's held-out hidden states
         self.starved: dict[int, dict[int, int]] = {}  # by layer and expert: the few tokens that it saw
-        self._excluded = [set(track.recipe.excluded(model.blueprint.outline)) for track in tracks]
+        self._departures = [track.recipe.assignment(model.blueprint.outline).departures for track in tracks]
         self._unfinished_writes: list[Callable[[], None]] = []
 
     def follow(self, held_out: Tensor, probes: Tensor) -> None:
@@ -95,10 +95,10 @@ class LayerLoop:
             advance(self.reference, layer, simulated_layer(layer, original, None, arithmetic), arithmetic)
         kept_wide = {name for name in original.tensors if self.model.is_kept_wide(layer.origins[name])}
         quantizers = []
-        for track, excluded in zip(self.tracks, self._excluded, strict=True):
+        for track, departures in zip(self.tracks, self._departures, strict=True):
             _refuse_overflow(layer.number, summary, track.recipe)
-            names = {name for name in original.linears if excluded and layer.stored_name(name) in excluded}
-            quantizers.append(LayerQuantizer(original, wiring, summary, track.recipe, names, kept_wide, self.ranks))
+            schemes = {name: departures.get(layer.stored_name(name), track.recipe.scheme) for name in original.linears}
+            quantizers.append(LayerQuantizer(original, wiring, summary, track.recipe, schemes, kept_wide, self.ranks))
         experts = self._round_experts(original, summary, quantizers)
 
         for track in self.tracks:
@@ -125,22 +125,23 @@ class LayerLoop:
             del turn  # its factorization, before the next expert's is made
             for name in rounded[0]:
                 del original.linears[name]
-            for results in self._collect(rounded):
+            for results in self._collect(rounded, quantizers):
                 for linears, result in zip(experts, results, strict=True):
                     linears |= result
         return experts
 
-    def _collect(self, rounded: list[dict[str, StoredLinear]]) -> list[list[dict[str, StoredLinear]]]:
+    def _collect(
+        self, rounded: list[dict[str, StoredLinear]], quantizers: list[LayerQuantizer]
+    ) -> list[list[dict[str, StoredLinear]]]:
         if self.ranks.size == 1:
             return [rounded]
-        message = [{name: vars(linear) for name, linear in linears.items()} for linears in rounded]
-        return [
-            [
-                {name: StoredLinear(**fields).to(self.arithmetic.device) for name, fields in each.items()}
-                for each in sent
-            ]
-            for sent in self.ranks.collect(message)
-        ]
+
+        def received(linears: dict[str, dict[str, Tensor]], quantizer: LayerQuantizer) -> dict[str, StoredLinear]:
+            device, schemes = self.arithmetic.device, quantizer.schemes
+            return {name: StoredLinear(**tensors, scheme=schemes[name]).to(device) for name, tensors in linears.items()}
+
+        message = [{name: linear.tensors() for name, linear in linears.items()} for linears in rounded]
+        return [list(map(received, sent, quantizers)) for sent in self.ranks.collect(message)]
 
 
 def _refuse_overflow(number: int, summary: LayerSummary, recipe: Recipe) -> None:

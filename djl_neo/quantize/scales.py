@@ -1,49 +1,120 @@
 """Choosing scales: how much to clip, and where the grid of codes should fall."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.formats.numbers import FORMATS, Format, covering_scale, storable_scale
+from djl_neo.formats.catalog import FP8, Scales
+from djl_neo.formats.numbers import (
+    GRIDS,
+    Grid,
+    covering_scale,
+    covering_tensor_scale,
+    power_of_two_above,
+    storable_scale,
+    two_level_scale,
+)
 from djl_neo.formats.scheme import Scheme
 
 # Candidates, as multiples of the scale that just covers the values.
-_INT4_RATIOS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.78, 0.72)
+_INTEGER_RATIOS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.78, 0.72)
+# FP4's codes are 2 apart at the top and 1 below 4, so a scale that leaves the top code unused can be the finer one.
+_TWO_LEVEL_RATIOS = tuple(2 ** (eighth / 8) for eighth in range(-1, 7))
+_EXPONENT_RATIOS = (1.0, 0.5)
 # FP8's grid repeats every octave, and has range to spare: a larger scale clips nothing and shifts the grid.
 _FP8_RATIOS = tuple(2 ** (sixteenth / 16) for sixteenth in range(16))
 _FP8_SMALLEST = 2.0**-9
+_MOST_HEADROOM = 4
 _ELEMENTS_IN_CACHE = 1 << 17
 
 
-def weight_scale(weight: Tensor, sensitivity: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
-    """The scales [N, groups] of weight [N, K], by channel or by group. `sensitivity` [K] weighs squared errors."""
-    number_format = FORMATS[scheme.weights]
+def weight_scale(
+    weight: Tensor, sensitivity: Tensor, scheme: Scheme, dtype: torch.dtype, tensor_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The scales [N, groups] of weight [N, K], by channel or by group, and its zero points if it has any.
+
+    `sensitivity` [K] weighs squared errors.
+    """
+    grid = GRIDS[scheme.weights]
     if scheme.granularity != "group":
-        return covering_scale(weight.abs().amax(1, keepdim=True), number_format, dtype)
+        return covering_scale(weight.abs().amax(1, keepdim=True), grid, dtype), None
     rows = len(weight) if weight.is_cuda else max(1, _ELEMENTS_IN_CACHE // weight.shape[1])
     groups = weight.unflatten(1, (-1, scheme.group_size))  # [N, groups, G]
-    cover = torch.maximum(groups.amax(2) / number_format.highest, groups.amin(2) / number_format.lowest)
-    candidates = storable_scale(cover * cover.new_tensor(_INT4_RATIOS)[:, None, None], dtype)  # [ratios, N, groups]
+    candidates, zeros = _candidates(groups.amin(2), groups.amax(2), scheme, dtype, tensor_scale)
     errors = torch.empty_like(candidates)
     root = sensitivity.sqrt().view(-1, groups.shape[2])
     for start in range(0, len(weight), rows):
-        block = groups[start : start + rows]
-        for scale, error in zip(candidates[:, start : start + rows], errors[:, start : start + rows], strict=True):
-            scaled = block / scale[..., None]
-            missed = scaled.clamp(number_format.lowest, number_format.highest).round_().sub_(scaled)
-            torch.linalg.vector_norm(missed.mul_(root), dim=2, out=error)
-    return candidates.gather(0, errors.mul_(candidates).min(0, keepdim=True).indices)[0]
+        now = slice(start, start + rows)
+        for number, scale in enumerate(candidates[:, now]):
+            scaled = groups[now] / scale[..., None]
+            if zeros is not None:
+                scaled += zeros[number, now, :, None]
+            missed = grid.round_(scaled.clone()).sub_(scaled)
+            torch.linalg.vector_norm(missed.mul_(root), dim=2, out=errors[number, now])
+    best = errors.mul_(candidates).min(0, keepdim=True).indices
+    scale = candidates.gather(0, best)[0]
+    if scheme.widens_weights and scheme.per_token:
+        # Such a kernel holds a row's scales in FP8. Rounding them now lets the codes make up for it.
+        scale = storable_scale(two_level_scale(scale, scale.amax(1, keepdim=True) / FP8.highest), dtype)
+    return scale, None if zeros is None else zeros.gather(0, best)[0]
 
 
-def input_scale(maximum: Tensor, sample: Tensor, columns: Tensor, number_format: Format, dtype: torch.dtype) -> Tensor:
+def _candidates(
+    least: Tensor, most: Tensor, scheme: Scheme, dtype: torch.dtype, tensor_scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Scales and zero points [candidates, N, groups], for groups whose values lie between `least` and `most`."""
+    own = scheme.weight_format
+
+    def times(scale: Tensor, ratios: tuple[float, ...]) -> Tensor:
+        return scale * scale.new_tensor(ratios)[:, None, None]
+
+    if scheme.zero_point:
+        least, most = least.clamp(max=0), most.clamp(min=0)
+        scales = storable_scale(times((most - least) / (own.highest - own.lowest), _INTEGER_RATIOS), dtype)
+        return scales, GRIDS[own.name].round_((own.highest + own.lowest - (most + least) / scales) / 2)
+    cover = torch.maximum(most / own.highest, least / own.lowest)
+    if tensor_scale is not None:
+        return two_level_scale(times(cover, _TWO_LEVEL_RATIOS), tensor_scale), None
+    if own.scales is Scales.EXPONENTS:
+        return times(power_of_two_above(cover), _EXPONENT_RATIOS), None
+    return storable_scale(times(cover, _INTEGER_RATIOS), dtype), None
+
+
+def weight_tensor_scale(maximum: Tensor, grid: Grid) -> Tensor:
+    """The upper of two levels [1], which leaves room for every candidate of the group with the largest weight."""
+    return covering_tensor_scale(maximum.reshape(1) * max(_TWO_LEVEL_RATIOS), grid)
+
+
+def block_scale(rows: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+    """The scales [blocks] of one row of blocks. Blackwell's kernels would round any but a power of two again."""
+    size = scheme.group_size or rows.shape[1]
+    maxima = F.pad(rows.abs().amax(0), (0, -rows.shape[1] % size)).view(-1, size).amax(1)
+    return storable_scale(power_of_two_above(maxima / scheme.weight_format.highest), dtype)
+
+
+def input_scale(maximum: Tensor, sample: Tensor, columns: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     """The static scale [1] of inputs like `sample` [rows, K]. `columns` [K] weighs each channel's squared error."""
-    cover = covering_scale(maximum.max().reshape(1), number_format, dtype)
-    if number_format.is_integer or not len(sample):
+    if grid.format.scales is Scales.TWO_LEVEL:
+        return _input_tensor_scale(maximum.max().reshape(1), sample, grid)
+    cover = covering_scale(maximum.max().reshape(1), grid, dtype)
+    if grid.format.is_integer or not len(sample):
         return cover
     # Only channels that are large and steady can gain from where the grid falls. The others can only lose, beside a
     # massive activation, by sinking into the subnormal range, whose even spacing adds the same noise to each.
     loudest = (sample.square().sum(0) * columns).topk(min(16, len(columns))).indices
     sample = sample[:, loudest]
     candidates = storable_scale(cover * cover.new_tensor(_FP8_RATIOS), dtype)
-    missed = number_format.simulate(sample, candidates[:, None, None]).sub_(sample)
+    missed = grid.simulate(sample, candidates[:, None, None]).sub_(sample)
     underflow = (candidates * _FP8_SMALLEST).square() / 12 * columns.sum()
     return candidates[(missed.square_().mean(1) @ columns[loudest] + underflow).argmin(0, keepdim=True)]
+
+
+def _input_tensor_scale(maximum: Tensor, sample: Tensor, grid: Grid) -> Tensor:
+    """Service sees larger inputs than calibration did. They get what room the smallest groups' scales can spare."""
+    cover = covering_tensor_scale(maximum, grid)
+    if not len(sample):
+        return cover
+    peaks = sample.abs().unflatten(1, (-1, grid.format.group_size)).amax(2).flatten()
+    small = peaks.kthvalue(1 + len(peaks) // 100).values
+    spare = small / (grid.highest * FP8.least_normal * cover)
+    return cover * (power_of_two_above(spare) / 2).clamp(1, _MOST_HEADROOM)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from djl_neo.formats.numbers import FORMATS, StoredLinear, codes_to_float, quantize_activations
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.numbers import GRIDS, codes_to_float, quantize_activations
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.arithmetic import Arithmetic, reusable_size
 from djl_neo.model.attention import set_kv_hook
@@ -44,12 +45,9 @@ def unquantized_layer(tensors: Mapping[str, Tensor], linears: Collection[str]) -
 class SimulatedLinear(nn.Module):
     """A stored linear's numerics, in the type of its inputs. Only the product is in `dtype`, far finer than 8 bits."""
 
-    def __init__(
-        self, stored: StoredLinear, scheme: Scheme | None, dtype: torch.dtype, routed: bool, widen_once: bool
-    ) -> None:
+    def __init__(self, stored: StoredLinear, dtype: torch.dtype, routed: bool, widen_once: bool) -> None:
         super().__init__()
-        self.stored, self.dtype = stored, dtype
-        self.scheme = scheme if stored.scale is not None else None
+        self.stored, self.scheme, self.dtype = stored, stored.scheme, dtype
         self.out_features, self.in_features = stored.weight.shape
         # 8-bit codes are exact in bfloat16, and their products with a scale are not.
         self._row_scale = stored.scale.flatten() if stored.scale is not None and stored.scale.shape[1] == 1 else None
@@ -85,18 +83,18 @@ def simulated_layer(
     arithmetic: Arithmetic,
     dtype: torch.dtype = torch.float32,
 ) -> nn.Module:
-    """The layer on hidden states of `dtype`, with the scheme's activations and KV cache."""
+    """The layer on hidden states of `dtype`, with each linear's own rounding of inputs, and the scheme's KV cache."""
     module = layer.template.new()
     lists = tuple(f"{path}." for path in expert_lists(module))
     routed = {name for name in stored.linears if name.startswith(lists)}
     few = sum(stored.linears[name].weight.numel() for name in routed) <= _WIDENED_ONCE
     for name, linear in stored.linears.items():
-        simulated = SimulatedLinear(linear, scheme, arithmetic.dtype, name in routed, few or name not in routed)
+        simulated = SimulatedLinear(linear, arithmetic.dtype, name in routed, few or name not in routed)
         simulated.weight = simulated.weight.to(dtype)  # some layers ask a linear's weight which type to compute in
         put(module, name, simulated)
     fill(module, lambda name, _: (tensor := stored.tensors[name]).to(dtype if tensor.is_floating_point() else None))
     if scheme and scheme.kv_cache and stored.kv_scales and layer.attention:
-        simulate, (key_scale, value_scale) = FORMATS[scheme.kv_cache].simulate, stored.kv_scales
+        simulate, (key_scale, value_scale) = GRIDS[scheme.kv_cache].simulate, stored.kv_scales
         attention = module.get_submodule(layer.attention)
         set_kv_hook(attention, lambda key, value: (simulate(key, key_scale), simulate(value, value_scale)))
     return module.to(arithmetic.device)  # for the buffers that it makes itself

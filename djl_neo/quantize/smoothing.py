@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from djl_neo.formats.numbers import FORMATS
+from djl_neo.formats.numbers import quantize_activations
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.sites import Sharing
 from djl_neo.quantize.statistics import InputSummary
@@ -31,7 +31,7 @@ def tie(values: Tensor, shared: Sharing, reduce: Callable[..., Tensor]) -> Tenso
 def search(weight: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
     """The factors under which the scheme loses least. `sensitivity` [K] is the cost of a squared weight error."""
     columns = weight.square().mean(0)  # [K]
-    if scheme.weights == "fp8":
+    if scheme.weight_format.has_range_to_spare:
         return _best_alpha(columns, inputs, scheme, shared)
     rows = weight.abs().amax(0, keepdim=True) if scheme.granularity == "tensor" else weight.abs()
     return _balance(rows, columns, inputs, sensitivity, scheme, shared)
@@ -40,18 +40,19 @@ def search(weight: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Sc
 def _balance(
     rows: Tensor, columns: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Sharing
 ) -> Tensor:
-    """For integers, where rounding noise is a twelfth of the squared step, and the step follows a maximum:
+    """For integers and FP4, where rounding noise is a twelfth of the squared step, and the step follows a maximum:
 
         error(s) = sum over groups of  step(W s)^2 . sum(sensitivity / s^2)   +   step(x / s)^2 . sum(columns s^2)
 
     Each factor moves until what raising it would cost equals what it would save. No exponent is shared by channels.
     """
     start = (_floored(tie(sensitivity, shared, torch.mean)) / _floored(tie(columns, shared, torch.mean))).pow(0.25)
-    weights = _Steps(rows * start, scheme.group_size, FORMATS[scheme.weights].highest)
+    weights = _Steps(rows * start, scheme.group_size, scheme.weight_format.highest)
     activations = None
-    if scheme.activations == "int8":
-        tokens = _tokens(inputs) if scheme.per_token else torch.maximum(inputs.maximum, inputs.energy.sqrt())[None]
-        activations = _Steps(tokens / start, None, FORMATS["int8"].highest)
+    if scheme.input_format and not scheme.input_format.has_range_to_spare:
+        own_steps = scheme.per_token or scheme.input_group_size
+        tokens = _tokens(inputs) if own_steps else torch.maximum(inputs.maximum, inputs.energy.sqrt())[None]
+        activations = _Steps(tokens / start, scheme.input_group_size, scheme.input_format.highest)
     sensitivity, columns = sensitivity / start.square(), columns * start.square()
     factors = torch.ones_like(start)
     for _ in range(_ITERATIONS):
@@ -99,9 +100,9 @@ def _best_alpha(columns: Tensor, inputs: InputSummary, scheme: Scheme, shared: S
     errors = []
     for factors in candidates:
         smoothed = sample / factors
-        peak = smoothed.abs().amax(1, keepdim=True) if scheme.per_token else (inputs.maximum / factors).max()
-        rounded = FORMATS["fp8"].simulate(smoothed, peak.clamp(min=1e-20) / FORMATS["fp8"].highest)
-        errors.append(rounded.sub_(smoothed).square_().sum(0) @ (columns * factors.square()))
+        static_scale = (inputs.maximum / factors).max().clamp(min=1e-20) / scheme.weight_format.highest
+        rounded = quantize_activations(smoothed, scheme, static_scale)
+        errors.append((rounded - smoothed).square_().sum(0) @ (columns * factors.square()))
     return candidates[torch.stack(errors).argmin()]
 
 

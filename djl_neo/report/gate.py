@@ -1,5 +1,6 @@
 """The quality gate. Limits are no part of a cache key, so every start judges the stored figures by its own."""
 
+from djl_neo.formats.catalog import FORMATS
 from djl_neo.report import Report, figures
 from djl_neo.settings.methods import family_of
 from djl_neo.settings.options import Options
@@ -60,7 +61,9 @@ def explain_failure(report: Report) -> str:
 def _remedies(report: Report) -> list[str]:
     """At most two changes, the likeliest to help first."""
     recipe, calibration = report["settings"], report["calibration"]
-    activations = recipe.get("activations")
+    weights, activations = FORMATS.get(recipe.get("weights")), FORMATS.get(recipe.get("activations"))
+    narrow, static = weights is not None and weights.bits == 4, activations is not None and not recipe.get("per_token")
+    integer = weights is not None and weights.is_integer
     smoothquant = family_of(report["method"]) == "smoothquant"
     candidates = [
         (_outstanding_layer(report) is not None, f"option.exclude_modules=*.layers.{_outstanding_layer(report)}.*"),
@@ -69,10 +72,11 @@ def _remedies(report: Report) -> list[str]:
         (isinstance(recipe.get("smoothing"), int | float), "option.smoothquant_alpha=auto"),
         (smoothquant and not recipe.get("per_token"), "option.smoothquant_per_token=true"),
         (smoothquant and recipe.get("granularity") == "tensor", "option.smoothquant_per_channel=true"),
-        (report["method"] == "fp8", "option.fp8_scheme=FP8_DYNAMIC"),
-        (recipe.get("weights") == "int4" and activations, "awq without FP8 activations"),
+        (static and not narrow and not smoothquant, "option.fp8_scheme=FP8_DYNAMIC"),
+        (narrow and activations, "awq without FP8 activations" if integer else "option.quantize=nvfp4a16"),
+        (integer and recipe.get("smoothing") is None, f"option.quantize={'awq' if narrow else 'smoothquant'}"),
         (calibration and calibration["tokens"] < AMPLE_TOKENS, "more calibration text"),
-        (recipe.get("weights") == "int4", "8-bit weights (option.quantize=fp8 or smoothquant)"),
+        (narrow, "8-bit weights (option.quantize=fp8 or smoothquant)"),
         (True, "djl-neo compare, which measures every method"),
     ]
     return [remedy for applies, remedy in candidates if applies][:2]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from djl_neo.calibration.source import DataSource
 from djl_neo.formats.scheme import Scheme
@@ -13,8 +15,7 @@ from djl_neo.quantize.recipe import Recipe
 from djl_neo.runtimes.limits import Limits
 from djl_neo.settings.sources import Settings
 
-DEFAULT_MAX_KL = {"fp8": 0.1, "int8": 0.1, "int4": 0.3}
-FIRST_GPU_WITH_FP8 = (8, 9)
+DEFAULT_MAX_KL = {8: 0.1, 4: 0.3}  # by the bits of the narrowest weights
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Plan:
     prequantized: bool = False
     smoothed: bool = False
     excluded: tuple[str, ...] = ()  # the layers' linears that stay unquantized, by full name
+    overridden: Mapping[str, Scheme] = field(default_factory=dict)  # those with another scheme than `scheme`
     tensor_parallel: int = 1
     valid_tensor_parallel_degrees: tuple[int, ...] = ()
     data: DataSource | None = None
@@ -68,6 +70,21 @@ class Plan:
     def group_size(self) -> int | None:
         return self.scheme.group_size if self.scheme else None
 
+    @cached_property
+    def linears_by_scheme(self) -> dict[Scheme | None, dict[str, tuple[int, int]]]:
+        """The shapes of the layers' linears, by full name. Those under None are not quantized."""
+        departures = {**self.overridden, **dict.fromkeys(self.excluded)}
+        usual: dict[str, tuple[int, int]] = {}
+        found = {self.scheme: usual}
+        for name, shape in self.config.outline.linears().items():
+            (found.setdefault(departures[name], {}) if name in departures else usual)[name] = shape
+        return {scheme: linears for scheme, linears in found.items() if linears}
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """Every one that some linear has."""
+        return list(filter(None, self.linears_by_scheme if self.overridden else [self.scheme]))
+
     @property
     def source(self) -> ModelSource:
         return self.settings.source
@@ -84,14 +101,15 @@ class Plan:
         if self.recipe is None:
             return None
         given = self.settings.options.max_kl
-        return DEFAULT_MAX_KL[self.recipe.scheme.weights] if given is None else given
+        return max(DEFAULT_MAX_KL[each.weight_format.bits] for each in self.schemes) if given is None else given
 
     @property
     def max_perplexity_increase(self) -> float | None:
         return self.settings.options.max_perplexity_increase if self.recipe else None
 
-    def emulates_fp8(self, capability: Capability) -> bool:
-        return self.scheme is not None and self.scheme.activations == "fp8" and capability < FIRST_GPU_WITH_FP8
+    def emulated_on(self, capability: Capability) -> list[Scheme]:
+        """The schemes whose rounded inputs such a GPU cannot multiply, so that at best it keeps them in 16 bits."""
+        return [scheme for scheme in self.schemes if capability < scheme.native_from]
 
     def spell_length(self) -> str:
         """The options behind the sequence limit, as a message should name them."""

@@ -17,6 +17,22 @@ def check_heads(config: ModelConfig, degree: int) -> None:
 
 def check_groups(plan: Plan, degree: int) -> None:
     """A group shares one scale, so it cannot straddle two ranks."""
-    for width in plan.config.outline.split_widths:
-        if plan.group_size and degree > 1 and width % (plan.group_size * degree):
-            raise InputError(f"a width of {width} does not split {degree} ways into groups of {plan.group_size}")
+    for scheme, linears in plan.linears_by_scheme.items() if degree > 1 else ():
+        if scheme and (size := scheme.group_size):
+            widths = {width for _, width in linears.values()}
+            for width in plan.config.outline.split_widths:
+                if width in widths and width % (size * degree):
+                    raise InputError(f"a width of {width} does not split {degree} ways into groups of {size}")
+
+
+def cut_block(plan: Plan) -> str | None:
+    """Why GPU kernels cannot run the plan's blocks, if so. Only a fused linear's last rows may be cut short."""
+    for scheme, linears in plan.linears_by_scheme.items():
+        if not scheme or not scheme.in_blocks or not (size := scheme.group_size):
+            continue
+        layers = plan.config.outline.layers
+        followed = {name for layer in layers for group in layer.full_groups() for name in group[:-1]}
+        for name, (rows, columns) in linears.items():
+            if columns % size or (rows % size and name in followed):
+                return f"Blocks of {size} do not divide {name}, which is {rows} x {columns}"
+    return None

@@ -1,26 +1,55 @@
 """What each method's name stands for. The name itself is a label for people, and is never taken apart."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from djl_neo.formats import scheme as schemes
+from djl_neo.formats.scheme import Scheme
+
+
+class Smoothing(Enum):
+    NEVER = auto()
+    ALWAYS = auto()
+    UNLESS_ADAPTERS = auto()  # which were trained against the original's weights
 
 
 @dataclass(frozen=True)
 class Method:
-    family: Literal["fp8", "smoothquant", "awq"]  # the value of option.quantize that leads to it
-    weights: Literal["fp8", "int8", "int4"]
-    activations: Literal["fp8", "int8"] | None
+    family: str  # the value of option.quantize that leads to it
+    scheme: Scheme  # before the options have had their say
+    smoothing: Smoothing
+    selected_by: Mapping[str, str] = field(default_factory=dict)  # further options, within its family
 
+
+_WITH_FP8_INPUTS = {"dtype": "fp8"}
 
 METHODS = {
-    "fp8": Method("fp8", "fp8", "fp8"),
-    "fp8_dynamic": Method("fp8", "fp8", "fp8"),
-    "smoothquant_fp8": Method("smoothquant", "fp8", "fp8"),
-    "smoothquant_int8": Method("smoothquant", "int8", "int8"),
-    "awq_w4a16": Method("awq", "int4", None),
-    "awq_w4a8": Method("awq", "int4", "fp8"),
+    "fp8": Method("fp8", schemes.FP8_STATIC, Smoothing.NEVER),
+    "fp8_dynamic": Method("fp8", schemes.FP8_PER_TOKEN, Smoothing.NEVER, {"fp8_scheme": "FP8_DYNAMIC"}),
+    "fp8_block": Method("fp8", schemes.FP8_BLOCKS, Smoothing.UNLESS_ADAPTERS, {"fp8_scheme": "FP8_BLOCK"}),
+    "smoothquant_fp8": Method("smoothquant", schemes.FP8_PER_TOKEN, Smoothing.ALWAYS, _WITH_FP8_INPUTS),
+    "smoothquant_int8": Method("smoothquant", schemes.INT8_PER_TOKEN, Smoothing.ALWAYS),
+    "int8": Method("int8", schemes.INT8_PER_TOKEN, Smoothing.NEVER),
+    "awq_w4a16": Method("awq", schemes.INT4_WEIGHTS, Smoothing.ALWAYS),
+    "awq_w4a8": Method("awq", schemes.INT4_WITH_FP8, Smoothing.ALWAYS, _WITH_FP8_INPUTS),
+    "gptq_w4a16": Method("gptq", schemes.INT4_WEIGHTS, Smoothing.NEVER),
+    "nvfp4": Method("nvfp4", schemes.NVFP4_BOTH, Smoothing.UNLESS_ADAPTERS),
+    "nvfp4a16": Method("nvfp4a16", schemes.NVFP4_WEIGHTS, Smoothing.UNLESS_ADAPTERS),
+    "mxfp4": Method("mxfp4", schemes.MXFP4_WEIGHTS, Smoothing.UNLESS_ADAPTERS),
 }
+# In option.module_formats, a format stands for the scheme of this family.
+MODULE_FORMATS = {"none": None, "int8": "int8", "fp8": "fp8", "int4": "gptq", "nvfp4": "nvfp4"}
 
 
 def family_of(method: str) -> str:
     """`none` and `compressed-tensors` are values of option.quantize as they stand."""
     return METHODS[method].family if method in METHODS else method
+
+
+def members(family: str) -> list[str]:
+    return [name for name, method in METHODS.items() if method.family == family]
+
+
+def is_4_bit(method: str) -> bool:
+    return method in METHODS and METHODS[method].scheme.is_4_bit

@@ -34,6 +34,7 @@ ALIASES = VLLM_LIMITS | {
     "quantization": "quantize",
     "awq_format": "q_format",
     "group_size": "awq_block_size",
+    "has_zero_point": "awq_zero_point",
     "smoothquant_val": "smoothquant_alpha",
     "awq_calib_size": "calib_size",
     "calib_batches": "calib_size",  # TensorRT-LLM counts rows with it, whatever its name says.
@@ -54,6 +55,8 @@ TRANSLATED = {
     "quant_algo": {
         "fp8": {"quantize": "fp8", "fp8_scheme": "fp8"},
         "fp8_per_channel_per_token": {"quantize": "fp8", "fp8_scheme": "fp8_dynamic"},
+        "fp8_block_scales": {"quantize": "fp8", "fp8_scheme": "fp8_block"},
+        "nvfp4": {"quantize": "nvfp4"},
         "w4a16_awq": {"quantize": "awq", "q_format": "int4_awq"},
         "w4a8_awq": {"quantize": "awq", "q_format": "w4a8_awq"},
         "w8a8_sq_per_channel": _smoothquant("true", "false"),
@@ -90,14 +93,11 @@ EXCLUSIONS: dict[str, Callable[[str], str | None]] = {
     "awq_ignore_layers": lambda part: f"*{part}*",
 }
 
-_SYMMETRIC = "our INT4 groups are symmetric, since TensorRT-LLM takes no zero points"
 _ROPE = "RoPE settings come from the model's config.json, so change them there"
 _FAMILY = "the model's variant comes from its config.json"
 
 # Options that have one meaning here: name -> the values that say what we do anyway, and why no other can work.
 FIXED: dict[str, tuple[tuple[str, ...], str]] = {
-    "awq_zero_point": (("false",), _SYMMETRIC),
-    "has_zero_point": (("false",), _SYMMETRIC),
     "awq_weight_bit_width": (("4",), "AWQ weights have 4 bits; 8 bits are option.quantize=fp8 or smoothquant"),
     "awq_mm_version": (("gemm",), "the runtime chooses the kernel for a compressed-tensors checkpoint"),
     "use_meta_recipe": (("false",), "every layer is quantized unless option.exclude_modules names it"),

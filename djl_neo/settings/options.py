@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from djl_neo.errors import InputError
+from djl_neo.formats.catalog import FORMATS
+from djl_neo.settings.methods import MODULE_FORMATS
 
 _DTYPE_SPELLINGS = {
     "float16": "fp16",
@@ -69,6 +71,15 @@ def _list(value: Any) -> Any:
     return split_list(value) if isinstance(value, str) else value
 
 
+def _pairs(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [(glob.strip(), name.strip().lower()) for glob, _, name in (x.rpartition(":") for x in split_list(value))]
+    if not all(glob and ":" not in glob and name in MODULE_FORMATS for glob, name in pairs):
+        raise ValueError(value)
+    return pairs
+
+
 def _capability(value: Any) -> Any:
     if isinstance(value, str) and (match := re.fullmatch(r"(?:sm_?)?([5-9]|1\d)(?:\.?(\d))?", value.lower())):
         return int(match[1]), int(match[2] or 0)
@@ -90,6 +101,9 @@ def _switch(default: bool | None) -> Any:
 
 
 Keyword = BeforeValidator(_keyword)
+_Quantize = Literal[
+    "fp8", "smoothquant", "int8", "awq", "gptq", "nvfp4", "nvfp4a16", "mxfp4", "auto", "none", "compressed-tensors"
+]
 
 
 class Options(BaseModel):
@@ -97,13 +111,15 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
-    quantize: Annotated[Literal["fp8", "smoothquant", "awq", "auto", "none", "compressed-tensors"] | None, Keyword] = (
-        Field(None, description="fp8, smoothquant, awq, auto or none")
+    quantize: Annotated[_Quantize | None, Keyword] = Field(
+        None, description="fp8, smoothquant, int8, awq, gptq, nvfp4, nvfp4a16, mxfp4, auto or none"
     )
     dtype: Annotated[Literal["auto", "fp16", "bf16", "fp32", "fp8"], BeforeValidator(_dtype)] = Field(
         "auto", description="auto, fp16, bf16, fp32 or fp8 (INT8 and INT4 are option.quantize=smoothquant and awq)"
     )
-    fp8_scheme: Annotated[Literal["fp8", "fp8_dynamic"], Keyword] = Field("fp8", description="FP8 or FP8_DYNAMIC")
+    fp8_scheme: Annotated[Literal["fp8", "fp8_dynamic", "fp8_block"], Keyword] = Field(
+        "fp8", description="FP8, FP8_DYNAMIC or FP8_BLOCK"
+    )
     q_format: Annotated[Literal["int4_awq", "w4a8_awq"] | None, Keyword] = Field(
         None, description="int4_awq or w4a8_awq"
     )
@@ -115,6 +131,7 @@ class Options(BaseModel):
     awq_block_size: Annotated[Literal[32, 64, 128, 256] | None, BeforeValidator(_integer)] = Field(
         None, description="32, 64, 128 or 256"
     )
+    awq_zero_point: bool = _switch(False)
     rounding: Annotated[Literal["compensated", "nearest"], Keyword] = Field(
         "compensated", description="compensated or nearest"
     )
@@ -122,6 +139,10 @@ class Options(BaseModel):
         None, description="fp8, int8 or none"
     )
     exclude_modules: Annotated[tuple[str, ...], BeforeValidator(_list)] = Field((), description="a list of globs")
+    module_formats: Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)] = Field(
+        (),
+        description=f"a list of GLOB:FORMAT, such as *.down_proj:int8, with formats among {', '.join(MODULE_FORMATS)}",
+    )
     quantizer: Annotated[Literal["djl_neo", "tensorrt_llm"], Keyword] = Field(
         "djl_neo", description="djl_neo or tensorrt_llm"
     )
@@ -165,6 +186,11 @@ class Options(BaseModel):
     max_seq_len: int | None = _count(None, least=2)
     max_num_tokens: int | None = _count(None)
     max_rolling_batch_size: int | None = _count(None)
+
+    @property
+    def dtype_is_a_format(self) -> bool:
+        """It then asks for activations in that format, and leaves the type of all else to the model."""
+        return self.dtype in FORMATS
 
 
 def parse_options(written: Mapping[str, Written]) -> Options:

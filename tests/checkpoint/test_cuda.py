@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from djl_neo.formats.numbers import FORMATS
+from djl_neo.formats.numbers import GRIDS
 from djl_neo.quantize import calibrate
 from djl_neo.quantize.compensation import factorize, round_compensated
 from tests.tiny_models import RECIPES, make_model, random_windows
@@ -29,14 +29,14 @@ def test_hidden_states_on_the_host_give_the_same_bytes(tiny_model, build, monkey
     assert len({(result["folder"] / "model.safetensors").read_bytes() for result in (on_device, on_host)}) == 1
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", GRIDS)
 def test_the_column_loop_never_waits_for_the_host(name):
     inputs, weight = torch.randn(4096, 512, device="cuda"), torch.randn(64, 512, device="cuda")
-    energy, scale = inputs.square().mean(0), weight.abs().amax(1, keepdim=True) / FORMATS[name].highest
+    energy, scale = inputs.square().mean(0), weight.abs().amax(1, keepdim=True) / GRIDS[name].highest
     compensation = factorize(inputs.T @ inputs / len(inputs), energy, len(inputs))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        codes = round_compensated(weight, scale, energy.sqrt(), compensation, FORMATS[name])
+        codes = round_compensated(weight, scale, energy.sqrt(), compensation, GRIDS[name])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (codes * scale - weight).norm() < 0.2 * weight.norm()

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from djl_neo.formats.numbers import FORMATS, StoredLinear, covering_scale, quantize_activations
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.numbers import GRIDS, covering_scale, quantize_activations
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.sites import Fold, Site
 from djl_neo.quantize import folding, scales, smoothing
@@ -34,17 +35,17 @@ def summarize(inputs, batch=4, opening=0.0, gram=True):
 
 def output_errors(name, seen, unseen):
     """The squared output error on unseen inputs, of compensated rounding and of nearest."""
-    number_format, summary = FORMATS[name], summarize(seen)
+    grid, summary = GRIDS[name], summarize(seen)
     weight = torch.randn(48, seen.shape[2])
-    scale = covering_scale(weight.abs().amax(1, keepdim=True), number_format, torch.float32)
-    compensated = round_compensated(weight, scale, summary.energy.sqrt(), summary.compensation, number_format)
-    assert torch.equal(compensated.to(number_format.storage).float(), compensated)
-    rounded = compensated * scale, number_format.simulate(weight, scale)
+    scale = covering_scale(weight.abs().amax(1, keepdim=True), grid, torch.float32)
+    compensated = round_compensated(weight, scale, summary.energy.sqrt(), summary.compensation, grid)
+    assert torch.equal(compensated.to(grid.storage).float(), compensated)
+    rounded = compensated * scale, grid.simulate(weight, scale)
     return [float((unseen @ (candidate - weight).T).square().mean()) for candidate in rounded]
 
 
 @settings(max_examples=12)
-@given(seeds, st.sampled_from(list(FORMATS)), st.sampled_from([64, 200, 768]))
+@given(seeds, st.sampled_from(list(GRIDS)), st.sampled_from([64, 200, 768]))
 def test_compensated_rounding_beats_nearest_on_unseen_inputs(seed, name, channels):
     seen, unseen = correlated_inputs(64, channels, seed).split(56)
     compensated, nearest = output_errors(name, seen, unseen)
@@ -62,7 +63,7 @@ def test_the_solve_equals_gptqs_column_by_column_update():
     summary = summarize(correlated_inputs(16, 32, 0))
     compensation, spread = summary.compensation, summary.energy.sqrt()
     weight, scale = torch.randn(8, 32), torch.full((8, 1), 0.4)
-    codes = round_compensated(weight, scale, spread, compensation, FORMATS["int4"])
+    codes = round_compensated(weight, scale, spread, compensation, GRIDS["int4"])
 
     # The published form: from the inverse Hessian, push each column's error onto those not yet rounded.
     order = compensation.order
@@ -120,7 +121,7 @@ def test_searched_smoothing_is_as_good_as_the_best_alpha(seed):
 
     def error(factors):
         smoothed = weight * factors
-        rounded = FORMATS["int8"].simulate(smoothed, smoothed.abs().amax(1, keepdim=True) / 127)
+        rounded = GRIDS["int8"].simulate(smoothed, smoothed.abs().amax(1, keepdim=True) / 127)
         return (quantize_activations(unseen / factors, scheme, None) @ rounded.T - unseen @ weight.T).square().mean()
 
     searched = smoothing.search(weight, summary, summary.energy, scheme, (1, 1, -1))
@@ -132,9 +133,9 @@ def test_searched_smoothing_is_as_good_as_the_best_alpha(seed):
 @given(seeds)
 def test_searched_clipping_beats_the_covering_scale(seed):
     torch.manual_seed(seed)
-    weight, int4 = torch.randn(16, 256), FORMATS["int4"]
+    weight, int4 = torch.randn(16, 256), GRIDS["int4"]
     groups = weight.view(16, 4, 64)
-    searched = scales.weight_scale(weight, torch.ones(256), Scheme("int4", "group", 64), torch.bfloat16)
+    searched, _ = scales.weight_scale(weight, torch.ones(256), Scheme("int4", "group", 64), torch.bfloat16)
     covering = groups.abs().amax(2) / 7
     errors = [(int4.simulate(groups, scale[..., None]) - groups).square().sum() for scale in (searched, covering)]
     assert errors[0] < 0.95 * errors[1]
@@ -144,7 +145,9 @@ def test_searched_clipping_beats_the_covering_scale(seed):
 def test_a_folded_norm_times_the_applied_factors_is_the_original(seed, offset, dtype):
     torch.manual_seed(seed)
     weight = torch.cat([torch.randn(30), torch.tensor([-offset, 60000.0])]).to(dtype)
-    folded, applied = folding.fold_into_norm(weight, (4 * torch.randn(32)).exp(), Fold("norm", norm_offset=offset), dtype)
+    folded, applied = folding.fold_into_norm(
+        weight, (4 * torch.randn(32)).exp(), Fold("norm", norm_offset=offset), dtype
+    )
     assert folded.isfinite().all() and (applied > 0).all()
     torch.testing.assert_close((folded.float() + offset) * applied, weight.float() + offset)
 
@@ -200,8 +203,8 @@ def test_weighing_openings_spares_the_first_token_at_little_cost_to_others(schem
         sensitivity = summary.energy * summary.compensation.uncompensated
         factors = smoothing.search(weight, summary, sensitivity, scheme, (1, 1, -1))
         smoothed, spread = weight * factors, summary.energy.sqrt() / factors
-        scale = scales.weight_scale(smoothed, sensitivity / factors.square(), scheme, torch.float32)
-        codes = round_compensated(smoothed, scale, spread, summary.compensation, FORMATS[scheme.weights])
+        scale, _ = scales.weight_scale(smoothed, sensitivity / factors.square(), scheme, torch.float32)
+        codes = round_compensated(smoothed, scale, spread, summary.compensation, GRIDS[scheme.weights])
         output = quantize_activations(unseen / factors, scheme, None) @ StoredLinear(codes, scale).dequantize().T
         squared = (output - unseen @ weight.T).square()
         return squared[:, 0].mean(), squared[:, 1:].mean()
@@ -216,4 +219,4 @@ def test_a_static_fp8_scale_spares_no_range_beside_a_massive_activation(seed):
     sample = torch.randn(256, 512, generator=torch.Generator().manual_seed(seed))
     sample[:, :16] *= 30
     maximum = torch.full((512,), 448.0 * 256)  # under a scale of 256, an input of 1 is two subnormal steps
-    assert scales.input_scale(maximum, sample, torch.ones(512), FORMATS["fp8"], torch.bfloat16) == 256
+    assert scales.input_scale(maximum, sample, torch.ones(512), GRIDS["fp8"], torch.bfloat16) == 256

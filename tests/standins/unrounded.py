@@ -2,7 +2,7 @@
 
 import json
 
-from djl_neo.formats.numbers import StoredLinear
+from djl_neo.formats.linear import StoredLinear
 from djl_neo.quantize import layer
 
 

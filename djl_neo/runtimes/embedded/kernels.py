@@ -1,13 +1,15 @@
 """torch's low-precision products, and the hardware on which each is quicker than emulation."""
 
 import logging
+from dataclasses import replace
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.formats.numbers import FORMATS, StoredLinear
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.numbers import GRIDS
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.arithmetic import Arithmetic
 from djl_neo.runtimes.embedded.linears import FEW_ROWS, QuantizedLinear
@@ -55,8 +57,8 @@ class Int4Weights(QuantizedLinear):
     def keep(self, codes: Tensor, group_scale: Tensor | None) -> None:
         assert group_scale is not None
         self.group_size = codes.shape[1] // group_scale.shape[1]
-        scale = group_scale.T.bfloat16()
-        self.scales_and_zeros = torch.stack([scale, torch.zeros_like(scale)], -1).contiguous()  # [K/G, N, 2]
+        offset = torch.zeros_like(group_scale) if self.zero is None else -self.zero * group_scale
+        self.scales_and_zeros = torch.stack([group_scale.T, offset.T], -1).bfloat16().contiguous()  # [K/G, N, 2]
         if codes.is_cuda:
             nibbles = (codes + 8).to(torch.uint8)
             self.codes = torch._convert_weight_to_int4pack(nibbles[:, ::2] << 4 | nibbles[:, 1::2], 2)
@@ -76,13 +78,15 @@ def choose_kernel(
     (outputs, inputs), groups, device = stored.weight.shape, stored.scale.shape[1], arithmetic.device
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    formats = (scheme.weights, scheme.activations)
+    own = scheme.weight_format
+    bytewise = not own.is_packed and not scheme.in_blocks  # a byte a code, and scales that can wait for the sum
+    both = bytewise and scheme.input_format is own
     narrow = dtype != torch.float32  # two kernels work in bfloat16, which whoever asks for float32 does not want
-    packable = scheme.weights == "int4" and groups > 1 and scheme.group_size in (32, 64, 128, 256)
+    packable = own.is_packed and own.is_integer and groups > 1 and scheme.group_size in (32, 64, 128, 256)
     candidates = {
-        Int8Product: formats == ("int8", "int8") and arithmetic.fast_int8,
-        Int8Weights: scheme.weights == "int8" and narrow and x86,
-        Fp8Product: formats == ("fp8", "fp8") and capability >= (8, 9),
+        Int8Product: both and own.is_integer and arithmetic.fast_int8,
+        Int8Weights: bytewise and own.is_integer and narrow and x86,
+        Fp8Product: both and not own.is_integer and capability >= scheme.native_from,
         Int4Weights: packable and narrow and (x86 or capability >= (8, 0)),
     }
     aligned = outputs % 16 == 0 and inputs % 32 == 0
@@ -93,10 +97,12 @@ def choose_kernel(
 @cache
 def works(kernel: type[QuantizedLinear], scheme: Scheme, device: torch.device) -> bool:
     """These operators are private to torch and change with it, so each must first agree with emulation."""
-    generator, number_format = torch.Generator().manual_seed(0), FORMATS[scheme.weights]
-    codes = number_format.round_(torch.randn(64, 256, generator=generator) * number_format.highest / 2)
-    scale = 1 + torch.rand(64, 2 if scheme.weights == "int4" else 1, generator=generator)
-    stored = StoredLinear(codes.to(number_format.storage), scale)
+    generator, grid = torch.Generator().manual_seed(0), GRIDS[scheme.weights]
+    codes = grid.round_(torch.randn(64, 256, generator=generator) * grid.highest / 2)
+    scale = 1 + torch.rand(64, 2 if scheme.group_size else 1, generator=generator)
+    stored = StoredLinear(codes.to(grid.storage), scale)
+    if scheme.zero_point:
+        stored = replace(stored, weight=stored.weight - 3, zero=torch.full(scale.shape, 3, dtype=torch.int8))
     inputs = torch.randn(3, 256, generator=generator).to(device)
     expected = QuantizedLinear(stored, scheme, inputs.dtype, device)(inputs)
     try:

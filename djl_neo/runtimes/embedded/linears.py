@@ -4,14 +4,17 @@ None is an `nn.Module`: on one token, a small model spends more time in Python t
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.formats.numbers import FORMATS, StoredLinear, codes_to_float
-from djl_neo.formats.packing import pack_int4, unpack_int4
+from djl_neo.formats.catalog import Scales
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.numbers import GRIDS, codes_to_float, quantize_activations
+from djl_neo.formats.packing import pack, unpack
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.arithmetic import Arithmetic
 
@@ -59,40 +62,42 @@ class QuantizedLinear:
 
     def __init__(self, stored: StoredLinear, scheme: Scheme, dtype: torch.dtype, device: torch.device) -> None:
         assert stored.scale is not None
-        scale = stored.scale.to(device)
-        self.row_scale = scale[:, 0] if scale.shape[1] == 1 else None  # [N or 1]
-        self.bias = None if stored.bias is None else stored.bias.to(device, dtype)
-        self.input_format = FORMATS[scheme.activations] if scheme.activations else None
-        input_scale = stored.input_scale if scheme.static_activations else None
-        self.input_scale = None if input_scale is None else input_scale.to(device)
+        stored, self.scheme = stored.to(device), scheme
+        self.bias = None if stored.bias is None else stored.bias.to(dtype)
+        self.input_grid = GRIDS[scheme.activations] if scheme.activations else None
+        self.input_scale = stored.input_scale if scheme.static_activations else None
         self.weight = torch.empty(0, dtype=dtype, device=device)  # some layers ask it which type to compute in
-        self.packed = scheme.weights == "int4"
-        self.keep(stored.weight.to(device), scale if self.row_scale is None else None)
+        self.row_scale, group_scale = _split_scales(stored, scheme)
+        self.zero = stored.zero
+        self.keep(stored.own_codes(), group_scale)
 
     def keep(self, codes: Tensor, group_scale: Tensor | None) -> None:
         """Stores codes [N, K] and scales [N, K/G] as `multiply` wants them."""
-        self.codes = pack_int4(codes) if self.packed else codes
+        self.codes = pack(codes) if self.scheme.weight_format.is_packed else codes
         self.group_scale = group_scale
 
     def multiply(self, rows: Tensor) -> Tensor:
         """[M, K] to [M, N]. Group scales apply here; a scale per row or tensor applies afterwards."""
         rows, step, sums = rows.float(), block_rows(self.codes, rows.shape[1]), []
         for start in range(0, len(self.codes), step):
-            codes = self.codes[start : start + step]
-            block = codes_to_float(unpack_int4(codes) if self.packed else codes)
+            now = slice(start, start + step)
+            block = codes_to_float(unpack(self.codes[now]) if self.scheme.weight_format.is_packed else self.codes[now])
+            if self.zero is not None:
+                block.view(*self.zero[now].shape, -1).sub_(self.zero[now, :, None])
             if self.group_scale is not None:
-                scale = self.group_scale[start : start + step]
-                block.view(*scale.shape, -1).mul_(scale[..., None])
+                block.view(*self.group_scale[now].shape, -1).mul_(self.group_scale[now, :, None].float())
             sums.append(F.linear(rows, block))
         return torch.cat(sums, 1)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         rows, scale = inputs.flatten(0, -2), self.input_scale
-        if self.input_format:
+        if self.scheme.input_group_size:  # a group's scale cannot wait until after the sum
+            rows, scale = quantize_activations(rows.float(), self.scheme, scale), None
+        elif self.input_grid:
             rows = rows.float()
             if scale is None:
-                scale = rows.abs().amax(1, keepdim=True).clamp_(min=1e-20).div_(self.input_format.highest)
-            rows = self.input_format.round_(rows / scale)
+                scale = rows.abs().amax(1, keepdim=True).clamp_(min=1e-20).div_(self.input_grid.highest)
+            rows = self.input_grid.round_(rows / scale)
         outputs = self.multiply(rows)
         if self.row_scale is not None:
             outputs = outputs * self.row_scale
@@ -103,6 +108,18 @@ class QuantizedLinear:
         if outputs.dtype != inputs.dtype:
             outputs = outputs.to(inputs.dtype)
         return outputs.view(*inputs.shape[:-1], outputs.shape[1])
+
+
+def _split_scales(stored: StoredLinear, scheme: Scheme) -> tuple[Tensor | None, Tensor | None]:
+    """Those [N or 1] that apply after the sum, and those [N, K/G] that apply before it."""
+    assert stored.scale is not None
+    if stored.scale.shape[1] == 1:
+        return stored.scale[:, 0], None
+    if scheme.weight_format.scales is Scales.PLAIN:
+        return None, stored.scale
+    # They were stored in a byte, so bfloat16 holds them, and they are too many to keep in float32.
+    own = stored.scale if stored.tensor_scale is None else stored.scale / stored.tensor_scale
+    return stored.tensor_scale, own.bfloat16()
 
 
 class SharedProduct:
@@ -136,16 +153,19 @@ def stack(linears: Sequence[StoredLinear]) -> StoredLinear | None:
     """One linear with the rows of all; None unless they are stored alike and round their input alike."""
 
     def kind(linear: StoredLinear) -> object:
-        input_scale = None if linear.input_scale is None else linear.input_scale.item()
-        return linear.weight.dtype, linear.scale is None, linear.bias is None, input_scale
+        scalars = [None if scale is None else scale.item() for scale in (linear.input_scale, linear.tensor_scale)]
+        return linear.weight.dtype, linear.scale is None, linear.bias is None, linear.scheme, *scalars
+
+    def joined(parts: list[Tensor | None]) -> Tensor | None:
+        present = [part for part in parts if part is not None]
+        return torch.cat(present) if present else None
 
     if len({kind(linear) for linear in linears}) > 1:
         return None
-    scales = [linear.scale.expand(len(linear.weight), -1) for linear in linears if linear.scale is not None]
-    biases = [linear.bias for linear in linears if linear.bias is not None]
-    return StoredLinear(
-        torch.cat([linear.weight for linear in linears]),
-        torch.cat(scales) if scales else None,
-        linears[0].input_scale,
-        torch.cat(biases) if biases else None,
+    return replace(
+        linears[0],
+        weight=torch.cat([linear.weight for linear in linears]),
+        scale=joined([None if each.scale is None else each.scale.expand(len(each.weight), -1) for each in linears]),
+        bias=joined([linear.bias for linear in linears]),
+        zero=joined([linear.zero for linear in linears]),
     )

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from djl_neo.checkpoint.reader import Checkpoint
-from djl_neo.formats.numbers import FORMATS, Format, StoredLinear
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.numbers import GRIDS, Grid
 from djl_neo.host.arithmetic import choose_arithmetic
 from djl_neo.model.attention import KVHook, set_kv_hook
 from djl_neo.model.blueprint import Blueprint, Layer
@@ -85,9 +86,8 @@ class Loader:
         self.blueprint = self.source.blueprint
         self.dtype: torch.dtype = dtype or getattr(torch, checkpoint.config.dtype)
         self.arithmetic = choose_arithmetic()
-        self.scheme = checkpoint.scheme
-        if self.scheme and not quantize_activations:
-            self.scheme = replace(self.scheme, activations=None, per_token=False, kv_cache=None)
+        self.scheme, self.quantize_activations = checkpoint.scheme, quantize_activations
+        self.formats: set[str] = set()
         self.products: set[str] = set()
         self.kv_rounding: dict[int, KVHook] = {}
 
@@ -100,19 +100,21 @@ class Loader:
             for name in module._non_persistent_buffers_set & module._buffers.keys():
                 module._buffers[name] = None if (buffer := module._buffers[name]) is None else buffer.to(device)
         if self.scheme:
-            products = " and ".join(sorted(self.products)) or "none"
-            logger.info("Weights stay in %s. Their products: %s.", self.scheme.weights.upper(), products)
+            formats, products = (" and ".join(sorted(names)) or "none" for names in (self.formats, self.products))
+            logger.info("Weights stay in %s. Their products: %s.", formats, products)
         elif unused := unused_tensors(self.source):
             logger.warning("The model does not use %s.", summarized(unused))
         config = replace(self.checkpoint.config, surveyed=self.blueprint.outline_without_trial)
         return Model(native, config, self.blueprint, self.dtype, device, self.kv_rounding)
 
     def make_linear(self, stored: StoredLinear) -> Linear:
-        if self.scheme is None or stored.scale is None:
+        if stored.scheme is None:
             return FloatLinear(stored, self.dtype, self.arithmetic)
-        kernel = choose_kernel(stored, self.scheme, self.dtype, self.arithmetic) if self.kernels else QuantizedLinear
+        scheme = stored.scheme if self.quantize_activations else stored.scheme.weights_only()
+        kernel = choose_kernel(stored, scheme, self.dtype, self.arithmetic) if self.kernels else QuantizedLinear
+        self.formats.add(str(scheme.weight_format))
         self.products.add(kernel.label)
-        return kernel(stored, self.scheme, self.dtype, self.arithmetic.device)
+        return kernel(stored, scheme, self.dtype, self.arithmetic.device)
 
     def _load_outside_layers(self, native: Any) -> None:
         loaded: dict[Origin, Tensor] = {}  # so that tied parameters are one tensor
@@ -140,9 +142,9 @@ class Loader:
                 for name, reader in zip(names, readers, strict=True):
                     put(module, name, reader)
         fill(module, lambda name, _: self._placed(layer.template.path + name, stored.tensors[name]))
-        if self.scheme and self.scheme.kv_cache and stored.kv_scales:
+        if self.quantize_activations and self.scheme and self.scheme.kv_cache and stored.kv_scales:
             scales = (scale.to(self.arithmetic.device) for scale in stored.kv_scales)
-            self.kv_rounding[layer.number] = partial(_round_kv, FORMATS[self.scheme.kv_cache], *scales)
+            self.kv_rounding[layer.number] = partial(_round_kv, GRIDS[self.scheme.kv_cache], *scales)
 
     def _readers(self, linears: list[StoredLinear]) -> list[Linear]:
         """Linears that read one input. Where they can, they share one product and one rounding of that input."""
@@ -159,8 +161,6 @@ class Loader:
         return tensor.to(self.arithmetic.device, dtype if tensor.is_floating_point() else None)
 
 
-def _round_kv(
-    number_format: Format, key_scale: Tensor, value_scale: Tensor, key: Tensor, value: Tensor
-) -> tuple[Tensor, Tensor]:
-    simulate = number_format.simulate
+def _round_kv(grid: Grid, key_scale: Tensor, value_scale: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    simulate = grid.simulate
     return simulate(key, key_scale).to(key.dtype), simulate(value, value_scale).to(value.dtype)

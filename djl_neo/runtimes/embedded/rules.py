@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from djl_neo.checkpoint.schema import read_scheme
+from djl_neo.checkpoint.schema import stored_schemes
 from djl_neo.host.gpus import Capability
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.splitting import check_groups
+from djl_neo.runtimes.splitting import check_groups, cut_block
 
 LONGEST_DEFAULT_CACHE = 4096
 
@@ -21,7 +21,7 @@ def runs_per_token(config: ModelConfig) -> bool:
 
 
 def check(plan: Plan) -> None:
-    read_scheme(plan.config)  # refuses what only vLLM can serve
+    stored_schemes(plan.config)  # refuses what only vLLM can serve
 
 
 def check_split(plan: Plan, degree: int) -> None:
@@ -34,6 +34,8 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
 
 
 def warnings(plan: Plan) -> Iterator[str]:
+    if misfit := cut_block(plan):
+        yield f"{misfit}, so no GPU runtime will take this checkpoint; option.fp8_scheme=FP8_DYNAMIC suits any width."
     for field in ("tensor_parallel_degree", "pipeline_parallel_degree"):
         if (getattr(plan.settings.options, field) or 1) > 1:
             yield f"{plan.settings.spell(field)} has no effect: the embedded runtime runs in one process."

@@ -1,24 +1,11 @@
 """The `quant_algo` under which TensorRT-LLM computes what a scheme describes."""
 
 from djl_neo.errors import InputError
+from djl_neo.formats.quant_algo import FP8, FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, W4A8, W4A16, algorithm_of
 from djl_neo.formats.scheme import Scheme
 
-FP8 = "FP8"
-FP8_PER_TOKEN = "FP8_PER_CHANNEL_PER_TOKEN"
-INT8 = "W8A8_SQ_PER_CHANNEL"
-INT8_PER_TOKEN = "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN"
-W4A16 = "W4A16_AWQ"
-W4A8 = "W4A8_AWQ"
-
-# (weights, activations, per token). Where a layout wants a scale for each row, a per-tensor scale is repeated.
-_ALGORITHMS = {
-    ("fp8", "fp8", False): FP8,
-    ("fp8", "fp8", True): FP8_PER_TOKEN,
-    ("int8", "int8", False): INT8,
-    ("int8", "int8", True): INT8_PER_TOKEN,
-    ("int4", None, False): W4A16,
-    ("int4", "fp8", False): W4A8,
-}
+# Where an engine's layout wants a scale for each row, a per-tensor scale is repeated.
+ENGINE_ALGORITHMS = (FP8, FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, W4A16, W4A8)
 GROUP_SIZES = {W4A16: (64, 128), W4A8: (128,)}
 
 
@@ -26,7 +13,11 @@ def quant_algo(scheme: Scheme | None) -> str | None:
     """None for an unquantized model. Raises InputError for a scheme that no engine can hold."""
     if scheme is None:
         return None
-    algorithm = _ALGORITHMS.get((scheme.weights, scheme.activations, scheme.per_token))
+    algorithm = algorithm_of(scheme)
+    if algorithm and algorithm not in ENGINE_ALGORITHMS:
+        raise InputError(f"A TensorRT-LLM engine cannot hold {scheme}; set option.runtime=trtllm_pytorch or vllm.")
+    if scheme.zero_point:
+        raise InputError("TensorRT-LLM takes no zero points; set option.awq_zero_point=false, or option.runtime=vllm.")
     if algorithm is None:
         # Its 8-bit weight-only modes take float weights and round them again.
         timing = "per-token" if scheme.per_token else "static"

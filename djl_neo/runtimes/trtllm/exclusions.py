@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from djl_neo.errors import InputError
+from djl_neo.formats.quant_algo import FP8_PER_TOKEN, INT8_PER_TOKEN
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.families import layer_prefix
-from djl_neo.runtimes.trtllm.algorithm import FP8_PER_TOKEN, INT8_PER_TOKEN
 from djl_neo.runtimes.trtllm.modules import engine_layer_prefix, layer_modules
 
 # What the loader skips by itself, until a list replaces its defaults.

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError
-from djl_neo.formats.numbers import FORMATS, StoredLinear
-from djl_neo.runtimes.trtllm.algorithm import FP8, FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, W4A8
+from djl_neo.formats import catalog
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.quant_algo import FP8, FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, W4A8
 from djl_neo.runtimes.trtllm.modules import Module, Part
 
 # The W4A8 loader keeps the reciprocal of the activation scale in the model's dtype, and float16 ends below 2^16.
@@ -99,7 +100,7 @@ def _weight_scalars(
     if algorithm == W4A8:
         # The kernel expands INT4 to FP8, and this scale puts the largest weight at the top of FP8's range.
         largest = max(_largest_weight(linear) for linear in linears.values())
-        return {"weights_scaling_factor_2": torch.tensor([(largest or 1.0) / FORMATS["fp8"].highest])}
+        return {"weights_scaling_factor_2": torch.tensor([(largest or 1.0) / catalog.FP8.highest])}
     return {}
 
 

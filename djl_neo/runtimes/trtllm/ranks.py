@@ -13,7 +13,8 @@ from torch import Tensor
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.shards import TensorFileWriter
 from djl_neo.errors import InputError
-from djl_neo.formats.numbers import FORMATS, StoredLinear
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.numbers import GRIDS
 from djl_neo.model.families import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from djl_neo.model.weights import checked_cast
 from djl_neo.runtimes.trtllm.algorithm import FP8, INT8_PER_TOKEN, quant_algo
@@ -130,7 +131,7 @@ class _Source:
         shape = (1, 1) if scheme.granularity == "tensor" else (rows, columns // (scheme.group_size or columns))
         self._require_shape(f"{name}.weight_scale", linear.scale.shape, *shape)
         scales = [scale for scale in (linear.scale, linear.input_scale) if scale is not None]
-        if linear.weight.dtype != FORMATS[scheme.weights].storage or not all(s.isfinite().all() for s in scales):
+        if linear.weight.dtype != GRIDS[scheme.weights].storage or not all(s.isfinite().all() for s in scales):
             raise InputError(
                 f"{name} in {self.checkpoint.folder} does not hold {scheme.weights.upper()} weights with finite "
                 "scales, as config.json says; export the model again."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from djl_neo.checkpoint.schema import read_scheme
+from djl_neo.checkpoint.schema import stored_schemes
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
@@ -56,7 +56,7 @@ def check(plan: Plan) -> None:
     if not plan.native_recipe:
         engine_family(plan.config)
     _check_version(plan.config)
-    read_scheme(plan.config)  # refuses what only vLLM can serve
+    stored_schemes(plan.config)  # refuses what only vLLM can serve
     user_flags(plan.settings)
     policy = plan.settings.passthrough.get("option.batch_scheduler_policy", "").strip()
     if policy and policy.lower() not in SCHEDULER_POLICIES:
@@ -66,6 +66,12 @@ def check(plan: Plan) -> None:
     _check_shapes(plan)
     if plan.dtype == "float32":
         raise InputError("TensorRT-LLM checkpoints are float16 or bfloat16; set option.dtype=bf16 or fp16.")
+    if plan.overridden:
+        name, other = next(iter(plan.overridden.items()))
+        raise InputError(
+            f"A TensorRT-LLM engine has one scheme for the whole model, and {name} has {other.weight_format} weights "
+            "of its own; remove option.module_formats, or set option.runtime=vllm or trtllm_pytorch."
+        )
     if plan.scheme:
         _check_scheme(plan.scheme, plan.config)
     if plan.native_recipe:
@@ -114,28 +120,31 @@ def _check_shapes(plan: Plan) -> None:
 
 
 def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
-    if config.experts and scheme.weights == "int8":
+    if config.experts and scheme.input_format and scheme.input_format.is_integer:
         raise InputError("TensorRT-LLM has no INT8 SmoothQuant for Mixtral's experts, as vLLM has.")
+    algorithm.quant_algo(scheme)
     if scheme.per_token and (lost := _lost_per_token(config)):
         raise InputError(
             f"TensorRT-LLM cannot run {config.architecture_name} with activations scaled per token, which would drop "
             f"its {lost}; quantize with static scales (option.fp8_scheme=FP8, option.smoothquant_per_token=false), "
             "or set option.runtime=vllm."
         )
-    algorithm.quant_algo(scheme)
 
 
 def _check_native(plan: Plan, recipe: Recipe) -> None:
     settings = plan.settings
     if recipe.method == "smoothquant_fp8":
         raise InputError(f"{settings.spell('quantizer')} has no SmoothQuant with FP8.")
+    if recipe.scheme.weight_format.is_integer and recipe.smoothing is None:
+        raise InputError(f"{settings.spell('quantizer')} always smooths integer weights, so it has no {recipe.method}.")
     lacking = {
         "exclude_modules": "takes no list of modules",
+        "module_formats": "takes no list of modules",
         "rounding": "has one way of rounding",
         "max_kl": "measures no quality",
         "max_perplexity_increase": "measures no quality",
     }
-    if recipe.scheme.weights == "int8" and not recipe.scheme.per_token and recipe.smoothing != "search":
+    if algorithm.quant_algo(recipe.scheme) == algorithm.INT8 and recipe.smoothing != "search":
         lacking["smoothquant_alpha"] = "drops alpha when activations are static"
     for field, reason in lacking.items():
         if field in settings.written:

@@ -11,6 +11,7 @@ VLLM = Backend(
     needs_gpu=True,
     serves_adapters=True,
     default_length=rules.default_length,
+    w4a8_per_token=True,
     runs_per_token=rules.runs_per_token,
     check=rules.check,
     check_split=rules.check_split,

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from djl_neo.formats.numbers import FORMATS, StoredLinear, quantize_activations
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.numbers import GRIDS, quantize_activations
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.arithmetic import Arithmetic, choose_arithmetic
 from djl_neo.runtimes.embedded import kernels, linears
@@ -28,12 +29,12 @@ SCHEMES = {name: recipe.scheme for name, recipe in RECIPES.items()} | {
 
 def random_linear(scheme, outputs=208, inputs=256, seed=0):
     torch.manual_seed(seed)
-    number_format = FORMATS[scheme.weights]
-    codes = number_format.round_(torch.randn(outputs, inputs) * number_format.highest / 2).to(number_format.storage)
+    grid = GRIDS[scheme.weights]
+    codes = grid.round_(torch.randn(outputs, inputs) * grid.highest / 2).to(grid.storage)
     shape = (1 if scheme.granularity == "tensor" else outputs, inputs // (scheme.group_size or inputs))
-    scale = ((0.5 + torch.rand(shape)) / number_format.highest).bfloat16().float()
+    scale = ((0.5 + torch.rand(shape)) / grid.highest).bfloat16().float()
     # Low enough to clip some inputs.
-    input_scale = torch.tensor([2.5 / FORMATS[scheme.activations].highest]) if scheme.static_activations else None
+    input_scale = torch.tensor([2.5 / GRIDS[scheme.activations].highest]) if scheme.static_activations else None
     return StoredLinear(codes, scale, input_scale, torch.randn(outputs).bfloat16())
 
 

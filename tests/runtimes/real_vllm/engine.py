@@ -1,9 +1,7 @@
 """What runs beside vLLM. It loads one model in a process, so each of these functions is called in a new one."""
 
-import gc
 from contextlib import nullcontext
 
-import torch
 from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models import registry

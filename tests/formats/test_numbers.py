@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from djl_neo.formats.numbers import FORMATS, codes_to_float, covering_scale, quantize_activations
+from djl_neo.formats.numbers import GRIDS, codes_to_float, covering_scale, quantize_activations
 from djl_neo.formats.packing import pack_int4, unpack_int4
 from djl_neo.formats.scheme import Scheme
 
@@ -15,13 +15,13 @@ FINITE_FP8 = ALL_FP8.view(torch.uint8)[ALL_FP8.float().isfinite()].view(ALL_FP8.
 def test_fp8_rounding_equals_torchs_conversion(values):
     values = torch.tensor(values)
     expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    assert torch.equal(FORMATS["fp8"].round_(values.clone()), expected)
+    assert torch.equal(GRIDS["fp8"].round_(values.clone()), expected)
 
 
 def test_fp8_ties_round_to_even():
     codes = FINITE_FP8.float().sort().values
     halfway = (codes[1:] + codes[:-1]) / 2
-    assert torch.equal(FORMATS["fp8"].round_(halfway.clone()), halfway.to(torch.float8_e4m3fn).float())
+    assert torch.equal(GRIDS["fp8"].round_(halfway.clone()), halfway.to(torch.float8_e4m3fn).float())
 
 
 def test_every_fp8_code_widens_exactly():
@@ -44,12 +44,12 @@ def test_packing_is_that_of_compressed_tensors():
     assert torch.equal(pack_int4(codes), pack_to_int32(codes, 4))
 
 
-@given(st.floats(0, 60000, width=32), st.sampled_from(list(FORMATS)), st.sampled_from([torch.float16, torch.bfloat16]))
+@given(st.floats(0, 60000, width=32), st.sampled_from(list(GRIDS)), st.sampled_from([torch.float16, torch.bfloat16]))
 def test_a_covering_scale_is_storable_positive_and_clips_nothing(maximum, name, dtype):
-    scale = covering_scale(torch.tensor([maximum]), FORMATS[name], dtype)
+    scale = covering_scale(torch.tensor([maximum]), GRIDS[name], dtype)
     assert scale > 0
     assert torch.equal(scale.to(dtype).float(), scale)
-    assert maximum / scale <= FORMATS[name].highest * (1 + 1e-6)
+    assert maximum / scale <= GRIDS[name].highest * (1 + 1e-6)
 
 
 @pytest.mark.parametrize("name", ["fp8", "int8"])

@@ -1,0 +1,105 @@
+"""A linear's tensors as compressed-tensors names and packs them, in both directions."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from djl_neo.formats.catalog import Scales
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.numbers import GRIDS
+from djl_neo.formats.packing import pack, pack_int4, unpack, unpack_int4
+from djl_neo.formats.scheme import Scheme
+
+# The last names of what a quantized linear may hold beside its weight, that weight's scale and its bias.
+AUXILIARY = ("weight_shape", "weight_zero_point", "weight_global_scale", "input_scale", "input_global_scale")
+LEAVES = ("weight", "weight_packed", "weight_scale", "bias", *AUXILIARY)
+_EXPONENT_BIAS = 127
+
+
+def encode(linear: StoredLinear) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """By last name: the tensors whose type the format fixes, and those that are to take the model's."""
+    scheme, scale = linear.scheme, linear.scale
+    fixed: dict[str, Tensor] = {}
+    plain = {} if linear.bias is None else {"bias": linear.bias}
+    if scheme is None or scale is None:
+        return fixed, {"weight": linear.weight} | plain
+    own = scheme.weight_format
+    fixed |= {"weight_packed": pack(linear.own_codes())} if own.is_packed else {"weight": linear.weight}
+    if own.is_packed and own.is_integer:
+        fixed["weight_shape"] = torch.tensor(linear.weight.shape)
+    if linear.zero is not None:
+        fixed["weight_zero_point"] = pack_int4(linear.zero.T).T
+    if linear.tensor_scale is not None:  # global scales divide
+        fixed["weight_scale"] = (scale / linear.tensor_scale).to(torch.float8_e4m3fn)
+        fixed["weight_global_scale"] = 1 / linear.tensor_scale
+        fixed |= {} if linear.input_scale is None else {"input_global_scale": 1 / linear.input_scale}
+        return fixed, plain
+    if own.scales is Scales.EXPONENTS:
+        fixed["weight_scale"] = (torch.frexp(scale).exponent + (_EXPONENT_BIAS - 1)).to(torch.uint8)
+    elif scheme.in_blocks:
+        plain["weight_scale"] = block_scales(linear)
+    else:
+        plain["weight_scale"] = scale.flatten() if scheme.granularity == "tensor" else scale
+    return fixed, plain | ({} if linear.input_scale is None else {"input_scale": linear.input_scale})
+
+
+def decode(tensors: Mapping[str, Tensor], scheme: Scheme | None = None) -> StoredLinear:
+    """From a quantized linear's tensors by last name. Only blocks and static inputs need the scheme to be told.
+
+    Raises KeyError for a missing tensor, and ValueError where they are not what the scheme says.
+    """
+    codes = unpack(tensors["weight_packed"]) if "weight_packed" in tensors else tensors["weight"]
+    stored = tensors["weight_scale"]
+    scale = torch.exp2(stored.float() - _EXPONENT_BIAS) if stored.dtype == torch.uint8 else stored.float()
+    if scheme:
+        _require_fit(tensors, codes, scheme)
+    if scheme and scheme.in_blocks:
+        scale = spread_block_scales(scale, (len(codes), codes.shape[1]), scheme)
+    scale = scale.reshape(len(codes) if scale.numel() > 1 or (scheme and scheme.in_blocks) else 1, -1)
+    zero = tensor_scale = input_scale = None
+    if "weight_zero_point" in tensors and (scheme is None or scheme.zero_point):
+        zero = unpack_int4(tensors["weight_zero_point"].T).T[: len(codes)].contiguous()
+        codes = (codes.unflatten(1, (zero.shape[1], -1)) - zero[..., None]).flatten(1)
+    if "weight_global_scale" in tensors:
+        tensor_scale = 1 / tensors["weight_global_scale"].float().reshape(1)
+        scale = scale * tensor_scale
+    if scheme and scheme.static_activations:
+        two_level = tensor_scale is not None
+        input_scale = (1 / tensors["input_global_scale"] if two_level else tensors["input_scale"]).float().reshape(1)
+    return StoredLinear(codes, scale, input_scale, tensors.get("bias"), zero, tensor_scale, scheme)
+
+
+def unpacked_width(dtype: str, words: int) -> int:
+    """Of a `weight_packed` with this type and width."""
+    return words * (2 if dtype == "uint8" else 8)
+
+
+def spread_block_scales(scale: Tensor, shape: tuple[int, int], scheme: Scheme) -> Tensor:
+    """One scale a block, to those of a `StoredLinear` of that shape."""
+    (rows, columns), size = shape, scheme.group_size or shape[1]
+    width = math.gcd(columns, size)
+    return scale.repeat_interleave(size // width, 1)[:, : columns // width].repeat_interleave(size, 0)[:rows]
+
+
+def block_scales(linear: StoredLinear) -> Tensor:
+    """One scale a block again."""
+    assert linear.scale is not None and linear.scheme and linear.scheme.group_size
+    size, width = linear.scheme.group_size, linear.weight.shape[1] // linear.scale.shape[1]
+    return linear.scale[::size, :: size // width].contiguous()
+
+
+def _require_fit(tensors: Mapping[str, Tensor], codes: Tensor, scheme: Scheme) -> None:
+    (rows, columns), size, found = codes.shape, scheme.group_size or codes.shape[1], tensors["weight_scale"]
+    down = {"tensor": 1, "block": -(-rows // size)}.get(scheme.granularity, rows)
+    if codes.dtype != GRIDS[scheme.weights].storage:
+        raise ValueError(f"its weight is {str(codes.dtype).removeprefix('torch.')}")
+    if found.numel() != down * -(-columns // size) or (columns % size and not scheme.in_blocks):
+        raise ValueError(f"its weight_scale has the shape {list(found.shape)}, for a weight of {[rows, columns]}")
+    needed = {
+        "weight_zero_point": scheme.zero_point,
+        "weight_global_scale": scheme.weight_format.scales is Scales.TWO_LEVEL,
+    }
+    if missing := [leaf for leaf, wanted in needed.items() if wanted and leaf not in tensors]:
+        raise KeyError(missing[0])

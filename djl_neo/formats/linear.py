@@ -1,0 +1,44 @@
+"""A linear in memory, in the same form whatever its format and whichever layout it is stored in."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from djl_neo.formats.numbers import codes_to_float
+from djl_neo.formats.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class StoredLinear:
+    """Its weight is always `weight` x `scale`. Without a scale, `weight` is the unquantized weight.
+
+    A block's scale is repeated for each of its rows, and for equal groups of columns where the last block is cut short.
+    """
+
+    weight: Tensor  # [N, K] codes, in their grid's storage type, and less their zero point
+    scale: Tensor | None = None  # float32 [N or 1, groups]
+    input_scale: Tensor | None = None  # float32 [1], for static activations. It multiplies, as all these scales do
+    bias: Tensor | None = None
+    zero: Tensor | None = None  # int8 [N, groups]
+    tensor_scale: Tensor | None = None  # float32 [1]: the upper of two levels, which `scale` already includes
+    scheme: Scheme | None = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def to(self, device: torch.device) -> "StoredLinear":
+        return replace(self, **{name: tensor.to(device) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
+
+    def dequantize(self) -> Tensor:
+        """The weight in float32."""
+        if self.scale is None:
+            return self.weight.float()
+        groups = codes_to_float(self.weight).unflatten(1, (self.scale.shape[1], -1))
+        return groups.mul_(self.scale[..., None]).flatten(1)
+
+    def own_codes(self) -> Tensor:
+        """The codes as they are stored, with their zero points."""
+        if self.zero is None:
+            return self.weight
+        return (self.weight.unflatten(1, (self.zero.shape[1], -1)) + self.zero[..., None]).flatten(1)

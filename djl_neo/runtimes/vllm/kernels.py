@@ -1,0 +1,136 @@
+"""The schemes that vLLM has kernels for: in which shapes, and on which GPUs."""
+
+from collections.abc import Iterator
+
+from djl_neo.errors import InputError
+from djl_neo.formats.catalog import Scales
+from djl_neo.formats.scheme import Scheme
+from djl_neo.host.gpus import Capability
+from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.splitting import cut_block
+
+GROUP_SIZES = (32, 64, 128)
+MARLIN_TILE = 128
+W4A8_GROUP, W4A8_TILE, W4A8_EXPERT_TILE = 128, 128, 256
+HOPPER, BLACKWELL = (9, 0), (10, 0)
+
+
+def check(plan: Plan) -> None:
+    if plan.scheme and plan.scheme.kv_format and plan.scheme.kv_format.is_integer:
+        raise InputError(
+            "vLLM has no INT8 KV cache, and would take its scales for FP8 ones; set option.kv_cache_quant_algo=fp8."
+        )
+    if misfit := cut_block(plan):
+        raise InputError(f"{misfit}, as vLLM needs; option.fp8_scheme=FP8_DYNAMIC suits any width.")
+    for scheme in plan.schemes:
+        if scheme.chooses_group_size and scheme.group_size not in GROUP_SIZES:
+            sizes = " or ".join(map(str, GROUP_SIZES))
+            raise InputError(f"vLLM has no INT4 kernel for groups of {scheme.group_size}, only {sizes}.")
+        if scheme.widens_weights:
+            _check_w4a8(plan, scheme)
+        elif scheme.activations and not scheme.group_size and _experts(plan, scheme):
+            _check_experts(scheme)
+
+
+def _check_w4a8(plan: Plan, scheme: Scheme) -> None:
+    if scheme.input_format and scheme.input_format.is_integer:
+        return  # it runs as if the inputs were not quantized
+    if not scheme.per_token:
+        raise InputError(
+            "vLLM cannot run INT4 weights with static FP8 activations, as TensorRT-LLM can; quantize the original "
+            "model with option.runtime=vllm, which scales them per token."
+        )
+    if scheme.group_size != W4A8_GROUP:
+        raise InputError(f"vLLM's W4A8 kernel has no groups of {scheme.group_size}, only {W4A8_GROUP}.")
+    if plan.dtype != "bfloat16":
+        raise InputError(
+            "vLLM's W4A8 kernel works in bfloat16 alone; set option.dtype=bf16 and option.q_format=w4a8_awq."
+        )
+
+
+def _check_experts(scheme: Scheme) -> None:
+    dynamic = scheme.per_token and scheme.granularity == "channel"
+    static = not scheme.per_token and scheme.granularity == "tensor"
+    if not (dynamic or (static and not scheme.weight_format.is_integer)):
+        raise InputError(
+            f"vLLM cannot run experts in {scheme.weight_format} at this granularity; set "
+            "option.smoothquant_per_channel=true and option.smoothquant_per_token=true."
+        )
+
+
+def _experts(plan: Plan, scheme: Scheme) -> list[tuple[int, int]]:
+    """The shapes of the experts' linears that have this scheme. The first expert speaks for all."""
+    linears = plan.linears_by_scheme.get(scheme, {})
+    names = (name for layer in plan.config.outline.layers for name in layer.of_first_expert())
+    return [linears[name] for name in names if name in linears]
+
+
+def check_split(plan: Plan, degree: int) -> None:
+    """The width that a rank gets of a linear's inputs has been held against the group size already."""
+    outline = plan.config.outline
+    for scheme in plan.schemes:
+        w4a8 = scheme.widens_weights and not (scheme.input_format and scheme.input_format.is_integer)
+        if not w4a8 and not (scheme.in_blocks and degree > 1):
+            continue
+        tile, keys = scheme.group_size or W4A8_TILE, outline.kv_heads * outline.head_size
+        rows = {rows for rows, _ in plan.linears_by_scheme[scheme].values()}
+        # A rank gets its share of what the next linear reads, and at least one KV head.
+        shares = {width // degree for width in rows.intersection(outline.split_widths) if width != outline.hidden_size}
+        shares |= {max(keys // degree, outline.head_size)} if keys in rows and scheme.in_blocks else set()
+        if odd := sorted(share for share in shares if share % tile):
+            raise InputError(f"a rank would get {odd[0]} rows of a linear, and vLLM's kernel needs multiples of {tile}")
+        for shape in _experts(plan, scheme) if w4a8 else ():
+            if any(width % (W4A8_EXPERT_TILE * (1 if width == outline.hidden_size else degree)) for width in shape):
+                raise InputError(f"vLLM's W4A8 experts need each rank's widths in multiples of {W4A8_EXPERT_TILE}")
+
+
+def check_gpu(plan: Plan, capability: Capability) -> None:
+    if plan.schemes and plan.dtype == "float32":
+        raise InputError("vLLM's quantized kernels take no float32 (set option.dtype=bf16)")
+    for scheme in plan.schemes:
+        own = scheme.weight_format
+        if own.is_integer and not own.is_packed:
+            if not own.native_from <= capability < BLACKWELL:
+                raise InputError("vLLM runs INT8 on compute capability 7.5 to 9.0")
+        elif capability < (8, 0):
+            raise InputError(f"vLLM runs {own} weights on compute capability 8.0 and up")
+        if (
+            scheme.widens_weights
+            and scheme.input_format
+            and not scheme.input_format.is_integer
+            and capability != HOPPER
+        ):
+            raise InputError("vLLM runs INT4 weights with FP8 activations on compute capability 9.0 alone")
+
+
+def warnings(plan: Plan) -> Iterator[str]:
+    capability = plan.gpu.compute_capability if plan.gpu else None
+    for scheme in plan.emulated_on(capability) if capability else ():
+        native = "INT8 (option.quantize=smoothquant without option.dtype=fp8) runs natively there"
+        if scheme.is_4_bit:
+            native = "option.quantize=nvfp4a16 is calibrated and scored for that"
+        elif capability and capability >= scheme.weight_format.native_from:
+            native = "option.fp8_scheme=FP8_DYNAMIC runs natively there"
+        yield (
+            f"On {plan.gpu}, vLLM keeps {scheme.weight_format} weights but computes in 16 bits: it has no "
+            f"{scheme.arithmetic} arithmetic, and runs them with 16-bit inputs, which saves memory alone; {native}."
+        )
+    for scheme in plan.schemes:
+        if scheme.weight_format.scales is Scales.EXPONENTS and capability and capability >= BLACKWELL:
+            yield (
+                f"On {plan.gpu}, vLLM with FlashInfer rounds the inputs to {scheme.weight_format} too, which loses "
+                "more than the report measures; option.quantize=nvfp4 is calibrated and scored with 4-bit inputs."
+            )
+        if scheme.chooses_group_size and (odd := _off_tile(plan, scheme)):
+            yield (
+                f"A rank's input width of {odd[0]} is no multiple of {MARLIN_TILE}, which the GPU kernels for INT4 "
+                "need in vLLM releases before mid-2026."
+            )
+        if scheme.zero_point and _experts(plan, scheme):
+            yield "Older releases of vLLM refuse zero points in experts; 0.32 takes them."
+
+
+def _off_tile(plan: Plan, scheme: Scheme) -> list[int]:
+    outline, own = plan.config.outline, {width for _, width in plan.linears_by_scheme[scheme].values()}
+    widths = [width // plan.tensor_parallel for width in outline.split_widths if width in own]
+    return [width for width in (*widths, *own & {outline.hidden_size}) if width % MARLIN_TILE]
