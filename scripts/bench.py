@@ -1,6 +1,7 @@
 """The quantization benchmark: we and the peers on one model and one text, each in its own process, under one scorer."""
 
 import argparse
+import hashlib
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from djl_neo.model.lazy import LazyModel
 from djl_neo.model.source import ModelSource
 from djl_neo.quantize.quality import measure
 from djl_neo.quantize.simulation import Head
+from djl_neo.store.entry import digest_of
 
 SEED = 1234
 # A shared host's noise can decide between contenders that take up to this many passes, so those are timed repeatedly.
@@ -55,11 +58,14 @@ def ours(number_format: str, **options: str) -> list[Contender]:
     ]
 
 
+def gptq(number_format: str, scheme: str, observer: str, slow: bool = False) -> Contender:
+    options = {"scheme": scheme, "gptq": True, "observer": observer}
+    return Contender(number_format, "llm_compressor", f"GPTQ {observer}", options, slow)
+
+
 CONTENDERS = [
     *ours("INT4", quantize="awq"),
-    Contender(
-        "INT4", "llm_compressor", "GPTQ imatrix_mse", {"scheme": "W4A16", "gptq": True, "observer": "imatrix_mse"}
-    ),
+    gptq("INT4", "W4A16", "imatrix_mse"),
     Contender("INT4", "llm_compressor", "GPTQ", {"scheme": "W4A16", "gptq": True}, slow=True),
     Contender("INT4", "llm_compressor", "AWQ", {"scheme": "W4A16", "awq": True}, slow=True),
     Contender("INT4", "modelopt", "AWQ", {"config": "INT4_AWQ_CFG"}, slow=True),
@@ -71,6 +77,20 @@ CONTENDERS = [
     Contender("FP8 static", "modelopt", "FP8", {"config": "FP8_DEFAULT_CFG"}),
     *ours("FP8 per token", quantize="smoothquant", dtype="fp8"),
     Contender("FP8 per token", "llm_compressor", "FP8_DYNAMIC", {"scheme": "FP8_DYNAMIC"}),
+    *ours("FP8 blocks", quantize="fp8", fp8_scheme="FP8_BLOCK"),
+    gptq("FP8 blocks", "FP8_BLOCK", "memoryless_minmax"),
+    Contender("FP8 blocks", "llm_compressor", "FP8_BLOCK", {"scheme": "FP8_BLOCK"}, slow=True),
+    *ours("INT4 zero points", quantize="awq", awq_zero_point="true"),
+    gptq("INT4 zero points", "W4A16_ASYM", "imatrix_mse"),
+    *ours("MXFP4", quantize="mxfp4"),
+    gptq("MXFP4", "MXFP4A16", "imatrix_mse"),
+    *ours("NVFP4 weights", quantize="nvfp4a16"),
+    gptq("NVFP4 weights", "NVFP4A16", "imatrix_mse"),
+    gptq("NVFP4 weights", "NVFP4A16", "nvfp4_expanded_imatrix"),
+    *ours("NVFP4 both", quantize="nvfp4"),
+    gptq("NVFP4 both", "NVFP4", "imatrix_mse"),
+    gptq("NVFP4 both", "NVFP4", "nvfp4_expanded_imatrix"),
+    Contender("NVFP4 both", "modelopt", "AWQ", {"config": "NVFP4_AWQ_LITE_CFG"}, slow=True),
 ]
 
 
@@ -86,6 +106,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", default="", help="a regular expression for the contenders to run")
     parser.add_argument("--slow", action="store_true", help="also the peers' slower and weaker recipes")
     parser.add_argument("--rounds", type=int, default=2, help="timings of the pass and of the quick contenders")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the peers' results for later runs")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     return parser.parse_args()
 
@@ -116,8 +137,8 @@ def prepare(arguments: argparse.Namespace, scratch: Path) -> tuple[dict[str, Any
     return shared | {"model": str(source.folder().resolve()), "group_size": group_size}, options
 
 
-def run(python: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
-    folder = Path(tempfile.mkdtemp(dir=scratch))
+def run(python: str, job: dict[str, Any], scratch: Path, folder: Path | None = None) -> dict[str, Any]:
+    folder = folder or Path(tempfile.mkdtemp(dir=scratch))
     command = [str(Path(python).absolute()), str(Path(__file__).with_name("bench_contender.py").absolute())]
     request = json.dumps(job | {"folder": str(folder)})
     process = subprocess.run(
@@ -126,6 +147,16 @@ def run(python: str, job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     if process.returncode:
         sys.exit(f"{job['tool']} {job.get('options', '')} failed:\n{process.stderr[-4000:]}")
     return json.loads((folder / "result.json").read_text()) | {"folder": folder}
+
+
+def run_peer(python: str, job: dict[str, Any], scratch: Path, keep: Path) -> dict[str, Any]:
+    """What an earlier run kept of the same job has no time, since that would not stand beside this run's pass."""
+    texts = {name: hashlib.sha256(torch.load(job[name]).numpy()).hexdigest() for name in ("windows", "evaluation")}
+    folder = keep.resolve() / digest_of(job | texts | {"best": None})
+    if (folder / "result.json").exists():
+        return json.loads((folder / "result.json").read_text()) | {"folder": folder, "seconds": None}
+    folder.mkdir(parents=True, exist_ok=True)
+    return run(python, job, scratch, folder)
 
 
 def hidden_states(result: dict[str, Any], evaluation: torch.Tensor) -> torch.Tensor:
@@ -150,11 +181,13 @@ def main() -> None:
             job["best"] = one_pass["best"]
             passes.append(one_pass["seconds"])
             for contender, earlier in zip(chosen, runs, strict=True):
-                if not earlier or earlier[0]["seconds"] < CLOSE_RACE * passes[0]:
+                kept = arguments.keep and contender.tool != "ours"
+                if not earlier or (not kept and earlier[0]["seconds"] < CLOSE_RACE * passes[0]):
                     options = contender.options | (our_options if contender.tool == "ours" else {})
                     task = job | {"tool": contender.tool, "options": options}
-                    earlier.append(run(pythons[contender.tool], task, scratch))
-                    print(f"{contender.name}: {earlier[-1]['seconds']:.1f} s", file=sys.stderr, flush=True)
+                    call = partial(run_peer, keep=arguments.keep) if kept else run
+                    earlier.append(call(pythons[contender.tool], task, scratch))
+                    print(f"{contender.name}: {shown(earlier[-1]['seconds'], '.1f')} s", file=sys.stderr, flush=True)
         results = [min(each, key=lambda result: result["seconds"]) for each in runs]
 
         print("Scoring.", file=sys.stderr, flush=True)
@@ -168,7 +201,7 @@ def main() -> None:
 
     rows = [
         {"format": contender.format, "tool": TOOL_NAMES[contender.tool], "recipe": contender.recipe}
-        | {"seconds": result["seconds"], "passes": result["seconds"] / min(passes)}
+        | {"seconds": result["seconds"], "passes": result["seconds"] and result["seconds"] / min(passes)}
         | {"seconds_by_round": [timing["seconds"] for timing in each]}
         | {"peak_memory_bytes": result["peak_memory_bytes"]}
         | {key: score[key] for key in ("kl", "kl_margin", "perplexity", "reference_perplexity")}
@@ -179,6 +212,10 @@ def main() -> None:
         arguments.json.write_text(json.dumps(rows, indent=1) + "\n")
 
 
+def shown(figure: float | None, spec: str) -> str:
+    return "-" if figure is None else format(figure, spec)
+
+
 def print_table(rows: list[dict[str, Any]]) -> None:
     print(
         "\n| Format | Tool and recipe | Seconds, by round | x one pass | Peak GB | KL | x best peer's KL | Perplexity |"
@@ -186,9 +223,9 @@ def print_table(rows: list[dict[str, Any]]) -> None:
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for row in rows:
         peers = [other["kl"] for other in rows if other["format"] == row["format"] and other["tool"] != "djl_neo"]
-        times = ", ".join(f"{seconds:.1f}" for seconds in row["seconds_by_round"])
+        times = ", ".join(shown(seconds, ".1f") for seconds in row["seconds_by_round"])
         print(
-            f"| {row['format']} | {row['tool']} {row['recipe']} | {times} | {row['passes']:.2f} "
+            f"| {row['format']} | {row['tool']} {row['recipe']} | {times} | {shown(row['passes'], '.2f')} "
             f"| {row['peak_memory_bytes'] / 1e9:.2f} | {row['kl']:.4f} "
             f"| {format(row['kl'] / min(peers), '.2f') if peers else ''} | {row['perplexity']:.2f} |"
         )

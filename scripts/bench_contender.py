@@ -100,10 +100,13 @@ def llm_compressor(job: Job) -> dict[str, Any]:
         torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[method-assign, misc]
     options, best = job["options"], job["best"]
     scheme = preset_name_to_scheme(options["scheme"], ["Linear"])
-    if scheme.weights.group_size:
+    if scheme.weights.group_size and scheme.weights.type == "int":
         scheme.weights.group_size = job["group_size"]
     if "observer" in options:
         scheme.weights.observer = options["observer"]
+    inputs, model = scheme.input_activations, load(job, best["dtype"], best["attention"])
+    if scheme.weights.block_structure and model.config.hidden_size % inputs.group_size:
+        scheme.input_activations = None  # it cannot run a group that is cut short. They need no calibration
     rounding = GPTQModifier if options.get("gptq") else QuantizationModifier
     recipe = [rounding(config_groups={"group_0": scheme}, ignore=["lm_head"])]
     if "alpha" in options:
@@ -111,11 +114,15 @@ def llm_compressor(job: Job) -> dict[str, Any]:
     if options.get("awq"):
         recipe.insert(0, AWQModifier())
     rows: Any = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.load(job["windows"])]
-    loader = None if options["scheme"] == "FP8_DYNAMIC" else torch.utils.data.DataLoader(rows, best["batch"])
-    model = load(job, best["dtype"], best["attention"])
+    needs_text = options.get("gptq") or options["scheme"] not in ("FP8_DYNAMIC", "FP8_BLOCK")
+    loader = torch.utils.data.DataLoader(rows, best["batch"]) if needs_text else None
     result = timed(lambda: oneshot(model=model, recipe=recipe, dataset=loader))
     checkpoint = job["folder"] + "/checkpoint"
     model.save_pretrained(checkpoint, save_compressed=True)
+    if inputs and not scheme.input_activations:
+        config = json.loads((path := Path(checkpoint, "config.json")).read_text())
+        config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = inputs.model_dump(mode="json")
+        path.write_text(json.dumps(config))
     return result | {"checkpoint": checkpoint}
 
 
@@ -127,7 +134,7 @@ def modelopt(job: Job) -> dict[str, Any]:
     best, windows = job["best"], torch.load(job["windows"])
     config = copy.deepcopy(getattr(mtq, job["options"]["config"]))
     for entry in config["quant_cfg"]:
-        if isinstance(entry.get("cfg"), dict) and "block_sizes" in entry["cfg"]:
+        if isinstance(entry.get("cfg"), dict) and "block_sizes" in entry["cfg"] and entry["cfg"]["num_bits"] == 4:
             entry["cfg"]["block_sizes"][-1] = job["group_size"]
     model = load(job, best["dtype"], best["attention"])
     result = timed(lambda: mtq.quantize(model, config, lambda model: run_decoder(model, windows, best["batch"])))
