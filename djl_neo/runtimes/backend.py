@@ -27,6 +27,7 @@ class Backend:
     batches_requests: bool = True
     uses_buckets: bool = False  # of KV cache lengths, where others have paged attention
     own_options: frozenset[str] = frozenset()  # passed through to it, and read by no other runtime
+    reads: frozenset[str] = frozenset()  # other tools' layouts that it takes as they are, each by its `quant_method`
     default_length: Callable[[ModelConfig], int]
     w4a8_per_token: bool = False  # its kernel for INT4 weights takes FP8 inputs by token, and not under a stored scale
     runs_per_token: Callable[[ModelConfig], bool]
