@@ -13,12 +13,13 @@ from djl_neo.runtimes.embedded import kernels, linears
 from djl_neo.runtimes.embedded.engine import Engine, Job
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.settings.options import Options
-from tests.tiny_models import FAMILIES, RECIPES, make_checkpoint, make_model, random_windows
+from tests.tiny_models import EVERY_RECIPE, FAMILIES, RECIPES, make_checkpoint, make_model, random_windows
 
 CPU = torch.device("cpu")
 AVX2 = Arithmetic(CPU, torch.float32, fast_int8=False)
 VNNI = Arithmetic(CPU, torch.bfloat16, fast_int8=True)
 SCHEMES = {name: recipe.scheme for name, recipe in RECIPES.items()} | {
+    **{name: EVERY_RECIPE[name].scheme for name in ("fp8_block", "awq_zero_point", "nvfp4", "mxfp4")},
     "w8a16": Scheme("int8", "channel"),
     "fp8 weights": Scheme("fp8", "channel"),
     "int4, one group": Scheme("int4", "group", 256),
@@ -35,7 +36,11 @@ def random_linear(scheme, outputs=208, inputs=256, seed=0):
     scale = ((0.5 + torch.rand(shape)) / grid.highest).bfloat16().float()
     # Low enough to clip some inputs.
     input_scale = torch.tensor([2.5 / GRIDS[scheme.activations].highest]) if scheme.static_activations else None
-    return StoredLinear(codes, scale, input_scale, torch.randn(outputs).bfloat16())
+    zero = torch.randint(-8, 8, shape, dtype=torch.int8) if scheme.zero_point else None
+    if zero is not None:
+        codes -= zero.repeat_interleave(scheme.group_size, 1)
+    tensor_scale = torch.tensor([2.0**-7]) if scheme.weights == "nvfp4" else None
+    return StoredLinear(codes, scale, input_scale, torch.randn(outputs).bfloat16(), zero, tensor_scale)
 
 
 def assert_computes_the_definition(scheme, arithmetic, dtype, **shape):
@@ -78,6 +83,8 @@ def test_cuda_products_compute_the_definition(name, dtype, caplog):
         ("w8a16", VNNI, torch.bfloat16, kernels.Int8Weights),
         ("awq_w4a16", AVX2, torch.float16, kernels.Int4Weights),
         ("awq_w4a8", VNNI, torch.bfloat16, kernels.Int4Weights),
+        ("awq_zero_point", VNNI, torch.bfloat16, kernels.Int4Weights),
+        ("mxfp4", VNNI, torch.bfloat16, linears.QuantizedLinear),
         ("awq_w4a16", VNNI, torch.float32, linears.QuantizedLinear),
         ("fp8", VNNI, torch.bfloat16, linears.QuantizedLinear),
     ],
