@@ -7,8 +7,8 @@ import types
 
 import pytest
 
-from djl_neo.checkpoint.schema import quantization_config
 from djl_neo.errors import InputError
+from djl_neo.formats.compressed_config import quantization_config
 from djl_neo.host import packages
 from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes.trtllm import version

@@ -35,11 +35,11 @@ def dictated(endpoint, monkeypatch):
     engine = endpoint.engine
     ids, prefill, start = [*engine.tokenizer.encode(WORDS, add_special_tokens=False), 2], engine.prefill, []
 
-    def stand_in(hidden):
+    def stand_in(logits):
         return 50.0 * torch.eye(320)[ids[(engine.sequence.kv.length - start[-1]) % len(ids)]]
 
     monkeypatch.setattr(engine, "prefill", lambda prompt, count: start.append(len(prompt)) or prefill(prompt, count))
-    monkeypatch.setattr(engine, "next_logits", stand_in)
+    monkeypatch.setattr(engine, "_checked", stand_in)
     return endpoint
 
 
