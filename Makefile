@@ -58,7 +58,7 @@ test-stress: install
 test-floor: $(ENVS)/floor/.installed
 	$(<D)/bin/python -m pytest $(PARALLEL) -m 'not (oracle or transformers5 or server or vllm or modelopt or lmi or stress)' $(ARGS)
 test-modelopt: $(ENVS)/modelopt/.installed
-	$(<D)/bin/python -m pytest -m modelopt tests/runtimes/trtllm/test_modelopt.py $(ARGS)
+	$(<D)/bin/python -m pytest -m modelopt tests/runtimes/*/test_modelopt.py $(ARGS)
 test-vllm:
 	scripts/setup_vllm_env.sh $(ENVS)/vllm
 	$(ENVS)/vllm/bin/python -m pytest -m vllm tests/runtimes/test_real_vllm.py $(ARGS)

@@ -88,7 +88,7 @@ def _add_checkpoint(folder: Path, plan: Plan) -> tuple[Plan, Properties]:
     write_report(folder, checkpoint.report | {"runtime": plan.runtime, "valid_tensor_parallel_degrees": degrees})
     keys = {*settings.passthrough, *(PREFIX + name for name in SERVING_OPTIONS)}
     properties = {key: value for key, value in settings.properties.items() if key in keys}
-    return plan, properties | checkpoint_lines(plan.method, plan.dtype)
+    return plan, properties | checkpoint_lines(plan.is_compressed, plan.dtype)
 
 
 def _add_source(folder: Path, plan: Plan) -> Properties:

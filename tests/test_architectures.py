@@ -13,8 +13,9 @@ from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.replay import replay
 from djl_neo.host.arithmetic import Arithmetic
-from djl_neo.runtimes.embedded.engine import Engine, Job
+from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.model import load_model
+from djl_neo.runtimes.requests.job import Job
 from djl_neo.settings.options import Options
 from tests.architectures import ARCHITECTURES, CURRENT, auto_class, save_architecture
 from tests.standins import unrounded

@@ -4,6 +4,7 @@ import ast
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+from djl_neo.formats.catalog import FORMATS
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.options import Options
 
@@ -75,6 +76,21 @@ def test_only_runtimes_knows_a_runtime_by_name():
     reaching = {(module, other) for module in outside for other in imports(module) if f"{other}.".startswith(folders)}
     # `generate` is that runtime's own command.
     assert reaching == {("djl_neo.commands", "djl_neo.runtimes.embedded.generate")}
+
+
+def test_only_formats_tests_a_formats_name():
+    """Options and methods spell some of the same words, so what counts is a comparison with one."""
+    names = {*FORMATS, *(name.upper() for name in FORMATS)}
+    testing = {
+        module
+        for module, nodes in MODULES.items()
+        for node in nodes
+        if isinstance(node, ast.Compare | ast.MatchValue)
+        for part in ast.walk(node)
+        if (isinstance(part, ast.Constant) and part.value in names)
+        or (isinstance(part, ast.Name) and part.id in names and "djl_neo.formats.catalog" in imports(module))
+    }
+    assert {module for module in testing if package(module) != "formats"} == set()
 
 
 def test_the_option_offers_every_backend():

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
-from djl_neo.formats.compressed_config import QUANT_METHOD, StoredSchemes, format_of, read_schemes
+from djl_neo.formats.compressed_config import QUANT_METHOD, StoredSchemes, UnsupportedScheme, format_of, read_schemes
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.files import read_json
 
@@ -29,18 +29,8 @@ def stored_schemes(config: ModelConfig) -> StoredSchemes | None:
     stored = config.quantization
     if stored is None:
         return None
-    method = stored.get("quant_method")
-    if method != QUANT_METHOD and is_fp8_source(config):
-        raise InputError(
-            "The model is an FP8 checkpoint in its makers' own layout, which can only be taken to 4 bits; set "
-            "option.quantize=awq, or serve it as it is with LMI's own vLLM handler."
-        )
-    if method != QUANT_METHOD:
-        tool = {"gptq": "GPTQ", "awq": "AutoAWQ"}.get(str(method), repr(method))
-        raise InputError(
-            f"The model is already a {tool} checkpoint, and of quantized models only compressed-tensors ones can be "
-            "read; set option.model_id to the original, unquantized model."
-        )
+    if (method := stored.get("quant_method")) != QUANT_METHOD:
+        raise UnsupportedScheme(f"the layout {method!r}")
     return read_schemes(stored)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.model.headers import DTYPES
+from djl_neo.model.weights import Weights
 
 _DTYPE_NAMES = {getattr(torch, dtype, None): name for name, (dtype, _) in DTYPES.items()}
 _HEADER_BYTES_PER_TENSOR = 192
@@ -62,3 +64,23 @@ class TensorFileWriter:
             raise ValueError(f"{self.path} has {len(self.names)} tensors, more than its header has room for")
         self._file.seek(0)
         self._file.write(struct.pack("<Q", self._header_room) + header.ljust(self._header_room))
+
+
+def rewrite_weights(
+    weights: Weights, folder: Path, replace: Callable[[str], Iterable[tuple[str, Iterable[Tensor]]]]
+) -> None:
+    """File by file. `replace` gives what stands in a stored tensor's place: names, each with its blocks of rows."""
+    shards = [list(names) for _, names in groupby(weights, key=lambda name: weights.entries[name].file)]
+    weight_map: dict[str, str] = {}
+    size = 0
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        with TensorFileWriter(folder / file, 2 * len(names) + 8) as shard:
+            for stored in names:
+                for name, blocks in replace(stored):
+                    shard.write_blocks(name, blocks)
+        weight_map |= dict.fromkeys(shard.names, file)
+        size += shard.size
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")

@@ -25,11 +25,11 @@ _GRANULARITIES = {FP8: ("tensor", "channel", "block"), INT8: ("tensor", "channel
 
 
 class UnsupportedScheme(InputError):
-    """A valid quantized checkpoint that only vLLM can serve."""
+    """A valid quantized checkpoint whose weights we cannot read."""
 
     def __init__(self, feature: str) -> None:
         super().__init__(
-            f"The checkpoint uses {feature}, which neither a TensorRT-LLM engine nor the embedded runtime can take; "
+            f"The checkpoint uses {feature}, which djl_neo can hand on but not read; "
             "serve it with option.runtime=vllm, or quantize the original model."
         )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.formats import unified_config
 from djl_neo.model.families import FAMILIES, Family, refuse_absurd_sizes, table_outline
 from djl_neo.model.files import read_json, weight_files
 from djl_neo.model.headers import read_header
@@ -68,7 +69,8 @@ class ModelConfig:
 def read_config(folder: Path, trust_remote_code: bool = False) -> ModelConfig:
     path = folder / "config.json"
     if path.is_file():
-        return parse_config(read_json(path), path, trust_remote_code)
+        config = parse_config(read_json(path), path, trust_remote_code)
+        return replace(config, quantization=_stated_beside(folder) or config.quantization)
     if (adapter := folder / "adapter_config.json").is_file():
         base = read_json(adapter).get("base_model_name_or_path") or "its base model"
         raise InputError(
@@ -78,6 +80,15 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> ModelConfig:
     raise InputError(
         f"{folder} has no config.json; copy the model there, or set option.model_id to a folder or Hub id."
     )
+
+
+def _stated_beside(folder: Path) -> dict[str, Any] | None:
+    """ModelOpt's own file, which the runtimes prefer. Its older exports say nothing in config.json."""
+    path = folder / unified_config.MAIN_FILE
+    stated = read_json(path).get("quantization") if path.is_file() else None
+    if not isinstance(stated, dict) or not stated.get("quant_algo"):
+        return None
+    return {"quant_method": unified_config.QUANT_METHOD, "quantization": stated}
 
 
 def parse_config(raw: dict[str, Any], path: Path = Path("config.json"), trust_remote_code: bool = False) -> ModelConfig:

@@ -41,6 +41,8 @@ PROCESSOR_PATTERNS = (
     "*processing_*.py",
 )
 COMPANION_PATTERNS = (*_TEXT_COMPANIONS, *PROCESSOR_PATTERNS)
+# What other quantizers say of their weights. They travel with those weights, and never with ours.
+QUANTIZER_FILES = ("hf_quant_config.json", "quant_cfg.json", "quantize_config.json", "quant_config.json")
 _LFS_POINTER = b"version https://git-lfs"
 
 

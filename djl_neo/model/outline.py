@@ -68,3 +68,10 @@ class Outline:
 
     def linears(self) -> dict[str, tuple[int, int]]:
         return {name: shape for layer in self.layers for name, shape in layer.linears().items()}
+
+    def experts_by_layer(self) -> Iterator[tuple[str, set[str]]]:
+        """The path of each layer's experts, and the full names of all their linears."""
+        for layer in self.layers:
+            if names := [layer.prefix + name for name in layer.shapes if EXPERT in name]:
+                linears = {name.replace(EXPERT, str(number)) for name in names for number in range(layer.experts)}
+                yield names[0].partition(f".{EXPERT}")[0], linears

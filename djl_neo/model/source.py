@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.formats import unified_config
 from djl_neo.model.config import ModelConfig, read_config
-from djl_neo.model.files import COMPANION_PATTERNS, companion_files, read_json, refuse_lfs_pointer
+from djl_neo.model.files import COMPANION_PATTERNS, QUANTIZER_FILES, companion_files, read_json, refuse_lfs_pointer
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -29,7 +30,7 @@ class ModelSource:
         return Path(self.location) if Path(self.location).is_dir() else None
 
     def config(self) -> ModelConfig:
-        """The model's configuration. Of a Hub model, only config.json is fetched, unless that does not say enough."""
+        """The model's configuration. Of a Hub model, nothing else is fetched, unless it does not say enough."""
         config = read_config(self.local or self._config_folder, self.trust_remote_code)
         if self.local or (config.states_dtype and not (self.trust_remote_code and "auto_map" in config.raw)):
             return config
@@ -69,7 +70,10 @@ class ModelSource:
     @cached_property
     def _config_folder(self) -> Path:
         with self._hub() as hub:
-            return Path(hub.hf_hub_download(self.location, "config.json", revision=self.revision)).parent
+            folder = Path(hub.hf_hub_download(self.location, "config.json", revision=self.revision)).parent
+            with suppress(hub.errors.EntryNotFoundError):
+                hub.hf_hub_download(self.location, unified_config.MAIN_FILE, revision=folder.name)
+            return folder
 
     @cached_property
     def _snapshot(self) -> Path:
@@ -77,6 +81,7 @@ class ModelSource:
         # mirror may list a newer commit than the one whose files it holds.
         commit = self._config_folder.name
         wanted = ["config.json", "djl_neo.json", "report.json", "adapter_config.json", *COMPANION_PATTERNS]
+        wanted += QUANTIZER_FILES
         with self._hub() as hub:
             # Many repositories hold their weights twice; the pickled ones are fetched only if they are all there is.
             for weights in ("model*.safetensors*", "pytorch_model*.bin*"):

@@ -89,10 +89,11 @@ def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, 
     mention_left_behind(plan, plan.source.folder())
     # Rank files and engine stand side by side. Only files in our own cache are linked to, which takes no room.
     linked = checkpoint.folder.is_relative_to(cache.local.folder) and checkpoint.entry is not None
-    copies = 1 + engine if BACKENDS[plan.runtime].builds_engine else 1 - linked
+    backend = BACKENDS[plan.runtime]
+    copies = 1 + engine if backend.builds_engine else int(backend.rewrites_weights(plan) or not linked)
     check_disk(plan, cache.local.folder, copies * weight_bytes(plan))
     with cache.local.staged(make_key(inputs)) as staging:
-        layout = BACKENDS[plan.runtime].deploy(plan, checkpoint.folder, staging, engine)
+        layout = backend.deploy(plan, checkpoint.folder, staging, engine)
         known = checkpoint.files if layout.loads_checkpoint else {}
         place_files(checkpoint.folder, known, staging, link=linked)
         if checkpoint.entry:

@@ -9,7 +9,9 @@ from djl_neo.calibration.dataset import LocalData
 from djl_neo.calibration.source import WINDOWS_VERSION, DataSource
 from djl_neo.checkpoint.schema import MANIFEST
 from djl_neo.errors import InputError
-from djl_neo.model.files import PROCESSOR_PATTERNS, companion_files, read_json, weight_files
+from djl_neo.formats.compressed_config import QUANT_METHOD
+from djl_neo.model.config import read_config
+from djl_neo.model.files import PROCESSOR_PATTERNS, QUANTIZER_FILES, companion_files, read_json, weight_files
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.plan import Plan
 from djl_neo.store.local import LocalCache
@@ -21,7 +23,8 @@ def model_files(folder: Path) -> list[str]:
     """Everything in a folder that belongs to the model, and so not its old weights, its data or its reports."""
     weights = weight_files(folder)
     paths = [folder / "config.json", *weights, *companion_files(folder)]
-    optional = [MANIFEST]
+    stored = read_config(folder).quantization
+    optional = [MANIFEST, *(QUANTIZER_FILES if stored and stored.get("quant_method") != QUANT_METHOD else ())]
     if [path.name for path in weights] not in (["model.safetensors"], ["pytorch_model.bin"]):
         optional.append(str(read_json(folder / "config.json").get("transformers_weights") or MANIFEST))
         optional.append(INDEXES.get(weights[0].suffix, INDEXES[".safetensors"]))

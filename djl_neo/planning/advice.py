@@ -6,6 +6,7 @@ from djl_neo.host.gpus import local_gpu
 from djl_neo.planning.checks import listed, serving_memory
 from djl_neo.planning.estimates import USABLE_MEMORY, gpu_bytes
 from djl_neo.planning.image import lacking_lines
+from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
@@ -133,7 +134,8 @@ def _surprises(plan: Plan) -> Iterator[str]:
         yield "With option.eval_size=0, option.quantize=auto takes its first method without measuring it."
     headed_for_server = "option.entryPoint" in settings.properties and not (settings.under_server or settings.neo_job)
     backend = BACKENDS[plan.runtime]
-    if backend.builds_engine and headed_for_server and (lacking := lacking_lines(settings, backend.required_lines)):
+    unusual = backend.required_lines.keys() - ASYNC_LINES.keys()  # the others are what its image has by default
+    if unusual and headed_for_server and (lacking := lacking_lines(settings, backend.required_lines)):
         yield f"The {backend.title} image needs more lines, which `djl-neo pack` adds: {listed(lacking)}"
     yield from _hardware(plan)
 

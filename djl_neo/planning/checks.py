@@ -53,7 +53,11 @@ def gpus_that_run(plan: Plan) -> list[str]:
     for backend in (own,) if own.needs_gpu else GPU_BACKENDS:
         moved = replace(plan, runtime=backend.name)
         degrees = [degree for degree in valid_degrees(moved) if degree <= MOST_GPUS_IN_A_HOST]
-        if refusal(backend.check, moved) or not degrees:
+        if (
+            (plan.foreign and plan.foreign.quant_method not in backend.reads)
+            or refusal(backend.check, moved)
+            or not degrees
+        ):
             continue
         for gpu in KNOWN_GPUS:
             assert gpu.compute_capability and gpu.memory_bytes

@@ -2,8 +2,12 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
+from djl_neo.errors import InputError
+from djl_neo.formats.catalog import FORMATS
+from djl_neo.model.files import weight_files
 from djl_neo.planning.build_memory import build_bytes
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
@@ -26,7 +30,8 @@ class Estimates:
 def estimate(plan: Plan) -> Estimates:
     size = weight_bytes(plan)
     # Rank files and engine stand side by side until the engine is complete.
-    copies = (1 if plan.recipe else 0) + (2 if BACKENDS[plan.runtime].builds_engine else 0)
+    backend = BACKENDS[plan.runtime]
+    copies = bool(plan.recipe) + (2 if backend.builds_engine else backend.rewrites_weights(plan))
     return Estimates(
         parameters=plan.config.outline.parameters,
         size_bytes=size,
@@ -38,6 +43,9 @@ def estimate(plan: Plan) -> Estimates:
 
 
 def weight_bytes(plan: Plan) -> int:
+    if plan.prequantized and (folder := plan.source.local):
+        with suppress(InputError):  # config.json alone can be checked too
+            return sum(file.stat().st_size for file in weight_files(folder))
     outline = plan.config.outline
     count = sum(layer.parameters for layer in outline.layers)
     return round(count * bits_per_weight(plan) / 8 + (outline.parameters - count) * _BYTES[plan.dtype])
@@ -46,9 +54,7 @@ def weight_bytes(plan: Plan) -> int:
 def bits_per_weight(plan: Plan) -> float:
     """Over the layers' linears, with their scales."""
     plain, bits, count = 8 * _BYTES[plan.dtype], 0, 0
-    if plan.prequantized and not plan.scheme:
-        return 4.0  # a scheme that only vLLM knows gets the benefit of the doubt
-    for scheme, linears in plan.linears_by_scheme.items():
+    for scheme, linears in plan.linears_by_storage.items():
         for shape, copies in Counter(linears.values()).items():
             bits += copies * (scheme.stored_bits(shape, plain) if scheme else math.prod(shape) * plain)
             count += copies * math.prod(shape)
@@ -58,14 +64,15 @@ def bits_per_weight(plan: Plan) -> float:
 def format_shares(plan: Plan) -> dict[str, float]:
     """Each format's share of the weights of the layers' linears. `none` is what stays unquantized."""
     counts: Counter[str] = Counter()
-    for scheme, linears in plan.linears_by_scheme.items():
+    for scheme, linears in plan.linears_by_storage.items():
         counts[scheme.weights if scheme else "none"] += sum(map(math.prod, linears.values()))
     return {name: count / counts.total() for name, count in counts.most_common()}
 
 
 def kv_bytes_per_token(plan: Plan) -> int:
-    narrow = plan.scheme.kv_format if plan.scheme else None
-    return plan.config.outline.kv_values * (narrow.bits // 8 if narrow else _BYTES[plan.dtype])
+    stored = plan.scheme or plan.foreign
+    narrow = FORMATS.get(stored.kv_cache or "") if stored else None
+    return plan.config.outline.kv_values * (max(narrow.bits // 8, 1) if narrow else _BYTES[plan.dtype])
 
 
 def gpu_bytes(plan: Plan, degree: int, tokens: int) -> int:

@@ -20,7 +20,7 @@ OLDEST_IMAGE = (0, 33)  # the first whose server has async mode
 def choose_backend(settings: Settings) -> Backend:
     _refuse_old_image(_features())
     installed = [backend for backend in GPU_BACKENDS if backend.package and is_installed(backend.package)]
-    best = installed[0] if installed else FALLBACK
+    best = next((backend for backend in installed if backend.suits_installed()), FALLBACK)
     if settings.options.runtime == "auto":
         if not installed and (promised := _backend_of_image()):
             raise InputError(

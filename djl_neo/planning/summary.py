@@ -54,7 +54,7 @@ def describe(plan: Plan) -> dict[str, Any]:
 def as_text(plan: Plan) -> str:
     """The plan without its warnings, which belong in the log."""
     options, limits, sizes = plan.settings.options, plan.limits, estimate(plan)
-    formats = str(plan.scheme) if plan.scheme else "as stored" if plan.prequantized else "not quantized"
+    formats = str(plan.scheme or plan.foreign or "not quantized")
     degrees = ", ".join(map(str, plan.valid_tensor_parallel_degrees))
     rows = {
         "Model": f"{plan.config.architecture_name}, {sizes.parameters / 1e6:,.0f} million parameters, {plan.dtype}",

@@ -18,7 +18,7 @@ class Layout:
     loads_checkpoint: bool = False  # the runtime reads the checkpoint's own files, so the pipeline adds them
 
 
-def checkpoint_lines(method: str, dtype: str, unquantized: str = "none") -> dict[str, str]:
+def checkpoint_lines(compressed: bool, dtype: str, otherwise: str = "none") -> dict[str, str]:
     """A folder's weights, stated and not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE."""
-    quantize = unquantized if method == "none" else "compressed-tensors"
+    quantize = "compressed-tensors" if compressed else otherwise
     return {"option.quantize": quantize, "option.dtype": LMI_DTYPES[dtype]}

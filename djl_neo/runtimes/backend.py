@@ -20,6 +20,7 @@ class Backend:
     name: str  # in option.runtime, in an image's SERVING_FEATURES and in a deployment's marker
     title: str  # in a sentence
     package: str | None  # what an image must carry for it
+    suits_installed: Callable[[], bool] = lambda: True  # whether `auto` may take it with that package's version
 
     # What it can run. A check raises InputError; that of a split or a GPU gives a clause for a longer message.
     needs_gpu: bool  # one that does not is a rehearsal in one process, with our own code and torch
@@ -39,6 +40,7 @@ class Backend:
     # Its folder.
     builds_engine: bool = False  # which is slow to make, and fits one kind of GPU and one degree of parallelism
     require_builder: Callable[[], object] = lambda: None  # raises where this host cannot build that engine
+    rewrites_weights: Callable[[Plan], bool] = lambda plan: False  # into files that take room beside the checkpoint
     serves_without_us: bool = False  # LMI's own handler loads the folder, which then needs no copy of this package
     key_inputs: Callable[[Plan], dict[str, Any]]  # what the folder depends on, beside the checkpoint
     deploy: Callable[[Plan, Path, Path, bool], Layout]  # (plan, checkpoint, folder to fill, with the engine)

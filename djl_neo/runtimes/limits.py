@@ -11,6 +11,7 @@ DEFAULT_BATCH_SIZE = 32
 # LMI's defaults for whichever half of a sequence the user left out.
 DEFAULT_INPUT_LEN = 1024
 DEFAULT_OUTPUT_LEN = 512
+DEFAULT_NUM_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,15 @@ def context_length(config: ModelConfig) -> int:
     if not all(isinstance(number, int | float) and 0 < number < 2**31 for number in (trained, factor)):
         return config.outline.max_positions
     return max(config.outline.max_positions, int(trained * factor))
+
+
+def limits_of(options: Options, default_length: int, context: int) -> Limits:
+    length = sequence_length(options, default_length, context)
+    prompt = options.max_input_len or min(length - (options.max_output_len or 1), options.max_num_tokens or length)
+    batch = options.max_rolling_batch_size or min(DEFAULT_BATCH_SIZE, options.max_num_tokens or DEFAULT_BATCH_SIZE)
+    # No step can hold more than a full batch of full sequences.
+    tokens = options.max_num_tokens or max(min(DEFAULT_NUM_TOKENS, batch * length), prompt, batch)
+    return Limits(batch, prompt, length, tokens)
 
 
 def sequence_length(options: Options, default: int, context: int) -> int:

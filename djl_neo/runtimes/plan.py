@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from djl_neo.calibration.source import DataSource
+from djl_neo.errors import InputError
+from djl_neo.formats import compressed_config
+from djl_neo.formats.foreign import Foreign, Storage
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, Gpu
 from djl_neo.model.config import ModelConfig
@@ -38,10 +41,11 @@ class Plan:
     limits: Limits
     gpu: Gpu | None
     method: str = "none"
-    scheme: Scheme | None = None  # of what is served; None if that is unquantized, or if only vLLM understands it
+    scheme: Scheme | None = None  # of what is served; None if that is unquantized, or foreign
     recipe: Recipe | None = None  # for our quantizer
     native_recipe: Recipe | None = None  # for TensorRT-LLM's
     prequantized: bool = False
+    foreign: Foreign | None = None  # for a quantized model whose weights only the runtime can read
     smoothed: bool = False
     excluded: tuple[str, ...] = ()  # the layers' linears that stay unquantized, by full name
     overridden: Mapping[str, Scheme] = field(default_factory=dict)  # those with another scheme than `scheme`
@@ -68,7 +72,8 @@ class Plan:
 
     @property
     def group_size(self) -> int | None:
-        return self.scheme.group_size if self.scheme else None
+        usual = self.foreign.usual if self.foreign else self.scheme
+        return usual.group_size if usual else None
 
     @cached_property
     def linears_by_scheme(self) -> dict[Scheme | None, dict[str, tuple[int, int]]]:
@@ -80,10 +85,41 @@ class Plan:
             (found.setdefault(departures[name], {}) if name in departures else usual)[name] = shape
         return {scheme: linears for scheme, linears in found.items() if linears}
 
+    @cached_property
+    def linears_by_storage(self) -> Mapping[Scheme | Storage | None, dict[str, tuple[int, int]]]:
+        """The same, for a foreign checkpoint too."""
+        if not self.foreign:
+            return dict(self.linears_by_scheme.items())
+        found: dict[Scheme | Storage | None, dict[str, tuple[int, int]]] = {}
+        for name, shape in self.config.outline.linears().items():
+            found.setdefault(self.foreign.of(name), {})[name] = shape
+        return found
+
     @property
     def schemes(self) -> list[Scheme]:
         """Every one that some linear has."""
         return list(filter(None, self.linears_by_scheme if self.overridden else [self.scheme]))
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the checkpoint is in the layout of compressed-tensors."""
+        return self.foreign.quant_method == compressed_config.QUANT_METHOD if self.foreign else self.method != "none"
+
+    def expert_shapes(self, scheme: Scheme) -> list[tuple[int, int]]:
+        """Of the experts' linears that have this scheme. The first expert speaks for all."""
+        linears = self.linears_by_scheme.get(scheme, {})
+        names = (name for layer in self.config.outline.layers for name in layer.of_first_expert())
+        return [linears[name] for name in names if name in linears]
+
+    def require_whole_experts(self, runtime: str) -> None:
+        excluded = set(self.excluded)
+        for path, names in self.config.outline.experts_by_layer() if excluded else ():
+            if names & excluded and names - excluded:
+                cause = "The checkpoint" if self.prequantized else self.settings.spell("exclude_modules")
+                raise InputError(
+                    f"{cause} leaves {min(names & excluded)} unquantized but not {min(names - excluded)}, and "
+                    f"{runtime} runs all the experts of a layer in one format; exclude none, or all with '{path}'."
+                )
 
     @property
     def source(self) -> ModelSource:

@@ -1,6 +1,7 @@
 """How a model divides among tensor-parallel ranks, on every runtime. Each error is a clause for a longer message."""
 
 from djl_neo.errors import InputError
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.plan import Plan
 
@@ -17,12 +18,23 @@ def check_heads(config: ModelConfig, degree: int) -> None:
 
 def check_groups(plan: Plan, degree: int) -> None:
     """A group shares one scale, so it cannot straddle two ranks."""
-    for scheme, linears in plan.linears_by_scheme.items() if degree > 1 else ():
-        if scheme and (size := scheme.group_size):
+    for storage, linears in plan.linears_by_storage.items() if degree > 1 else ():
+        if storage and (size := storage.group_size):
             widths = {width for _, width in linears.values()}
             for width in plan.config.outline.split_widths:
                 if width in widths and width % (size * degree):
                     raise InputError(f"a width of {width} does not split {degree} ways into groups of {size}")
+
+
+def check_row_shares(plan: Plan, scheme: Scheme, degree: int) -> None:
+    """For kernels whose tiles are as high as a group is wide."""
+    outline, tile = plan.config.outline, scheme.group_size or 1
+    rows, keys = {rows for rows, _ in plan.linears_by_scheme[scheme].values()}, outline.kv_heads * outline.head_size
+    # A rank gets its share of what the next linear reads, and at least one KV head.
+    shares = {width // degree for width in rows.intersection(outline.split_widths) if width != outline.hidden_size}
+    shares |= {max(keys // degree, outline.head_size)} if keys in rows and scheme.in_blocks else set()
+    if odd := sorted(share for share in shares if share % tile):
+        raise InputError(f"a rank would get {odd[0]} rows of a linear, and the kernel needs multiples of {tile}")
 
 
 def cut_block(plan: Plan) -> str | None:

@@ -161,8 +161,8 @@ class Options(BaseModel):
     max_kl: float | None = Field(None, ge=0, description="a number of nats per token, such as 0.1")
     max_perplexity_increase: float | None = Field(None, ge=0, description="a percentage as a bare number, such as 5")
 
-    runtime: Annotated[Literal["auto", "trtllm", "vllm", "embedded"], Keyword] = Field(
-        "auto", description="auto, trtllm, vllm or embedded"
+    runtime: Annotated[Literal["auto", "trtllm", "trtllm_pytorch", "vllm", "embedded"], Keyword] = Field(
+        "auto", description="auto, trtllm, trtllm_pytorch, vllm or embedded"
     )
     target_compute_capability: Annotated[tuple[int, int] | None, BeforeValidator(_capability)] = Field(
         None, description="a compute capability, such as 8.6 (A10G), 8.9 (L4, L40S) or 9.0 (H100)"

@@ -52,10 +52,6 @@ def test_schemes_beyond_an_engine_are_left_to_vllm(host, change, named):
         assert (plan.method, plan.scheme, plan.prequantized) == ("compressed-tensors", None, True)
 
 
-def test_other_formats_are_named(host):
-    assert "GPTQ" in host.model("tinyllama", quantization_config={"quant_method": "gptq"}).refusal("runtime=vllm")
-
-
 def test_stored_groups_limit_the_degree_and_cannot_be_changed(host):
     message = host.checkpoint(INT4).refusal("runtime=vllm tensor_parallel_degree=8")
     assert message.endswith("valid degrees: 1, 2, 4.")

@@ -55,7 +55,8 @@ class Image:
 
     def __init__(self, folder, runtime, trtllm_version="0.21.0rc1"):
         self.folder, self.runtime = folder, runtime
-        runtimes.install(folder, {"vllm": "vllm", "trtllm": "tensorrt_llm"}[runtime])
+        engineless = "tensorrt_llm_pytorch" if trtllm_version >= "1.3" else None
+        runtimes.install(folder, {"vllm": "vllm", "trtllm": "tensorrt_llm"}[runtime], engineless)
         if runtime == "trtllm":
             trtllm_build.install(folder, trtllm_version)
         self.environment = {

@@ -13,10 +13,10 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 
-def install(folder, package):
+def install(folder, package, stand_in=None):
     """Make `import package` find the stand-in, wherever `folder` and the repository are on the path."""
     (Path(folder) / package).mkdir(parents=True, exist_ok=True)
-    (Path(folder) / package / "__init__.py").symlink_to(Path(__file__).with_name(f"{package}_package.py"))
+    (Path(folder) / package / "__init__.py").symlink_to(Path(__file__).with_name(f"{stand_in or package}_package.py"))
 
 
 def alias_submodules(package, names):

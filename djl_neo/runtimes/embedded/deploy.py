@@ -21,7 +21,7 @@ def _properties(plan: Plan) -> dict[str, str | None]:
         "engine": "Python",
         "option.entryPoint": "djl_neo",
         "option.runtime": "embedded",
-        **checkpoint_lines(plan.method, plan.dtype),
+        **checkpoint_lines(plan.is_compressed, plan.dtype),
     }
     for name in ("bucket_size", "bucket_internal"):
         if name in settings.written:

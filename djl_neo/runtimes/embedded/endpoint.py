@@ -1,7 +1,6 @@
 """Requests in, replies out. One thread runs the model, so requests take turns and callers are never held up."""
 
 import asyncio
-import json
 import logging
 import threading
 from collections.abc import AsyncIterator, Iterator
@@ -9,20 +8,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from djl_neo.errors import NeoError
-from djl_neo.runtimes.embedded.engine import Engine, Job, Token
-from djl_neo.runtimes.embedded.jobs import make_job
-from djl_neo.runtimes.embedded.replies import reply_objects
-from djl_neo.runtimes.embedded.requests import Request, RequestError, parse_request
+from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.limits import DEFAULT_BATCH_SIZE
 from djl_neo.runtimes.protocol import BUSY, FAILED
+from djl_neo.runtimes.requests.job import Job, Token
+from djl_neo.runtimes.requests.prompts import make_job
+from djl_neo.runtimes.requests.replies import Writer, writer_for
+from djl_neo.runtimes.requests.schemas import RequestError, parse_request
 from djl_neo.settings.options import Options
 
 __all__ = ["Endpoint", "Reply", "RequestError"]
 
 logger = logging.getLogger(__name__)
-
-# JSON may hold these unescaped, but many clients split lines at them.
-LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 # A chunk and the promise of the next, or None at the end. Futures can be waited for by a thread and by an event loop.
 Link = Future["tuple[str, Link] | None"]
@@ -37,9 +34,8 @@ def promise() -> Link:
 class Reply:
     """The chunks of one reply, each a line of JSON, for one reader. A reader who leaves early ends the generation."""
 
-    def __init__(self, streaming: bool) -> None:
-        self.streaming = streaming
-        self.content_type = "application/jsonlines" if streaming else "application/json"
+    def __init__(self, writer: Writer) -> None:
+        self.streaming, self.content_type = writer.streaming, writer.content_type
         self.cancelled = False
         self._unread = self._unwritten = promise()
 
@@ -85,14 +81,14 @@ class Endpoint:
     def submit(self, body: bytes) -> Reply:
         """Checks a request and queues it, without waiting for the model."""
         request = parse_request(body)
-        job = make_job(request, self.engine)
+        writer = writer_for(request, make_job(request, self.engine), self.engine.tokenizer)
         if not self.free_places.acquire(blocking=False):
             raise RequestError(
                 BUSY, f"The queue is full with {self.places} requests; retry, or raise option.max_rolling_batch_size"
             )
-        reply = Reply(request.stream)
+        reply = Reply(writer)
         try:
-            self.worker.submit(self._answer, request, job, reply)
+            self.worker.submit(self._answer, writer, reply)
         except RuntimeError:  # how an executor says that it was shut down
             self.free_places.release()
             raise closing() from None
@@ -107,11 +103,12 @@ class Endpoint:
         self.closed = True
         self.worker.shutdown()
 
-    def _answer(self, request: Request, job: Job, reply: Reply) -> None:
+    def _answer(self, writer: Writer, reply: Reply) -> None:
         failure = None
         try:
-            for item in reply_objects(request, job, self._tokens(job, reply), self.engine.tokenizer):
-                reply.write(json.dumps(item, ensure_ascii=False).translate(LINE_BREAKS) + "\n")
+            for token in self._tokens(writer.job, reply):
+                for line in writer.add(token):
+                    reply.write(line)
         except RequestError as error:
             failure = RequestError(error.code, error.message)  # without the traceback, which holds tensors
         except Exception as error:

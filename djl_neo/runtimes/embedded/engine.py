@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -11,15 +10,15 @@ from torch import Tensor
 
 from djl_neo.errors import InputError, NeoError
 from djl_neo.host.arithmetic import allowed_cores
-from djl_neo.model.source import ModelSource
 from djl_neo.model.weights import is_finite
 from djl_neo.runtimes import TORCH_DTYPES
-from djl_neo.runtimes.embedded.defaults import read_defaults
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.embedded.rules import default_length
-from djl_neo.runtimes.embedded.sampling import Sampler, Sampling
-from djl_neo.runtimes.embedded.text import Detokenizer, StopFilter
+from djl_neo.runtimes.embedded.sampling import Sampler
 from djl_neo.runtimes.limits import context_length, rope_settings, sequence_length
+from djl_neo.runtimes.requests.job import Job, Score, Token
+from djl_neo.runtimes.requests.served import ServedModel
+from djl_neo.runtimes.requests.text import Transcript
 from djl_neo.settings.options import Options
 
 logger = logging.getLogger(__name__)
@@ -28,45 +27,14 @@ logger = logging.getLogger(__name__)
 PREFILL_TOKENS = 256
 
 
-@dataclass(frozen=True)
-class Job:
-    prompt_ids: list[int]
-    max_new_tokens: int
-    sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
-    stops: Sequence[str] = ()
-    stop_ids: frozenset[int] = frozenset()
-    alternatives: int | None = None  # how many of the likeliest tokens a Score lists; None for no scores
-    score_prompt: bool = False
-
-
-@dataclass(frozen=True)
-class Score:
-    """A token's log-probability under the model, before penalties and temperature."""
-
-    id: int
-    logprob: float
-    alternatives: Sequence["Score"] = ()
-
-
-@dataclass(frozen=True)
-class Token:
-    id: int
-    text: str  # what can be sent now, which need not be this token's own
-    score: Score | None
-    prompt_scores: Sequence[Score]  # on the first token, of all the prompt's but its first
-    finish_reason: str | None  # on the last token: "stop" or "length"
-    stop_reason: str | int | None  # the stop sequence, or the id if it is not an EOS
-
-
-class Engine:
+class Engine(ServedModel):
     def __init__(self, folder: Path, options: Options) -> None:
         torch.set_num_threads(allowed_cores())
-        self.defaults = read_defaults(Path(folder))
-        self.tokenizer = ModelSource(str(folder), trust_remote_code=options.trust_remote_code).tokenizer()
-        self.eos_ids = frozenset([*self.defaults.eos_ids, self.tokenizer.eos_token_id]) - {None}
+        super().__init__(Path(folder), options.trust_remote_code)
         dtype = getattr(torch, TORCH_DTYPES[options.dtype]) if options.dtype in TORCH_DTYPES else None
         self.model = model = load_model(folder, dtype, trust_remote_code=options.trust_remote_code)
 
+        self.vocab_size = model.config.outline.vocab_size
         self.max_seq_len = sequence_length(options, default_length(model.config), context_length(model.config))
         self.max_input_len = options.max_input_len or max(self.max_seq_len - (options.max_output_len or 1), 1)
         cache_bytes = self.max_seq_len * model.config.outline.kv_values * model.dtype.itemsize
@@ -90,29 +58,20 @@ class Engine:
 
     @torch.inference_mode()
     def generate(self, job: Job) -> Iterator[Token]:
-        sampler, stops = Sampler(job.sampling, job.prompt_ids), StopFilter(job.stops)
-        detokenizer = Detokenizer(self.tokenizer, job.prompt_ids)
+        sampler, transcript = Sampler(job.sampling, job.prompt_ids), Transcript(job, self.tokenizer, self.eos_ids)
         logits, prompt_scores = self.prefill(job.prompt_ids, job.alternatives if job.score_prompt else None)
-        for count in range(1, job.max_new_tokens + 1):
-            token = sampler.choose(logits)
-            score = None if job.alternatives is None else scores(logits[None], [token], job.alternatives)[0]
-            stopped = token in job.stop_ids
-            last = stopped or count == job.max_new_tokens
-            text = "" if stopped else detokenizer.add(token)
-            text = stops.add(text + detokenizer.rest() if last else text)
-            if stops.matched:
-                yield Token(token, text, score, prompt_scores, "stop", stops.matched)
+        while True:
+            chosen = sampler.choose(logits)
+            score = None if job.alternatives is None else scores(logits[None], [chosen], job.alternatives)[0]
+            token = transcript.add(chosen, score, prompt_scores)
+            yield token
+            if token.finish_reason:
                 return
-            if last:
-                cause = token if stopped and token not in self.eos_ids else None
-                yield Token(token, text + stops.held, score, prompt_scores, "stop" if stopped else "length", cause)
-                return
-            yield Token(token, text, score, prompt_scores, None, None)
             prompt_scores = []
-            if len(job.prompt_ids) + count - 1 == self._short_rope_length:
+            if len(job.prompt_ids) + transcript.count - 1 == self._short_rope_length:
                 logits, _ = self.prefill(job.prompt_ids + sampler.chosen, None)  # the cached keys no longer fit
             else:
-                logits = self.decode(token)
+                logits = self.decode(chosen)
 
     def prefill(self, prompt_ids: list[int], alternatives: int | None) -> tuple[Tensor, list[Score]]:
         """Fills the cache afresh. Gives the logits [V] after the prompt, and the prompt's own scores if asked to."""

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
-from djl_neo.runtimes.embedded.engine import Engine, Job
-from djl_neo.runtimes.embedded.jobs import check_prompt, encode, encode_chat
-from djl_neo.runtimes.embedded.requests import ChatRequest, RequestError
+from djl_neo.runtimes.embedded.engine import Engine
+from djl_neo.runtimes.requests.job import Job
+from djl_neo.runtimes.requests.prompts import check_prompt, encode, encode_chat
+from djl_neo.runtimes.requests.schemas import ChatRequest, RequestError
 from djl_neo.settings.options import Options
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from djl_neo.checkpoint.schema import stored_schemes
 from djl_neo.host.gpus import Capability
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.limits import context_length
@@ -21,8 +20,7 @@ def runs_per_token(config: ModelConfig) -> bool:
 
 
 def check(plan: Plan) -> None:
-    if plan.prequantized:
-        stored_schemes(plan.config)  # refuses what only vLLM can serve
+    """Whatever we can read, it can run."""
 
 
 def check_split(plan: Plan, degree: int) -> None:

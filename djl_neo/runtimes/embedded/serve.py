@@ -5,14 +5,12 @@ from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
 from typing import Any
 
-from djl_neo import logs
 from djl_neo.runtimes import protocol
 from djl_neo.runtimes.embedded.endpoint import Endpoint, Reply, RequestError
 from djl_neo.runtimes.protocol import Input, Output
+from djl_neo.runtimes.requests import wire
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.settings.options import Options
-
-FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 
 async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
@@ -24,7 +22,7 @@ class EmbeddedRuntime(Runtime):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.longest_prompt = min(endpoint.engine.max_input_len, endpoint.engine.max_seq_len - 1)
+        self.longest_prompt = endpoint.engine.longest_prompt
 
     async def next_token(self, prompt_ids: list[int]) -> int:
         return self.endpoint.next_token(prompt_ids)
@@ -35,9 +33,7 @@ class EmbeddedRuntime(Runtime):
     async def answer(self, inputs: Input) -> Output | AsyncGenerator[Output, None]:
         try:
             reply = await asyncio.to_thread(self._submit, inputs)  # tokenizing would hold up other clients' streams
-            if reply.streaming:
-                return _frames(reply)
-            return protocol.frame("".join([chunk async for chunk in reply]), reply.content_type, last=True)
+            return await wire.framed(reply, reply.content_type, reply.streaming)
         except RequestError as error:
             return protocol.error_frame(error.code, error.message)
 
@@ -61,24 +57,8 @@ class EmbeddedRuntime(Runtime):
             return protocol.error_json(error.code, error.message)
 
     def _submit(self, inputs: Input) -> Reply:
-        # curl's default type. The server has split such a body into fields, so the JSON is gone.
-        if (inputs.get_property("Content-Type") or "").lower().startswith(FORMS):
-            raise RequestError(protocol.FAILED, "The request came as a form; send Content-Type: application/json")
-        try:
-            return self.endpoint.submit(bytes(inputs.get_as_bytes() or b""))
-        except RequestError:
-            raise
-        except Exception as error:  # the worker would log it as it is, with whatever the client put into it
-            raise RequestError(protocol.FAILED, str(logs.explain(error))) from None
-
-
-async def _frames(reply: Reply) -> AsyncGenerator[Output, None]:
-    try:
-        async for chunk in reply:
-            yield protocol.frame(chunk, reply.content_type, last=False)
-        yield protocol.frame("", reply.content_type, last=True)
-    except RequestError as error:
-        yield protocol.error_frame(error.code, error.message)
+        with wire.reading(inputs) as body:
+            return self.endpoint.submit(body)
 
 
 def _lines(reply: Reply) -> Iterator[str]:

@@ -2,13 +2,14 @@
 
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.backend import Backend
-from djl_neo.runtimes.trtllm import deploy, engine, rules, serve
+from djl_neo.runtimes.trtllm import deploy, engine, rules, serve, version
 from djl_neo.settings.names import TRTLLM_ONLY
 
 TRTLLM = Backend(
     name="trtllm",
     title="TensorRT-LLM",
     package="tensorrt_llm",
+    suits_installed=lambda: (version.installed_version() or version.NEWEST) <= version.NEWEST,
     needs_gpu=True,
     own_options=TRTLLM_ONLY,
     default_length=rules.default_length,

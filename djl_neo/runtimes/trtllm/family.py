@@ -9,7 +9,8 @@ def engine_family(config: ModelConfig) -> Family:
     if config.family is None:
         raise InputError(
             f"djl_neo builds TensorRT-LLM engines for {', '.join(FAMILIES)}, and this model is a "
-            f"{config.architecture_name}; set option.runtime=vllm, in the vLLM image. NVIDIA's own quantizer "
+            f"{config.architecture_name}; set option.runtime=vllm, in the vLLM image, or "
+            "option.runtime=trtllm_pytorch, if TensorRT-LLM knows the model. NVIDIA's own quantizer "
             "(option.quantizer=tensorrt_llm) takes a few older families."
         )
     return config.family

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from djl_neo.checkpoint.schema import stored_schemes
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
@@ -56,8 +55,6 @@ def check(plan: Plan) -> None:
     if not plan.native_recipe:
         engine_family(plan.config)
     _check_version(plan.config)
-    if plan.prequantized:
-        stored_schemes(plan.config)  # refuses what only vLLM can serve
     user_flags(plan.settings)
     policy = plan.settings.passthrough.get("option.batch_scheduler_policy", "").strip()
     if policy and policy.lower() not in SCHEDULER_POLICIES:
@@ -89,8 +86,8 @@ def _check_version(config: ModelConfig) -> None:
         return
     if installed > version.NEWEST:
         raise InputError(
-            f"TensorRT-LLM {dotted(installed)} builds no engines; use an image with TensorRT-LLM "
-            f"{dotted(version.OLDEST)} to {dotted(version.NEWEST)}, or the vLLM image with option.runtime=vllm."
+            f"TensorRT-LLM {dotted(installed)} builds no engines; set option.runtime=trtllm_pytorch, or use an "
+            f"image with TensorRT-LLM {dotted(version.OLDEST)} to {dotted(version.NEWEST)}."
         )
     if installed < version.OLDEST:
         raise InputError(

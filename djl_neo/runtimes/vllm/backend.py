@@ -1,8 +1,9 @@
 """vLLM as a backend."""
 
+from djl_neo.formats.foreign import LAYOUTS
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.backend import Backend
-from djl_neo.runtimes.vllm import deploy, rules, serve
+from djl_neo.runtimes.vllm import deploy, experts, rules, serve
 
 VLLM = Backend(
     name="vllm",
@@ -10,6 +11,7 @@ VLLM = Backend(
     package="vllm",
     needs_gpu=True,
     serves_adapters=True,
+    reads=LAYOUTS,
     default_length=rules.default_length,
     w4a8_per_token=True,
     runs_per_token=rules.runs_per_token,
@@ -17,6 +19,7 @@ VLLM = Backend(
     check_split=rules.check_split,
     check_gpu=rules.check_gpu,
     warnings=rules.warnings,
+    rewrites_weights=experts.are_paired,
     serves_without_us=True,
     key_inputs=deploy.key_inputs,
     deploy=deploy.deploy,

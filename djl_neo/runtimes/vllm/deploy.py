@@ -28,7 +28,8 @@ def _properties(plan: Plan) -> dict[str, str | None]:
         **ASYNC_LINES,
         "option.backend": None,
         "option.mpi_mode": None,
-        **checkpoint_lines(plan.method, plan.dtype, unquantized="None"),  # vLLM's parser needs the capital
+        # vLLM's parser needs the capital. It then finds another tool's layout itself, and its quickest kernel.
+        **checkpoint_lines(plan.is_compressed, plan.dtype, otherwise="None"),
     }
     if plan.scheme and plan.scheme.kv_cache:
         properties["option.kv_cache_dtype"] = "fp8"

@@ -7,11 +7,11 @@ from djl_neo.formats.catalog import Scales
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.splitting import cut_block
+from djl_neo.runtimes.splitting import check_row_shares, cut_block
 
 GROUP_SIZES = (32, 64, 128)
 MARLIN_TILE = 128
-W4A8_GROUP, W4A8_TILE, W4A8_EXPERT_TILE = 128, 128, 256
+W4A8_GROUP, W4A8_EXPERT_TILE = 128, 256
 HOPPER, BLACKWELL = (9, 0), (10, 0)
 
 
@@ -28,7 +28,7 @@ def check(plan: Plan) -> None:
             raise InputError(f"vLLM has no INT4 kernel for groups of {scheme.group_size}, only {sizes}.")
         if scheme.widens_weights:
             _check_w4a8(plan, scheme)
-        elif scheme.activations and not scheme.group_size and _experts(plan, scheme):
+        elif scheme.activations and not scheme.group_size and plan.expert_shapes(scheme):
             _check_experts(scheme)
 
 
@@ -58,13 +58,6 @@ def _check_experts(scheme: Scheme) -> None:
         )
 
 
-def _experts(plan: Plan, scheme: Scheme) -> list[tuple[int, int]]:
-    """The shapes of the experts' linears that have this scheme. The first expert speaks for all."""
-    linears = plan.linears_by_scheme.get(scheme, {})
-    names = (name for layer in plan.config.outline.layers for name in layer.of_first_expert())
-    return [linears[name] for name in names if name in linears]
-
-
 def check_split(plan: Plan, degree: int) -> None:
     """The width that a rank gets of a linear's inputs has been held against the group size already."""
     outline = plan.config.outline
@@ -72,22 +65,16 @@ def check_split(plan: Plan, degree: int) -> None:
         w4a8 = scheme.widens_weights and not (scheme.input_format and scheme.input_format.is_integer)
         if not w4a8 and not (scheme.in_blocks and degree > 1):
             continue
-        tile, keys = scheme.group_size or W4A8_TILE, outline.kv_heads * outline.head_size
-        rows = {rows for rows, _ in plan.linears_by_scheme[scheme].values()}
-        # A rank gets its share of what the next linear reads, and at least one KV head.
-        shares = {width // degree for width in rows.intersection(outline.split_widths) if width != outline.hidden_size}
-        shares |= {max(keys // degree, outline.head_size)} if keys in rows and scheme.in_blocks else set()
-        if odd := sorted(share for share in shares if share % tile):
-            raise InputError(f"a rank would get {odd[0]} rows of a linear, and vLLM's kernel needs multiples of {tile}")
-        for shape in _experts(plan, scheme) if w4a8 else ():
+        check_row_shares(plan, scheme, degree)
+        for shape in plan.expert_shapes(scheme) if w4a8 else ():
             if any(width % (W4A8_EXPERT_TILE * (1 if width == outline.hidden_size else degree)) for width in shape):
                 raise InputError(f"vLLM's W4A8 experts need each rank's widths in multiples of {W4A8_EXPERT_TILE}")
 
 
 def check_gpu(plan: Plan, capability: Capability) -> None:
-    if plan.schemes and plan.dtype == "float32":
+    if (plan.schemes or plan.foreign) and plan.dtype == "float32":
         raise InputError("vLLM's quantized kernels take no float32 (set option.dtype=bf16)")
-    for scheme in plan.schemes:
+    for scheme in (*plan.schemes, *(plan.foreign.schemes if plan.foreign else ())):
         own = scheme.weight_format
         if own.is_integer and not own.is_packed:
             if not own.native_from <= capability < BLACKWELL:
@@ -126,7 +113,7 @@ def warnings(plan: Plan) -> Iterator[str]:
                 f"A rank's input width of {odd[0]} is no multiple of {MARLIN_TILE}, which the GPU kernels for INT4 "
                 "need in vLLM releases before mid-2026."
             )
-        if scheme.zero_point and _experts(plan, scheme):
+        if scheme.zero_point and plan.expert_shapes(scheme):
             yield "Older releases of vLLM refuse zero points in experts; 0.32 takes them."
 
 

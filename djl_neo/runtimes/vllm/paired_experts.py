@@ -6,14 +6,14 @@ It takes each expert's gate and up as one tensor with alternating rows, under th
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from djl_neo.checkpoint.schema import MANIFEST
-from djl_neo.checkpoint.shards import TensorFileWriter
+from djl_neo.checkpoint.shards import rewrite_weights
 from djl_neo.model.files import companion_files, read_json
 from djl_neo.model.weights import Weights
 from djl_neo.store.files import place_files
@@ -22,7 +22,8 @@ _OF_AN_EXPERT = re.compile(r"(?P<expert>(?P<all>.+\.experts\.)\d+)\.(?P<linear>g
 
 
 def rewrite(checkpoint: Path, folder: Path) -> None:
-    _write_weights(Weights(checkpoint), folder)
+    weights = Weights(checkpoint)
+    rewrite_weights(weights, folder, partial(_tensors, weights))
     beside = [*companion_files(checkpoint), *checkpoint.glob(MANIFEST)]
     place_files(checkpoint, [str(file.relative_to(checkpoint)) for file in beside], folder)
     config = read_json(checkpoint / "config.json")
@@ -37,31 +38,16 @@ def _ignored(name: str) -> str:
     return f"re:{re.escape(match['all'])}" if match else name
 
 
-def _write_weights(weights: Weights, folder: Path) -> None:
-    shards = [list(names) for _, names in groupby(weights, key=lambda name: weights.entries[name].file)]
-    weight_map: dict[str, str] = {}
-    size = 0
-    for number, names in enumerate(shards, 1):
-        with TensorFileWriter(folder / f"model-{number:05}-of-{len(shards):05}.safetensors", len(names)) as shard:
-            for name, blocks in _tensors(weights, names):
-                shard.write_blocks(name, blocks)
-        weight_map |= dict.fromkeys(shard.names, shard.path.name)
-        size += shard.size
-    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-
-
-def _tensors(weights: Weights, names: list[str]) -> Iterator[tuple[str, Iterable[Tensor]]]:
-    for name in names:
-        match = _OF_AN_EXPERT.fullmatch(name)
-        if not match:
-            yield name, weights.row_blocks(name)
-        elif match["linear"] != "up" and match["part"] != "weight_shape":  # the loader would take a shape for a weight
-            expert, linear, part = match.group("expert", "linear", "part")
-            tensor = weights.read(name)
-            if linear == "gate":
-                tensor = torch.stack([tensor, weights.read(f"{expert}.up_proj.{part}")], 1).flatten(0, 1)
-            # Packed weights and their scales have a row for each output, and all others a column.
-            if tensor.dim() == 2 and f"{expert}.{linear}_proj.weight_packed" not in weights:
-                tensor = tensor.T
-            yield f"{expert}.{'w13' if linear == 'gate' else 'w2'}_{part}", [tensor]
+def _tensors(weights: Weights, name: str) -> Iterator[tuple[str, Iterable[Tensor]]]:
+    match = _OF_AN_EXPERT.fullmatch(name)
+    if not match:
+        yield name, weights.row_blocks(name)
+    elif match["linear"] != "up" and match["part"] != "weight_shape":  # the loader would take a shape for a weight
+        expert, linear, part = match.group("expert", "linear", "part")
+        tensor = weights.read(name)
+        if linear == "gate":
+            tensor = torch.stack([tensor, weights.read(f"{expert}.up_proj.{part}")], 1).flatten(0, 1)
+        # Packed weights and their scales have a row for each output, and all others a column.
+        if tensor.dim() == 2 and f"{expert}.{linear}_proj.weight_packed" not in weights:
+            tensor = tensor.T
+        yield f"{expert}.{'w13' if linear == 'gate' else 'w2'}_{part}", [tensor]

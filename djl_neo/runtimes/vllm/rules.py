@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from djl_neo.errors import InputError
+from djl_neo.formats.unified_config import QUANT_METHOD as MODELOPT
 from djl_neo.host.gpus import Capability
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.limits import context_length
@@ -38,6 +39,9 @@ def check(plan: Plan) -> None:
     if settings.passthrough.get("option.load_format") == "sagemaker_fast_model_loader":
         raise InputError("option.load_format=sagemaker_fast_model_loader needs shards that we do not make; remove it.")
     kernels.check(plan)
+    for scheme in plan.foreign.schemes if plan.foreign and plan.foreign.quant_method == MODELOPT else ():
+        if scheme.weight_format.is_integer:
+            raise InputError(f"vLLM has no loader for ModelOpt's {scheme}; set option.runtime=trtllm_pytorch.")
     if plan.scheme:
         experts.check(plan)
 

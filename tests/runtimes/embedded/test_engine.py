@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from djl_neo.errors import InputError, NeoError
 from djl_neo.runtimes.embedded import engine as engine_module
-from djl_neo.runtimes.embedded.engine import Engine, Job
+from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.generate import generate_text
-from djl_neo.runtimes.embedded.sampling import Sampling
+from djl_neo.runtimes.requests.job import Job, Sampling
 from djl_neo.settings.options import Options
 from tests.tiny_models import FAMILIES, make_model, random_windows
 

@@ -10,8 +10,9 @@ from djl_neo.formats.numbers import GRIDS, quantize_activations
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.arithmetic import Arithmetic, choose_arithmetic
 from djl_neo.runtimes.embedded import kernels, linears
-from djl_neo.runtimes.embedded.engine import Engine, Job
+from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.model import load_model
+from djl_neo.runtimes.requests.job import Job
 from djl_neo.settings.options import Options
 from tests.tiny_models import EVERY_RECIPE, FAMILIES, RECIPES, make_checkpoint, make_model, random_windows
 

@@ -4,7 +4,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from djl_neo.runtimes.embedded.sampling import Sampler, Sampling, probabilities
+from djl_neo.runtimes.embedded.sampling import Sampler, probabilities
+from djl_neo.runtimes.requests.job import Sampling
 
 
 @given(

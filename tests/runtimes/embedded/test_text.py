@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from djl_neo.runtimes.embedded.text import BROKEN, Detokenizer, StopFilter
+from djl_neo.runtimes.requests.text import BROKEN, Detokenizer, StopFilter
 
 TEXT = st.text("ab .é語🙂\n", min_size=1, max_size=12)
 

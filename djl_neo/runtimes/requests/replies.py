@@ -1,29 +1,51 @@
 """Replies in the dialect of LMI's async handlers: one JSON object, or a stream of them."""
 
+import json
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from djl_neo.runtimes.embedded.engine import Job, Score, Token
-from djl_neo.runtimes.embedded.requests import ChatRequest, CompletionRequest, InputsRequest, Request
+from djl_neo.runtimes.requests.job import Job, Score, Token
+from djl_neo.runtimes.requests.schemas import ChatRequest, CompletionRequest, InputsRequest, Request
 
 Json = dict[str, Any]
 
+# JSON may hold these unescaped, but many clients split lines at them.
+LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
-def reply_objects(request: Request, job: Job, tokens: Iterable[Token], tokenizer: Any) -> Iterator[Json]:
-    writer: InputsWriter | OpenAIWriter
+
+class Writer(ABC):
+    """One reply, which is given the tokens as they come."""
+
+    def __init__(self, request: Request, job: Job, tokenizer: Any) -> None:
+        self.streaming, self.job, self.tokenizer = request.stream, job, tokenizer
+        self.content_type = "application/jsonlines" if request.stream else "application/json"
+        self.tokens: list[Token] = []
+
+    def add(self, token: Token) -> list[str]:
+        """The lines that can be sent now."""
+        self.tokens.append(token)
+        objects = self.pieces(token) if self.streaming else [self.whole(self.tokens)] if token.finish_reason else []
+        return [json.dumps(each, ensure_ascii=False).translate(LINE_BREAKS) + "\n" for each in objects]
+
+    @abstractmethod
+    def whole(self, tokens: list[Token]) -> Json:
+        """The reply in one object."""
+
+    @abstractmethod
+    def pieces(self, token: Token) -> Iterator[Json]:
+        """What the latest token adds to a stream."""
+
+
+def writer_for(request: Request, job: Job, tokenizer: Any) -> Writer:
     if isinstance(request, InputsRequest):
-        writer = InputsWriter(request, job, tokenizer)
-    elif isinstance(request, CompletionRequest):
-        writer = CompletionWriter(request, job, tokenizer)
-    else:
-        writer = ChatWriter(request, job, tokenizer)
-    if request.stream:
-        yield from writer.stream(tokens)
-    else:
-        yield writer.whole(list(tokens))
+        return InputsWriter(request, job, tokenizer)
+    if isinstance(request, CompletionRequest):
+        return CompletionWriter(request, job, tokenizer)
+    return ChatWriter(request, job, tokenizer)
 
 
 def text_of(tokens: Iterable[Token]) -> str:
@@ -34,9 +56,10 @@ def scores_of(tokens: Iterable[Token]) -> list[Score]:
     return [token.score for token in tokens if token.score]
 
 
-class InputsWriter:
+class InputsWriter(Writer):
     def __init__(self, request: InputsRequest, job: Job, tokenizer: Any) -> None:
-        self.parameters, self.job, self.tokenizer = request.parameters, job, tokenizer
+        super().__init__(request, job, tokenizer)
+        self.parameters = request.parameters
         self.echo = request.inputs if request.parameters.return_full_text else ""
 
     def whole(self, tokens: list[Token]) -> Json:
@@ -46,17 +69,14 @@ class InputsWriter:
             reply["details"] = self.details(tokens) | listed
         return reply
 
-    def stream(self, tokens: Iterable[Token]) -> Iterator[Json]:
-        history = []
-        for token in tokens:
-            history.append(token)
-            piece = {"id": token.id, "text": token.text, "logprob": token.score and token.score.logprob}
-            line: Json = {"index": 0, "token": piece, "generated_text": None, "details": None}
-            if token.finish_reason:
-                line["generated_text"] = self.echo + text_of(history)
-                if self.parameters.details:
-                    line["details"] = self.details(history) | {"input_length": len(self.job.prompt_ids)}
-            yield line
+    def pieces(self, token: Token) -> Iterator[Json]:
+        piece = {"id": token.id, "text": token.text, "logprob": token.score and token.score.logprob}
+        line: Json = {"index": 0, "token": piece, "generated_text": None, "details": None}
+        if token.finish_reason:
+            line["generated_text"] = self.echo + text_of(self.tokens)
+            if self.parameters.details:
+                line["details"] = self.details(self.tokens) | {"input_length": len(self.job.prompt_ids)}
+        yield line
 
     def details(self, tokens: list[Token]) -> Json:
         return {
@@ -69,7 +89,7 @@ class InputsWriter:
         return [{"id": each.id, "text": self.tokenizer.decode([each.id]), "logprob": each.logprob} for each in scores]
 
 
-class OpenAIWriter:
+class OpenAIWriter(Writer):
     """The envelope that chat and text completions share."""
 
     id_prefix: str
@@ -77,25 +97,25 @@ class OpenAIWriter:
     chunk_object: str
 
     def __init__(self, request: ChatRequest | CompletionRequest, job: Job, tokenizer: Any) -> None:
-        self.options, self.job, self.tokenizer = request.stream_options, job, tokenizer
+        super().__init__(request, job, tokenizer)
+        self.options = request.stream_options
         self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
 
+    @abstractmethod
     def content(self, tokens: list[Token], first: bool, streaming: bool) -> Json:
         """A choice's text and log-probabilities."""
-        raise NotImplementedError
 
     def whole(self, tokens: list[Token]) -> Json:
         choices = [self.choice(tokens, first=True, streaming=False)]
         return self.head | {"object": self.whole_object, "choices": choices, "usage": self.usage(len(tokens))}
 
-    def stream(self, tokens: Iterable[Token]) -> Iterator[Json]:
-        head, count = self.head | {"object": self.chunk_object}, 0
-        for count, token in enumerate(tokens, 1):
-            chunk = head | {"choices": [self.choice([token], first=count == 1, streaming=True)]}
-            if self.options.include_usage and self.options.continuous_usage_stats:
-                chunk["usage"] = self.usage(count)
-            yield chunk
-        if self.options.include_usage:
+    def pieces(self, token: Token) -> Iterator[Json]:
+        head, count = self.head | {"object": self.chunk_object}, len(self.tokens)
+        chunk = head | {"choices": [self.choice([token], first=count == 1, streaming=True)]}
+        if self.options.include_usage and self.options.continuous_usage_stats:
+            chunk["usage"] = self.usage(count)
+        yield chunk
+        if self.options.include_usage and token.finish_reason:
             yield head | {"choices": [], "usage": self.usage(count)}
 
     def choice(self, tokens: list[Token], first: bool, streaming: bool) -> Json:
@@ -138,9 +158,7 @@ class CompletionWriter(OpenAIWriter):
         scores = [*tokens[0].prompt_scores, *scores_of(tokens)]
         if not scores:
             return {"text": text, "logprobs": None}
-        unscored = (
-            self.job.prompt_ids[:1] if first and self.job.score_prompt else []
-        )  # nothing predicts the first token
+        unscored = self.job.prompt_ids[:1] if first and self.job.score_prompt else []  # nothing predicts the first
         pieces = [self.tokenizer.decode([token]) for token in unscored + [score.id for score in scores]]
         *offsets, self.offset = accumulate(map(len, pieces), initial=self.offset)
         alternatives = [

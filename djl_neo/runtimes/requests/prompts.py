@@ -1,11 +1,11 @@
-"""From a request in any schema to a job for the engine, within the engine's limits."""
+"""From a request in any schema to a job, within the served model's limits."""
 
 from dataclasses import fields
 from typing import Any
 
-from djl_neo.runtimes.embedded.defaults import SamplingFields
-from djl_neo.runtimes.embedded.engine import Engine, Job
-from djl_neo.runtimes.embedded.requests import (
+from djl_neo.runtimes.requests.defaults import SamplingFields
+from djl_neo.runtimes.requests.job import Job, Sampling
+from djl_neo.runtimes.requests.schemas import (
     ChatRequest,
     CompletionRequest,
     InputsRequest,
@@ -13,44 +13,42 @@ from djl_neo.runtimes.embedded.requests import (
     Request,
     bad_input,
 )
-from djl_neo.runtimes.embedded.sampling import Sampling
+from djl_neo.runtimes.requests.served import ServedModel
 
 # The stock handlers' defaults. A chat reply may take all the room that is left.
 INPUTS_NEW_TOKENS = 30
 COMPLETION_NEW_TOKENS = 16
 
 
-def make_job(request: Request, engine: Engine) -> Job:
+def make_job(request: Request, model: ServedModel) -> Job:
     parameters: Parameters
     if isinstance(request, InputsRequest):
         parameters = request.parameters
         if request.parameters.greedy:
             parameters = parameters.model_copy(update={"temperature": 0.0})
-        ids = encode(request.inputs, engine, True, parameters.truncate)
+        ids = encode(request.inputs, model, True, parameters.truncate)
         default_length = INPUTS_NEW_TOKENS
         alternatives = 0 if request.stream or request.parameters.details else None
         score_prompt = request.parameters.details and request.parameters.decoder_input_details and not request.stream
     elif isinstance(request, CompletionRequest):
         parameters, prompt = request, request.prompt
-        ids = (
-            encode(prompt, engine, request.add_special_tokens, request.truncate) if isinstance(prompt, str) else prompt
-        )
+        ids = encode(prompt, model, request.add_special_tokens, request.truncate) if isinstance(prompt, str) else prompt
         default_length, alternatives = COMPLETION_NEW_TOKENS, request.logprobs
         score_prompt = request.echo and alternatives is not None
     else:
         parameters = request
-        ids = encode_chat(request, engine)
-        default_length, alternatives = engine.max_seq_len, request.top_logprobs if request.logprobs else None
+        ids = encode_chat(request, model)
+        default_length, alternatives = model.max_seq_len, request.top_logprobs if request.logprobs else None
         score_prompt = False
 
     ids = ids[-parameters.truncate :] if parameters.truncate else ids
-    check_prompt(ids, parameters.max_tokens or 1, engine)
+    check_prompt(ids, parameters.max_tokens or 1, model)
     return Job(
         prompt_ids=ids,
-        max_new_tokens=parameters.max_tokens or min(default_length, engine.max_seq_len - len(ids)),
-        sampling=make_sampling(parameters, engine.defaults),
+        max_new_tokens=parameters.max_tokens or min(default_length, model.max_seq_len - len(ids)),
+        sampling=make_sampling(parameters, model.defaults),
         stops=parameters.stop,
-        stop_ids=frozenset(parameters.stop_token_ids) | (frozenset() if parameters.ignore_eos else engine.eos_ids),
+        stop_ids=frozenset(parameters.stop_token_ids) | (frozenset() if parameters.ignore_eos else model.eos_ids),
         alternatives=alternatives,
         score_prompt=score_prompt,
     )
@@ -65,8 +63,8 @@ def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
     return Sampling(**values)
 
 
-def encode_chat(request: ChatRequest, engine: Engine) -> list[int]:
-    if not engine.tokenizer.chat_template:
+def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
+    if not model.tokenizer.chat_template:
         raise bad_input("this model has no chat template; send inputs or prompt instead of messages")
     settings = {
         "tokenize": False,
@@ -76,36 +74,36 @@ def encode_chat(request: ChatRequest, engine: Engine) -> list[int]:
     }
     messages = [message.model_dump() for message in request.messages]
     try:
-        text = engine.tokenizer.apply_chat_template(messages, **request.chat_template_kwargs | settings)
+        text = model.tokenizer.apply_chat_template(messages, **request.chat_template_kwargs | settings)
     except Exception as error:  # a template raises what it likes, for instance about the order of roles
         raise bad_input(f"the model's chat template refused the messages: {error}") from None
-    return encode(text, engine, add_special_tokens=False, truncate=request.truncate)  # the template has added them
+    return encode(text, model, add_special_tokens=False, truncate=request.truncate)  # the template has added them
 
 
-def encode(text: str, engine: Engine, add_special_tokens: bool, truncate: int | None) -> list[int]:
+def encode(text: str, model: ServedModel, add_special_tokens: bool, truncate: int | None) -> list[int]:
     """The ids of `text`; or, if it is far too long, enough from its end to truncate it or to refuse it quickly."""
-    enough = 2 * min(truncate or engine.max_input_len, engine.max_input_len) + 64
+    enough = 2 * min(truncate or model.max_input_len, model.max_input_len) + 64
     characters = 8 * enough
     while True:
-        ids = engine.tokenizer.encode(text[-characters:], add_special_tokens=add_special_tokens, verbose=False)
+        ids = model.tokenizer.encode(text[-characters:], add_special_tokens=add_special_tokens, verbose=False)
         if characters >= len(text) or len(ids) > enough:
             return ids
         characters *= 2
 
 
-def check_prompt(ids: list[int], new_tokens: int, engine: Engine) -> None:
+def check_prompt(ids: list[int], new_tokens: int, model: ServedModel) -> None:
     if not ids:
         raise bad_input("the prompt has no tokens")
-    if len(ids) > engine.max_input_len:
+    if len(ids) > model.max_input_len:
         raise bad_input(
-            f"the prompt has at least {len(ids)} tokens, and the limit is {engine.max_input_len}; "
+            f"the prompt has at least {len(ids)} tokens, and the limit is {model.max_input_len}; "
             "shorten it, or raise option.max_input_len"
         )
-    if len(ids) + new_tokens > engine.max_seq_len:
+    if len(ids) + new_tokens > model.max_seq_len:
         raise bad_input(
-            f"{len(ids)} prompt tokens and {new_tokens} new ones exceed the limit of {engine.max_seq_len}; "
-            f"ask for at most {engine.max_seq_len - len(ids)}, or raise option.max_seq_len"
+            f"{len(ids)} prompt tokens and {new_tokens} new ones exceed the limit of {model.max_seq_len}; "
+            f"ask for at most {model.max_seq_len - len(ids)}, or raise option.max_seq_len"
         )
-    unknown = next((token for token in ids if not 0 <= token < engine.model.config.outline.vocab_size), None)
+    unknown = next((token for token in ids if not 0 <= token < model.vocab_size), None)
     if unknown is not None:
-        raise bad_input(f"token id {unknown} is outside the vocabulary of {engine.model.config.outline.vocab_size}")
+        raise bad_input(f"token id {unknown} is outside the vocabulary of {model.vocab_size}")

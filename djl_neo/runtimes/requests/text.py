@@ -3,10 +3,33 @@
 from collections.abc import Sequence
 from typing import Any
 
+from djl_neo.runtimes.requests.job import Job, Score, Token
+
 # What a tokenizer decodes part of a character to.
 BROKEN = "\N{REPLACEMENT CHARACTER}"
 # Enough tokens to reach back to the start of a character, with special tokens in between.
 CONTEXT_TOKENS = 8
+
+
+class Transcript:
+    """Turns the ids that a runtime chooses for a job into tokens with their text, and says which one is the last."""
+
+    def __init__(self, job: Job, tokenizer: Any, eos_ids: frozenset[int]) -> None:
+        self.job, self.eos_ids, self.count = job, eos_ids, 0
+        self.detokenizer, self.stops = Detokenizer(tokenizer, job.prompt_ids), StopFilter(job.stops)
+
+    def add(self, token: int, score: Score | None, prompt_scores: Sequence[Score] = ()) -> Token:
+        self.count += 1
+        stopped = token in self.job.stop_ids
+        last = stopped or self.count == self.job.max_new_tokens
+        text = "" if stopped else self.detokenizer.add(token)
+        text = self.stops.add(text + self.detokenizer.rest() if last else text)
+        if self.stops.matched:
+            return Token(token, text, score, prompt_scores, "stop", self.stops.matched)
+        if last:
+            cause = token if stopped and token not in self.eos_ids else None
+            return Token(token, text + self.stops.held, score, prompt_scores, "stop" if stopped else "length", cause)
+        return Token(token, text, score, prompt_scores, None, None)
 
 
 class Detokenizer:

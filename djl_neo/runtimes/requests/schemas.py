@@ -7,8 +7,8 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import from_json
 
 from djl_neo.errors import NeoError
-from djl_neo.runtimes.embedded.defaults import SamplingFields
 from djl_neo.runtimes.protocol import FAILED
+from djl_neo.runtimes.requests.defaults import SamplingFields
 
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_NESTING = 64
@@ -61,7 +61,7 @@ def only_prompt(prompt: object) -> object:
     if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
         return prompt
     if len(prompt) > 1:
-        raise ValueError(f"the embedded runtime takes one prompt, not {len(prompt)}; send a request for each")
+        raise ValueError(f"this runtime takes one prompt, not {len(prompt)}; send a request for each")
     return prompt[0]
 
 
@@ -92,7 +92,7 @@ class Schema(BaseModel):
         given = {name: value for name, value in fields.items() if value is not None}
         for name, harmless in UNSUPPORTED.items():
             if name in given and given[name] not in harmless:
-                raise ValueError(f"the embedded runtime does not support {name}; leave it out, or serve with vLLM")
+                raise ValueError(f"this runtime does not support {name}; leave it out, or serve with vLLM")
         return given
 
 

@@ -1,0 +1,125 @@
+"""What TensorRT-LLM's PyTorch backend can run."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from djl_neo.errors import InputError
+from djl_neo.formats import quant_algo
+from djl_neo.formats.scheme import Scheme
+from djl_neo.host.gpus import Capability, dotted
+from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.splitting import check_groups, check_row_shares, cut_block
+from djl_neo.runtimes.trtllm import version
+from djl_neo.settings.names import PREFIX
+
+OLDEST = (1, 0)  # where `tensorrt_llm.LLM` became this backend
+LAST_WITHOUT_SPLIT_W4A16 = (1, 2)
+# Those of LMI's options for TensorRT-LLM that apply without an engine.
+LIBRARY_OPTIONS: dict[str, Any] = {
+    "free_gpu_memory_fraction": Annotated[float, Field(gt=0, lt=1)],
+    "enable_block_reuse": bool,
+    "batch_scheduler_policy": Literal["max_utilization", "guaranteed_no_evict", "static_batch"],
+}
+
+# By quant_algo: runs of compute capabilities, from the least to the greatest.
+_CAPABILITIES = {
+    quant_algo.FP8: [((8, 9), (12, 9))],
+    quant_algo.FP8_PER_TOKEN: [((9, 0), (9, 0))],
+    quant_algo.FP8_BLOCKS: [((9, 0), (10, 9))],
+    quant_algo.NVFP4: [((10, 0), (10, 9)), ((12, 0), (12, 9))],
+    quant_algo.W4A16: [((8, 0), (9, 0))],
+    quant_algo.W4A8: [((8, 9), (9, 0))],
+}
+_FOR_EXPERTS = (quant_algo.FP8, quant_algo.FP8_BLOCKS, quant_algo.NVFP4)
+_GROUP_SIZES = {quant_algo.W4A16: (64, 128), quant_algo.W4A8: (128,), quant_algo.FP8_BLOCKS: (128,)}
+# By model type: their loaders want a layer's experts stacked in one tensor.
+_STACKED_EXPERTS = ("gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe")
+_ELSEWHERE = "or set option.runtime=vllm"
+
+
+def library_options(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are set, typed. `properties` has names without their prefix."""
+    found = {}
+    for name, kind in LIBRARY_OPTIONS.items():
+        if text := str(properties.get(name, "")).strip():
+            try:
+                found[name] = TypeAdapter(kind).validate_python(text.lower())
+            except ValidationError as error:
+                raise InputError(f"{PREFIX}{name}={text!r} is not valid: {error.errors()[0]['msg']}.") from None
+    return found
+
+
+def check(plan: Plan) -> None:
+    if (installed := version.installed_version()) and installed < OLDEST:
+        raise InputError(
+            f"TensorRT-LLM {dotted(installed)} serves from engines, and option.runtime=trtllm_pytorch needs "
+            f"{dotted(OLDEST)} or later; set option.runtime=trtllm."
+        )
+    library_options({key.removeprefix(PREFIX): value for key, value in plan.settings.passthrough.items()})
+    if plan.dtype == "float32":
+        raise InputError("TensorRT-LLM's kernels are 16-bit; set option.dtype=bf16 or fp16.")
+    if plan.foreign:
+        if plan.foreign.needs_vllm:
+            raise InputError(f"TensorRT-LLM cannot load {plan.foreign}; set option.runtime=vllm.")
+        return
+    if not plan.scheme:
+        return
+    if plan.config.raw.get("model_type") in _STACKED_EXPERTS:
+        raise InputError(
+            f"TensorRT-LLM wants the experts of {plan.config.architecture_name} stacked, and a quantized checkpoint "
+            f"holds each by itself; set option.quantize=none, {_ELSEWHERE}."
+        )
+    if plan.scheme.kv_format and plan.scheme.kv_format.is_integer:
+        raise InputError("TensorRT-LLM has no INT8 KV cache without an engine; set option.kv_cache_quant_algo=fp8.")
+    if misfit := cut_block(plan):
+        raise InputError(f"{misfit}, as TensorRT-LLM needs; option.fp8_scheme=FP8 suits any width.")
+    for scheme in plan.schemes:
+        _check_scheme(plan, scheme)
+    plan.require_whole_experts("TensorRT-LLM")
+
+
+def _check_scheme(plan: Plan, scheme: Scheme) -> None:
+    algorithm = quant_algo.algorithm_of(scheme)
+    if algorithm not in _CAPABILITIES or (algorithm == quant_algo.FP8 and scheme.granularity != "tensor"):
+        raise InputError(f"TensorRT-LLM's PyTorch backend has no kernel for {scheme}; choose another, {_ELSEWHERE}.")
+    if algorithm in _GROUP_SIZES and scheme.group_size not in _GROUP_SIZES[algorithm]:
+        sizes = " or ".join(map(str, _GROUP_SIZES[algorithm]))
+        raise InputError(f"TensorRT-LLM's {algorithm} has no kernel for groups of {scheme.group_size}, only {sizes}.")
+    if scheme.in_blocks and plan.dtype != "bfloat16":
+        raise InputError("TensorRT-LLM runs block FP8 in bfloat16 alone; set option.dtype=bf16.")
+    if algorithm not in _FOR_EXPERTS and plan.expert_shapes(scheme):
+        raise InputError(
+            f"TensorRT-LLM takes our experts as {', '.join(_FOR_EXPERTS)}, and not as {algorithm}; choose one of "
+            f"those, {_ELSEWHERE}."
+        )
+
+
+def check_split(plan: Plan, degree: int) -> None:
+    check_groups(plan, degree)
+    for scheme in plan.schemes if degree > 1 else ():
+        if scheme.in_blocks:
+            check_row_shares(plan, scheme, degree)
+        installed = version.installed_version()
+        if quant_algo.algorithm_of(scheme) == quant_algo.W4A16 and installed and installed <= LAST_WITHOUT_SPLIT_W4A16:
+            raise InputError(f"TensorRT-LLM {dotted(installed)} does not split the scales of {quant_algo.W4A16}")
+
+
+def check_gpu(plan: Plan, capability: Capability) -> None:
+    if capability < (8, 0):
+        raise InputError("TensorRT-LLM runs on compute capability 8.0 and up")
+    for scheme in (*plan.schemes, *(plan.foreign.schemes if plan.foreign else ())):
+        algorithm = quant_algo.algorithm_of(scheme) or ""
+        runs = _CAPABILITIES.get(algorithm, [])
+        if runs and not any(least <= capability <= greatest for least, greatest in runs):
+            spans = " and ".join(" to ".join(map(dotted, dict.fromkeys(run))) for run in runs)
+            raise InputError(f"TensorRT-LLM runs {algorithm} on compute capability {spans}")
+
+
+def warnings(plan: Plan) -> Iterator[str]:
+    if plan.scheme and plan.scheme.kv_cache:
+        yield (
+            "TensorRT-LLM's PyTorch backend may run an FP8 KV cache with a scale of 1, where the report measures the "
+            "calibrated scales."
+        )

@@ -1,0 +1,63 @@
+import pytest
+
+from tests.standins.host import host
+
+__all__ = ["host"]
+
+PYTORCH = "runtime=trtllm_pytorch"
+
+
+@pytest.mark.parametrize(("release", "runtime"), [("0.21.0rc1", "trtllm"), ("1.2.1", "trtllm"), ("1.3.0", PYTORCH[8:])])
+def test_auto_takes_it_where_no_engine_can_be_built(host, release, runtime):
+    assert host.install("tensorrt_llm", release).plan("quantize=fp8").runtime == runtime
+
+
+@pytest.mark.parametrize(
+    ("options", "runs", "fails"),
+    [
+        ("quantize=fp8", "8.9", "8.6"),
+        ("quantize=fp8 fp8_scheme=FP8_DYNAMIC", "9.0", "8.9"),
+        ("quantize=fp8 fp8_scheme=FP8_BLOCK", "10.0", "12.0"),
+        ("quantize=nvfp4", "12.0", "9.0"),
+        ("quantize=nvfp4 module_formats=self_attn:fp8", "10.0", "9.0"),
+        ("quantize=awq", "8.0", "10.0"),
+        ("quantize=gptq", "9.0", "7.5"),
+        ("quantize=awq dtype=fp8", "8.9", "8.0"),
+    ],
+)
+def test_each_format_has_its_gpus(host, options, runs, fails):
+    assert host.model("llama-8b").plan(f"{PYTORCH} {options} target_compute_capability={runs}").warnings == ()
+    assert "compute capability" in host.refusal(f"{PYTORCH} {options} target_compute_capability={fails}")
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "named"),
+    [
+        ("llama-8b", "quantize=int8", "no kernel for INT8"),
+        ("llama-8b", "quantize=mxfp4", "no kernel for MXFP4"),
+        ("llama-8b", "quantize=nvfp4a16", "no kernel for NVFP4"),
+        ("llama-8b", "quantize=awq awq_zero_point=true", "zero points"),
+        ("llama-8b", "quantize=awq awq_block_size=32", "only 64 or 128"),
+        ("llama-8b", "quantize=fp8 kv_cache_quant_algo=int8", "no INT8 KV cache"),
+        ("llama-8b", "quantize=fp8 fp8_scheme=FP8_BLOCK dtype=fp16", "bfloat16 alone"),
+        ("llama-8b", "quantize=fp8 free_gpu_memory_fraction=most", "free_gpu_memory_fraction='most' is not valid"),
+        ("smollm", "quantize=fp8 fp8_scheme=FP8_BLOCK", "do not divide"),
+        ("tinyllama", "quantize=fp8 fp8_scheme=FP8_BLOCK tensor_parallel_degree=4", "multiples of 128"),
+        ("mixtral", "quantize=awq", "takes our experts as"),
+        ("mixtral", "quantize=fp8 exclude_modules=experts.1.w2", "all the experts of a layer"),
+    ],
+)
+def test_what_it_cannot_run_is_refused(host, shape, options, named):
+    assert named in host.model(shape).refusal(f"{PYTORCH} {options}")
+
+
+def test_it_minds_the_installed_version(host):
+    assert "set option.runtime=trtllm." in host.install("tensorrt_llm", "0.21.0").refusal(PYTORCH)
+    split = f"{PYTORCH} quantize=awq tensor_parallel_degree=2"
+    assert "does not split the scales" in host.install("tensorrt_llm", "1.2.0").refusal(split)
+    assert host.install("tensorrt_llm", "1.3.0").plan(split).tensor_parallel == 2
+
+
+def test_it_takes_models_that_have_no_engine(host):
+    assert "trtllm_pytorch" in host.model("qwen3-30b-a3b").refusal("runtime=trtllm quantize=nvfp4")
+    assert host.plan(f"{PYTORCH} quantize=nvfp4").method == "nvfp4"
