@@ -19,7 +19,7 @@ folder=$(cd -- "$1" && pwd)
 shift
 
 registry=763104351884.dkr.ecr.us-west-2.amazonaws.com/djl-inference
-runtime=$(sed -nE 's/^[[:space:]]*option\.runtime[[:space:]=:]+([[:alpha:]]+).*/\1/p' "$folder/serving.properties" |
+runtime=$(sed -nE 's/^[[:space:]]*option\.runtime[[:space:]=:]+([[:alpha:]_]+).*/\1/p' "$folder/serving.properties" |
   tail -n 1 | tr '[:upper:]' '[:lower:]')
 case $runtime in
   trtllm) image=$registry:0.33.0-tensorrtllm0.21.0-cu128 gpus=all ;;
@@ -30,7 +30,7 @@ case $runtime in
 esac
 image=${IMAGE:-$image}
 gpus=${GPUS:-$gpus}
-[[ -n $image ]] || refuse "$folder/serving.properties names no option.runtime, so the image is unknown; set IMAGE"
+[[ -n $image ]] || refuse "$folder/serving.properties names no option.runtime that has a published image; set IMAGE"
 
 # --mount reads a line of CSV, so a path with a comma or a quote has to be quoted.
 # The volume keeps downloads and builds from one run to the next.

@@ -35,6 +35,11 @@ def imports(module):
     return found & MODULES.keys()
 
 
+def from_the_catalog(module):
+    found = (node for node in MODULES[module] if isinstance(node, ast.ImportFrom) and node.module.endswith("catalog"))
+    return {alias.name for node in found for alias in node.names}
+
+
 def package(module):
     return module.removeprefix("djl_neo.").partition(".")[0]
 
@@ -88,7 +93,8 @@ def test_only_formats_tests_a_formats_name():
         if isinstance(node, ast.Compare | ast.MatchValue)
         for part in ast.walk(node)
         if (isinstance(part, ast.Constant) and part.value in names)
-        or (isinstance(part, ast.Name) and part.id in names and "djl_neo.formats.catalog" in imports(module))
+        or (isinstance(part, ast.Name) and part.id in names & from_the_catalog(module))
+        or (isinstance(part, ast.Attribute) and part.attr in names and getattr(part.value, "id", "") == "catalog")
     }
     assert {module for module in testing if package(module) != "formats"} == set()
 

@@ -16,6 +16,15 @@ METHODS = {
     "smoothquant-fp8": "smoothquant_fp8",
     "awq": "awq_w4a16",
 }
+# By name: the runtime, the method, and the compute capability that it is for.
+FURTHER = {
+    "vllm-nvfp4": ("vllm", "nvfp4", "10.0"),
+    "vllm-fp8-block": ("vllm", "fp8_block", "9.0"),
+    "vllm-gptq": ("vllm", "gptq_w4a16", "8.6"),
+    "trtllm_pytorch-nvfp4": ("trtllm_pytorch", "nvfp4", "10.0"),
+}
+EVERY = {f"{place}-{name}": (RUNTIMES[place], METHODS[name], "8.9") for place, name in product(RUNTIMES, METHODS)}
+EVERY |= FURTHER
 FIELDS = (
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "vocab_size", "max_position_embeddings"),
@@ -27,19 +36,19 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize(("place", "method"), list(product(RUNTIMES, METHODS)))
-def test_a_template_plans_what_its_name_says_without_a_warning(place, method, tmp_path):
-    folder = TEMPLATES / f"{place}-{method}"
+@pytest.mark.parametrize("name", EVERY)
+def test_a_template_plans_what_its_name_says_without_a_warning(name, tmp_path):
+    folder, (runtime, method, capability) = TEMPLATES / name, EVERY[name]
     config = dict(zip(FIELDS, SHAPES[load_settings(folder).location], strict=True))
     config |= {"architectures": [f"{config['model_type'].title()}ForCausalLM"], "torch_dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    l4 = {} if place == "cpu" else {"target_compute_capability": "8.9", "target_gpu_memory_gb": "24"}
+    gpu = {} if runtime == "embedded" else {"target_compute_capability": capability, "target_gpu_memory_gb": "24"}
 
-    plan = make_plan(load_settings(folder, {"model_id": tmp_path, **l4}))
-    assert (plan.runtime, plan.method, plan.warnings) == (RUNTIMES[place], METHODS[method], ())
+    plan = make_plan(load_settings(folder, {"model_id": tmp_path, **gpu}))
+    assert (plan.runtime, plan.method, plan.warnings) == (runtime, method, ())
     assert plan.data.files == (folder / "calibration.jsonl",)
     lines = {"engine": "Python", "option.entryPoint": "djl_neo", **BACKENDS["trtllm"].required_lines}
-    if place != "trtllm":
+    if not runtime.startswith("trtllm"):
         del lines["option.backend"]
     assert plan.settings.properties.items() >= lines.items()
 
@@ -47,7 +56,7 @@ def test_a_template_plans_what_its_name_says_without_a_warning(place, method, tm
 def test_every_template_has_a_real_copy_of_the_same_text():
     """A link would break when a template is copied or mounted."""
     files = list(TEMPLATES.glob("*/calibration.jsonl"))
-    assert len(files) == len(RUNTIMES) * len(METHODS)
+    assert len(files) == len(EVERY)
     assert not any(file.is_symlink() for file in files)
     [content] = {file.read_bytes() for file in files}
     assert {key for line in content.splitlines() for key in json.loads(line)} == {"text", "messages"}

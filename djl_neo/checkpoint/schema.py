@@ -5,6 +5,7 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.formats.compressed_config import QUANT_METHOD, StoredSchemes, UnsupportedScheme, format_of, read_schemes
+from djl_neo.formats.foreign import FP8_LAYOUTS
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.files import read_json
 
@@ -16,7 +17,7 @@ def is_fp8_source(config: ModelConfig) -> bool:
     """Whether the model was published in FP8, and so can be the source of a 4-bit one. Ours have an original."""
     stored = config.quantization or {}
     if stored.get("quant_method") != QUANT_METHOD:
-        return stored.get("quant_method") in ("fp8", "fbgemm_fp8") and config.raw.get("expert_dtype") != "fp4"
+        return stored.get("quant_method") in FP8_LAYOUTS and config.raw.get("expert_dtype") != "fp4"
     groups = stored.get("config_groups")
     weights = [isinstance(g, dict) and g.get("weights") for g in groups.values()] if isinstance(groups, dict) else []
     fp8 = [isinstance(w, dict) and (own := format_of(w)) and own.has_range_to_spare for w in weights]

@@ -12,6 +12,7 @@ from djl_neo.formats import compressed_config, quant_algo, unified_config
 from djl_neo.formats import scheme as schemes
 from djl_neo.formats.scheme import Scheme
 
+FP8_LAYOUTS = ("fp8", "fbgemm_fp8")  # their weights can be widened, and then taken to 4 bits
 _SCALE_BITS = 16
 
 
@@ -92,7 +93,7 @@ def _fp8(stored: Mapping[str, Any]) -> Foreign:
     if block := stored.get("weight_block_size"):
         scheme = replace(schemes.FP8_BLOCKS, group_size=int(block[1]))
     left_out = _parts(stored, "ignored_layers", "modules_to_not_convert")
-    return Foreign("fp8", _like(scheme), left_out, needs_vllm=scheme != schemes.FP8_BLOCKS)
+    return Foreign(stored["quant_method"].lower(), _like(scheme), left_out, needs_vllm=scheme != schemes.FP8_BLOCKS)
 
 
 def _integers(stored: Mapping[str, Any]) -> Foreign:
@@ -147,7 +148,7 @@ def _compressed(stored: Mapping[str, Any]) -> Foreign:
 
 
 _READERS: dict[str, Callable[[Mapping[str, Any]], Foreign]] = {
-    "fp8": _fp8,
+    **dict.fromkeys(FP8_LAYOUTS, _fp8),
     "awq": _integers,
     "gptq": _integers,
     "mxfp4": _mxfp4,

@@ -15,7 +15,7 @@ from djl_neo.errors import NeoError
 from djl_neo.quantize.calibrate import Calibration
 from djl_neo.quantize.layer import LayerQuantizer
 from tests.architectures import save_architecture
-from tests.tiny_models import RECIPES, make_model, random_windows
+from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_windows
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, buil
         return round_expert(quantizer, number, *arguments)
 
     model = save_architecture(tmp_path / "model", "qwen3-moe", num_experts=5)  # the last round is one short
-    recipes = RECIPES["awq_w4a16"], RECIPES["fp8"]
+    recipes = [EVERY_RECIPE[name] for name in ("awq_zero_point", "fp8", "fp8_block", "nvfp4")]
     options = {"windows": random_windows(33), "held_out": random_windows(8, seed=1), "batch_size": 1}
     alone = build(model, *recipes, **options)
     use_two_processes()

@@ -18,7 +18,7 @@ from tests.command_line import contents
         (["build"], "MODEL"),
         (["build", "/no/such/folder"], "/no/such/folder"),
         (["build", "{}", "-o", "quantize"], "KEY=VALUE"),
-        (["build", "{}", "-o", "quantize=gptq"], "option.quantize=gptq"),
+        (["build", "{}", "-o", "quantize=gguf"], "option.quantize=gguf"),
         (["build", "{}", "-o", "smoothquant_alpha=3"], "option.smoothquant_alpha=3"),
         (["build", "{}", "-o", "calib_dataset=absent.jsonl"], "option.calib_dataset"),
         (["build", "{}", "-o", "build_cache_dir=gs://bucket"], "option.build_cache_dir"),

@@ -86,7 +86,7 @@ def test_its_groups_and_formats_limit_degree_and_gpu(host):
     ("stored", "named"),
     [
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
-        ({"load_in_4bit": True}, "only fp8, awq, gptq"),
+        ({"load_in_4bit": True}, "only fp8, "),
         ({"quant_method": "awq"}, "malformed"),
         (FP8 | {"weight_block_size": [0, 0], "ignored_layers": "lm_head"}, "malformed"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "malformed pattern"),

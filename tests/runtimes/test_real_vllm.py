@@ -90,6 +90,45 @@ def test_the_scales_of_the_kv_cache_are_loaded(source, tmp_path, name):
     assert in_vllm("audit", build(source(name), tmp_path, options).deployment) == NO_FINDINGS
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3", {"quantize": "gptq"}),
+        ("qwen3", {"quantize": "int8"}),
+        ("qwen3", {"quantize": "awq", "awq_zero_point": "true"}),
+        ("qwen3", {"quantize": "fp8", "fp8_scheme": "FP8_BLOCK"}),
+        ("qwen3", {"quantize": "awq", "module_formats": "*.down_proj:int8, layers.0.self_attn:none"}),
+        ("mixtral", {"quantize": "int8", "module_formats": "layers.1.*.experts:int4"}),
+    ],
+    ids=["gptq", "int8", "zero-points", "blocks", "mixed", "mixed-experts"],
+)
+def test_the_further_formats_that_a_cpu_can_run_agree(source, tmp_path, name, options):
+    assert_vllm_agrees(build(source(name), tmp_path, options))
+
+
+@pytest.mark.parametrize(
+    ("options", "capability", "attention", "mlp"),
+    [
+        ({"quantize": "nvfp4"}, (10, 0), "W4A4Fp4", None),
+        ({"quantize": "nvfp4a16"}, (8, 0), "W4A4Fp4 use_a16", None),
+        ({"quantize": "mxfp4"}, (8, 0), "W4A4Mxfp4", None),
+        ({"quantize": "awq", "dtype": "fp8"}, (9, 0), "W4A8Fp8", None),
+        ({"quantize": "fp8", "fp8_scheme": "FP8_BLOCK"}, (9, 0), "W8A8Fp8", None),
+        ({"quantize": "fp8", "fp8_scheme": "FP8_BLOCK"}, (8, 6), "W8A16Fp8", None),
+        (
+            {"quantize": "nvfp4", "module_formats": "self_attn:fp8"},
+            (10, 0),
+            "W8A8Fp8 is_static_input_scheme",
+            "W4A4Fp4",
+        ),
+    ],
+)
+def test_vllms_parser_picks_the_intended_scheme_for_a_gpu(source, tmp_path, options, capability, attention, mlp):
+    deployment = build(source("qwen3"), tmp_path, options).deployment
+    linears = ["model.layers.1.self_attn.qkv_proj", "model.layers.1.mlp.gate_up_proj", "lm_head"]
+    assert in_vllm("schemes", deployment, capability, linears) == [attention, mlp or attention, None]
+
+
 def test_experts_that_vllm_passes_over_are_noticed(source, tmp_path):
     checkpoint = build(source("gpt-oss"), tmp_path, METHODS["awq_w4a16"]).checkpoint
     found = compare(checkpoint, checkpoint)

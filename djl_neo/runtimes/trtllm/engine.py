@@ -50,7 +50,7 @@ def _precautions(config: dict[str, Any]) -> Flags:
     if algorithm in (FP8, W4A8) and any(name.endswith("attention.dense") for name in excluded):
         # FP8 attention rounds its output under the activation scale of `dense`, which then has none.
         flags["use_fp8_context_fmha"] = "disable"
-        if quantization.get("kv_cache_quant_algo") == "FP8":
+        if quantization.get("kv_cache_quant_algo") == FP8:
             flags["use_paged_context_fmha"] = "disable"  # or the builder turns the other on again
     if algorithm == FP8 and config.get("mlp_bias"):
         flags["use_fused_mlp"] = "disable"  # the older releases forget the biases when they fuse FP8 linears

@@ -118,7 +118,7 @@ class _Source:
         if scales := self.checkpoint.kv_scales(f"{prefix}self_attn"):
             # FP8 attention rounds the queries under this scale too, and they were never measured. As in NVIDIA's
             # exporter it is therefore at least 1, which costs a floating-point format next to nothing.
-            least = 1.0 if self.engine_config["quantization"]["kv_cache_quant_algo"] == "FP8" else 0.0
+            least = 1.0 if self.engine_config["quantization"]["kv_cache_quant_algo"] == FP8 else 0.0
             yield "attention.kv_cache_scaling_factor", torch.maximum(*scales).clamp(min=least)
 
     def _linear(self, name: str, module: Module) -> StoredLinear:

@@ -2,13 +2,18 @@
 
 import gc
 import importlib
+import json
 from contextlib import nullcontext, suppress
 
+import torch
 from vllm import LLM, SamplingParams
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models import registry
 from vllm.model_executor.models import utils as model_utils
+from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 
 from tests.runtimes.real_vllm import kernels
 from tests.runtimes.real_vllm.audit import Audit
@@ -62,6 +67,23 @@ def answer(folder, question, prompts):
     greedy = SamplingParams(temperature=0, max_tokens=1, ignore_eos=True)
     results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy, use_tqdm=False)
     return reply.outputs[0].text, [one.outputs[0].token_ids[0] for one in results]
+
+
+def schemes(folder, capability, linears):
+    """What vLLM's parser picks on such a GPU. A scheme's constructor would look for kernels, so it only takes notes."""
+
+    def note(scheme, *_, **arguments):
+        scheme.switches = [name for name, value in arguments.items() if value is True and name != "symmetric"]
+
+    for kind in vars(compressed_tensors).values():
+        if isinstance(kind, type) and issubclass(kind, compressed_tensors.CompressedTensorsScheme):
+            kind.__init__ = note
+    type(current_platform).get_device_capability = lambda *_: DeviceCapability(*capability)
+    stored = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config = compressed_tensors.CompressedTensorsConfig.from_config(stored)
+    config.packed_modules_mapping = Qwen3ForCausalLM.packed_modules_mapping
+    picked = [config.get_scheme(torch.nn.Linear(1, 1), name) for name in linears]
+    return [one and " ".join([type(one).__name__.removeprefix("CompressedTensors"), *one.switches]) for one in picked]
 
 
 def _load(folder, **options):
