@@ -70,4 +70,4 @@ def test_an_adapter_has_its_effect_on_unsmoothed_checkpoints_alone(tiny_model, b
     gptq, int8, smoothed = (gain(load(result["folder"])) for result in build(tiny_model, *recipes))
     assert wanted > 2
     assert gptq == pytest.approx(wanted, rel=0.1) and int8 == pytest.approx(wanted, rel=0.02)
-    assert smoothed < 0.85 * wanted
+    assert abs(smoothed - wanted) > 3 * max(abs(int8 - wanted), 0.01 * wanted)

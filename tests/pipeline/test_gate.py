@@ -105,13 +105,13 @@ def test_compare_measures_every_method_in_one_pass_and_keeps_what_passes(run, mo
     comparison = run("compare", model).json
     methods = {report["method"]: report for report in comparison["methods"]}
 
-    assert calibrations == [list(methods)] and len(methods) == 6
+    assert calibrations == [list(methods)] and len(methods) == 12
     assert methods["fp8_dynamic"]["verdict"] == "failed"
     assert comparison["recommended"] == min(methods, key=lambda name: methods[name]["quality"]["kl"])
     assert "For FP8, take" in comparison["recommendation"]
     assert methods["awq_w4a16"]["size_bytes"] < methods["fp8"]["size_bytes"]
     assert "A10G" in methods["awq_w4a16"]["gpus"] and "A10G" not in methods["fp8"]["gpus"]
-    assert Path(comparison["page"]).read_text().count("<circle") == 6
+    assert Path(comparison["page"]).read_text().count("<circle") == 12
 
     built = run("build", model, quantize="smoothquant").json
     assert built["report"]["quality"] == methods["smoothquant_int8"]["quality"]

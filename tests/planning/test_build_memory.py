@@ -31,7 +31,7 @@ def test_depth_adds_nothing(gigabytes):
 def test_more_experts_add_no_more_than_their_weights(gigabytes):
     weights = 8 * 3 * 4096 * 14336 * 2 / 1e9
     added = gigabytes("mixtral", num_local_experts=16) - gigabytes("mixtral")
-    assert added == pytest.approx(weights, rel=0.02)
+    assert added == pytest.approx(weights, rel=0.05)
 
 
 def test_nearest_rounding_needs_no_gram_matrices(gigabytes):

@@ -167,7 +167,7 @@ def test_the_size_estimate_is_close_to_a_real_checkpoint(host, tmp_path, recipe)
 def test_a_model_too_large_for_the_gpu_is_refused_with_what_fits(host):
     options = "quantize=fp8 runtime=vllm target_compute_capability=8.9 target_gpu_memory_gb=48"
     message = host.model("llama-70b").refusal(options)
-    assert "too large" in message and "tensor_parallel_degree=2" in message and message.endswith("option.quantize=awq.")
+    assert "too large" in message and "tensor_parallel_degree=2" in message and "here: option.quantize=awq;" in message
     assert host.plan(f"{options} tensor_parallel_degree=2").tensor_parallel == 2
     assert host.plan(options, environment_wins=True).warnings == ()
 
@@ -200,19 +200,20 @@ def test_an_architecture_without_an_engine_is_pointed_to_the_runtime_that_takes_
 
 
 def test_adapters_need_an_unsmoothed_checkpoint(host):
-    assert "option.quantize=fp8" in host.refusal("quantize=awq runtime=vllm enable_lora=true")
+    message = host.refusal("quantize=awq runtime=vllm enable_lora=true")
+    assert all(f"option.quantize={name}" in message for name in ("gptq", "int8", "fp8"))
     assert host.plan("quantize=fp8 runtime=vllm enable_lora=true").warnings == ()
     (host.folder / "adapters" / "french").mkdir(parents=True)
     (host.folder / "adapters" / "french" / "adapter_config.json").write_text("{}")
     assert "adapters/" in host.refusal("quantize=smoothquant runtime=vllm")
-    assert host.plan("quantize=auto runtime=vllm").fallbacks == ()
+    assert [plan.method for plan in host.plan("quantize=auto runtime=vllm").fallbacks] == ["int8", "gptq_w4a16"]
 
 
 @pytest.mark.parametrize(
     "options",
     [
         "quantize=smoothquant dtype=fp8 fp8_scheme=FP8_DYNAMIC runtime=trtllm target_compute_capability=8.6",
-        "quantize=awq q_format=w4a8_awq runtime=vllm",
+        "quantize=awq q_format=w4a8_awq runtime=vllm target_compute_capability=8.9",
         "quantize=fp8 fp8_scheme=FP8_DYNAMIC runtime=trtllm target_compute_capability=10.0",
     ],
 )
@@ -290,6 +291,8 @@ def test_compare_plans_every_method_whatever_the_gpu(host):
         "smoothquant_int8": ["A10G", "A100", "L4", "L40S", "H100", "H200"],
         "awq_w4a16": ["A10G", "A100", "L4", "L40S", "H100", "H200"],
         "awq_w4a8": ["L4", "L40S", "H100", "H200"],
+        **{name: ["A10G", "A100", "L4", "L40S", "H100", "H200"] for name in ("int8", "gptq_w4a16")},
+        **{name: [] for name in ("fp8_block", "nvfp4", "nvfp4a16", "mxfp4")},
     }
     assert {plan.data.label for plan in plans} == {"calibration.jsonl"}
 

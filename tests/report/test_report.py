@@ -26,7 +26,8 @@ def make_report(losses=(0.01, 0.02, 0.01), name="calibration.jsonl", options=Non
         "format_version": 1,
         "method": "awq_w4a16",
         "model": {"architecture": name},
-        "settings": {"weights": "int4", "rounding": "compensated", "exclude_modules": [name], **(settings or {})},
+        "settings": {"weights": "int4", "rounding": "compensated", "smoothing": "search", "exclude_modules": [name]}
+        | (settings or {}),
         "calibration": {"source": name, "sha256": "0" * 64, "rows": 10, "tokens": 65536},
         "evaluation": name,
         "quality": quality,

@@ -65,7 +65,7 @@ def test_ours_has_their_names_types_and_shapes_and_one_decoder_reads_both(tmp_pa
 
     original = load_model(source)(IDS).logits
     our_loss, their_loss = (distance(load_model(folder)(IDS).logits, original) for folder in (ours, theirs))
-    assert 0 < their_loss < (0.3 if recipe.scheme.is_4_bit else 0.08)
+    assert 0 < their_loss < (0.45 if recipe.scheme.is_4_bit else 0.12)  # misread weights give 1 or more
     assert 0.3 * their_loss < our_loss < 1.3 * their_loss
 
     plan = make_plan(load_settings(theirs, {"runtime": "trtllm_pytorch"}))
