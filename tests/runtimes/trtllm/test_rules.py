@@ -31,7 +31,8 @@ def test_methods_against_gpus(host, options, runs_on, capability):
 
 def test_fp8_on_a_local_a10g_is_refused_with_what_runs_there(host):
     message = host.gpus("A10G").refusal("runtime=trtllm quantize=fp8")
-    assert "NVIDIA A10G" in message and message.endswith("option.quantize=smoothquant; option.quantize=awq.")
+    offers = "; ".join(f"option.quantize={name}" for name in ("smoothquant", "int8", "awq", "gptq"))
+    assert "NVIDIA A10G" in message and message.endswith(f"here: {offers}.")
     assert "the GPU at hand" in host.warning("runtime=trtllm quantize=fp8 target_compute_capability=9.0")
 
 

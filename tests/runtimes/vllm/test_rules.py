@@ -8,7 +8,7 @@ __all__ = ["host"]
 @pytest.mark.parametrize(
     ("shape", "options", "reason"),
     [
-        ("tinyllama", "quantize=awq dtype=fp8", "awq_w4a8"),
+        ("tinyllama", "quantize=awq dtype=fp8 awq_block_size=64", "no groups of 64"),
         ("tinyllama", "quantize=fp8 kv_cache_quant_algo=int8", "option.kv_cache_quant_algo=fp8"),
         ("tinyllama", "quantize=awq awq_block_size=256", "groups of 256"),
         ("tinyllama", "pipeline_parallel_degree=2", "no pipeline parallelism"),
