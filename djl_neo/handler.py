@@ -58,7 +58,7 @@ class Handler:
             if self.smoothed:
                 raise NeoError(
                     "Smoothing rescaled this model's channels, so adapters trained on the original do not fit it; "
-                    "use option.quantize=fp8"
+                    "use option.quantize=fp8, int8 or gptq"
                 )
             return await self._loaded().adapter_call(name, inputs)
         except NeoError as error:
