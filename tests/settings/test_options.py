@@ -40,7 +40,7 @@ def test_values_as_people_type_them(host, line, field, value):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("option.quantize=gptq", "fp8, smoothquant, awq, auto or none"),
+        ("option.quantize=gguf", "mxfp4, auto or none"),
         ("option.smoothquant_alpha=3", "a number from 0 to 1"),
         ("option.smoothquant_val=nan", "a number from 0 to 1"),
         ("option.smoothquant_alpha=0,8", "a number from 0 to 1"),
@@ -95,9 +95,14 @@ def test_other_spellings_mean_the_same(host, alias, same_as):
 @pytest.mark.parametrize(
     "option",
     [
-        *("awq_zero_point=true", "has_zero_point=true", "awq_weight_bit_width=8", "awq_mm_version=GEMV"),
+        *("awq_weight_bit_width=8", "awq_mm_version=GEMV"),
         *("use_meta_recipe=true", "pre_quant_scales=false", "clamp_val=[-1,1]", "device=cpu", "rotary_base=10000"),
-        *("quant_algo=w8a16", "quant_algo=nvfp4", "fp8_kv_cache_quant_targets=k_proj", "fp8_ignore=re:.*(q|k)_proj"),
+        *(
+            "quant_algo=w8a16",
+            "quant_algo=w4a8_qserve_per_group",
+            "fp8_kv_cache_quant_targets=k_proj",
+            "fp8_ignore=re:.*(q|k)_proj",
+        ),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(host, option):
