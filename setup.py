@@ -21,14 +21,14 @@ setup(
     package_data={"djl_neo": ["py.typed"], "djl_neo.calibration": ["builtin/*"]},
     # No more than LMI's images carry, so that a copy of the package runs there with nothing installed.
     install_requires=[
-        "boto3",
-        "datasets>=3.1",
+        "boto3",  # for the deploy script. The handler uses only its botocore
+        "datasets>=3.0.1",
         "filelock",
         "jinja2",
         "numpy",
         "pydantic>=2.6",
         "safetensors>=0.4.3",
-        "torch>=2.7",
+        "torch>=2.6",
         "transformers>=4.51",
     ],
     extras_require={"test": TEST, "dev": [*TEST, *ORACLES, "build", "matplotlib", "mypy", "ruff"]},

@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from djl_neo import commands, logs
+from djl_neo import __version__, commands, logs
 from djl_neo.errors import InputError, NeoError
 
 logger = logging.getLogger(__name__)
+
+_MODEL = "a folder (serving.properties, weights or both) or Hub id"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,15 +51,14 @@ def _folder(text: str) -> Path:
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="djl-neo", description="Quantize a language model for DJL Serving.", allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"djl-neo {__version__}")
     top = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(run: Callable, name: str, group: argparse._SubParsersAction = top, model: bool = True) -> _Parser:
         command = group.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
         command.set_defaults(run=run)
         if model:
-            command.add_argument(
-                "model", metavar="MODEL", help="a folder (serving.properties, weights or both) or Hub id"
-            )
+            command.add_argument("model", metavar="MODEL", help=_MODEL)
         if run is not commands.neo:
             command.add_argument(
                 "-o",
@@ -74,7 +75,8 @@ def make_parser() -> argparse.ArgumentParser:
         )
         return command
 
-    add(commands.check, "check")
+    check = add(commands.check, "check", model=False)
+    check.add_argument("model", metavar="MODEL", nargs="?", default=os.environ.get("HF_MODEL_ID"), help=_MODEL)
 
     build = add(commands.build, "build")
     build.add_argument("--output", metavar="DIR", type=_folder, help="also copy the deployment to this folder")

@@ -52,13 +52,17 @@ def check(arguments: Namespace) -> Result:
     from djl_neo.planning.checks import check_disk
     from djl_neo.planning.planner import make_plan
     from djl_neo.planning.summary import as_text, describe
+    from djl_neo.planning.target import spell_target
     from djl_neo.store.location import locate
 
+    if not arguments.model:
+        raise InputError("check needs a MODEL, or HF_MODEL_ID in the environment")
     settings = _settings(arguments)
     if folder := finished_deployment(settings):
         return _describe_deployment(folder, settings)
     plan = make_plan(settings)
-    check_disk(plan, locate(settings.options.build_cache_dir, settings.home).folder)
+    if not spell_target(settings):  # or the build may run on that host, with that host's disk
+        check_disk(plan, locate(settings.options.build_cache_dir, settings.home).folder)
     for warning in plan.warnings:
         logger.warning("%s", warning)
     return Result(describe(plan), as_text(plan))

@@ -62,7 +62,7 @@ def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> 
     """The most faithful method that passes and runs here, then the best for each need that it does not meet."""
     if all(report["quality"] is None for report in methods):
         return None, "There is too little text to measure on; add more, or set option.eval_dataset."
-    gpu = serving_gpu(settings.options, local_gpu())
+    gpu = serving_gpu(settings, local_gpu())
     where = f" and run on {gpu}" if gpu and gpu.compute_capability else ""
     usable = sorted(
         (

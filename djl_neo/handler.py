@@ -42,8 +42,10 @@ class Handler:
             from djl_neo.server import startup  # here, so that a missing package is explained like any other failure
 
             if not is_spare_rank():
-                self.runtime, marker = await startup.start(properties, async_mode)
-                self.smoothed = marker.smoothed
+                started = await startup.start(properties, async_mode)
+                self.runtime, self.smoothed = started.runtime, started.marker.smoothed
+                if started.for_users_handle:  # only now, since it may pass its first call on to us
+                    await self.runtime.offer_users_handle(started.for_users_handle)
         except Exception as error:
             # Of an exception, the server would report only "invoke handler failure".
             failure = logs.explain(error)

@@ -6,16 +6,17 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from djl_neo import pipeline
 from djl_neo.calibration.source import DataSource
 from djl_neo.errors import InputError
-from djl_neo.pipeline.finished import SERVER_FILES, check_deployment, finished_deployment
+from djl_neo.pipeline.finished import check_deployment, finished_deployment
 from djl_neo.pipeline.inputs import model_files
 from djl_neo.pipeline.marker import read_marker
+from djl_neo.pipeline.server_files import NEVER_COPIED, PACKAGE, add_server_files, copy_tree
 from djl_neo.planning.planner import make_plan
 from djl_neo.report.files import REPORT_HTML, REPORT_JSON, write_report
 from djl_neo.runtimes import checkpoint_lines
@@ -23,17 +24,14 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import ANY_IMAGE_LINES, BACKENDS, GPU_BACKENDS
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 from djl_neo.settings.sources import PREFIX, Settings
-from djl_neo.store.entry import MANIFEST, is_inside
+from djl_neo.store.entry import is_inside
 from djl_neo.store.files import list_files, place_files
-from djl_neo.store.location import FOLDER_NAME
-from djl_neo.store.output import INVENTORY, check_output, filled
+from djl_neo.store.output import check_output, filled
 
 logger = logging.getLogger(__name__)
 
-PACKAGE = Path(__file__).resolve().parent
 # Of our own options, those that still mean something once the model is quantized.
 SERVING_OPTIONS = ("runtime", "build_cache_dir", "bucket_size", "bucket_internal")
-NEVER_PACKED = (PROPERTIES_FILE, PACKAGE.name, FOLDER_NAME, INVENTORY, MANIFEST)
 LOADING_SECONDS = 3600  # the longest that SageMaker waits for a start
 
 Properties = dict[str, str]
@@ -46,7 +44,7 @@ def pack(settings: Settings, output: Path, built: bool = False) -> dict[str, Any
         method = check_deployment(deployment, settings)["method"]
         properties = read_properties(deployment / PROPERTIES_FILE) | dict(settings.properties)
         with filled(output) as folder:
-            _copy_tree(deployment, [name for name in os.listdir(deployment) if name not in NEVER_PACKED], folder)
+            copy_tree(deployment, [name for name in os.listdir(deployment) if name not in NEVER_COPIED], folder)
             _finish(folder, settings, properties, read_marker(deployment).runtime)
     else:
         plan = make_plan(settings)
@@ -117,7 +115,7 @@ def _add_source(folder: Path, plan: Plan) -> Properties:
 def _add_files(folder: Path, data: Path, files: Iterable[Path], home: Path | None, option: str) -> str:
     """Copies local data unchanged, so that its cache key holds, and returns its path in the packed folder."""
     place = Path(os.path.relpath(data, home)).as_posix() if home else ""
-    if not is_inside(place) or place.partition("/")[0] in NEVER_PACKED:
+    if not is_inside(place) or place.partition("/")[0] in NEVER_COPIED:
         place = f"{option}/{data.name}" if data.is_file() else option
     for file in files:
         target = folder / place / file.relative_to(data)
@@ -139,9 +137,10 @@ def _add_rows(folder: Path, data: DataSource, option: str) -> str:
 
 def _finish(folder: Path, settings: Settings, properties: Properties, runtime: str) -> None:
     """Adds this package, the user's files for the server, and serving.properties."""
-    _copy_tree(PACKAGE.parent, [PACKAGE.name], folder)
+    copy_tree(PACKAGE.parent, [PACKAGE.name], folder)
+    add_server_files(folder, settings)
     if settings.home:
-        _add_server_files(folder, settings.home, settings.passthrough)
+        _mention_unpacked(folder, settings.home)
     for name in ("model_id", "revision"):
         properties.pop(PREFIX + name, None)
     cache = settings.written.get("build_cache_dir")
@@ -166,30 +165,7 @@ def _with_image_lines(properties: Properties, runtime: str) -> Properties:
     return required | defaults | properties | required
 
 
-def _add_server_files(folder: Path, home: Path, passthrough: Mapping[str, str]) -> None:
-    """An allow-list, since a model's folder may also hold old weights, private data and credentials."""
-    names = {*SERVER_FILES}
-    if (home / "model.py").is_file():  # and whatever it may import
-        names |= {path.name for path in home.glob("*.py")} | {path.parent.name for path in home.glob("*/__init__.py")}
-    # The worker runs in the model's folder, so an option such as chat_template may name a file there.
-    values = [value.strip().removeprefix("./") for value in passthrough.values()]
-    names |= {value for value in values if is_inside(value) and os.path.isfile(home / value)}
-    wanted = [name for name in names - {*NEVER_PACKED} if (home / name).exists() and not (folder / name).exists()]
-    _copy_tree(home, wanted, folder)
-    if "requirements.txt" in wanted and "requirements" not in wanted:
-        logger.warning("The server installs requirements.txt from the network; put its wheels in requirements/")
-    left = [name for name in os.listdir(home) if name[0] != "." and name not in NEVER_PACKED]
+def _mention_unpacked(folder: Path, home: Path) -> None:
+    left = [name for name in os.listdir(home) if name[0] != "." and name not in NEVER_COPIED]
     if left := sorted(name for name in left if not (folder / name).exists()):
         logger.info("Not packed: %s%s", ", ".join(left[:10]), f" and {len(left) - 10} more" * (len(left) > 10))
-
-
-def _copy_tree(source: Path, names: Iterable[str], target: Path) -> None:
-    """Files and whole folders. Links become copies, since what they lead to will not be in the container."""
-    files = []
-    for name in names:
-        if (source / name).is_file():
-            files.append(name)
-        for parent, folders, found in os.walk(source / name, followlinks=True):
-            folders[:] = [folder for folder in folders if folder not in ("__pycache__", ".git")]
-            files += [os.path.relpath(Path(parent, file), source) for file in found]
-    place_files(source, set(files), target)

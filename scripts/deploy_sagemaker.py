@@ -24,6 +24,7 @@ from djl_neo.settings.properties import read_properties
 logger = logging.getLogger("deploy_sagemaker")
 
 POLL_SECONDS = 30
+AMIS = {130: "al2023-ami-sagemaker-inference-gpu-4-1", 124: "al2-ami-sagemaker-inference-gpu-3-1"}  # by the least CUDA
 PROVISIONING_SECONDS = 1800  # finding an instance and pulling the image, which neither timeout covers
 
 
@@ -75,6 +76,12 @@ def check_folder(args: argparse.Namespace) -> None:
         )
 
 
+def ami_for(image: str) -> str | None:
+    """An instance type's default AMI may have a driver that is too old for the CUDA which the image's tag names."""
+    cuda = re.search(r"-cu(\d{3})\b", image.rpartition(":")[2])
+    return next((name for least, name in AMIS.items() if cuda and int(cuda[1]) >= least), None)
+
+
 def requests_for(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """The parameters of each API call, by operation."""
     bucket, prefix = upload_place(args.s3_uri, args.name)
@@ -90,8 +97,8 @@ def requests_for(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
         "ModelDataDownloadTimeoutInSeconds": args.download_timeout,
         "ContainerStartupHealthCheckTimeoutInSeconds": args.startup_timeout,
     }
-    if args.ami_version:
-        variant["InferenceAmiVersion"] = args.ami_version
+    if ami_version := args.ami_version or ami_for(args.image):
+        variant["InferenceAmiVersion"] = ami_version
     if args.volume_gb:
         variant["VolumeSizeInGB"] = args.volume_gb
     return {
@@ -224,7 +231,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     up.add_argument("--role", required=True, help="ARN of the execution role")
     up.add_argument("--instance-type", required=True, help="such as ml.g6e.2xlarge")
     up.add_argument("--instance-count", type=int, default=1)
-    up.add_argument("--ami-version", help="SageMaker's InferenceAmiVersion, which selects the GPU driver")
+    up.add_argument("--ami-version", help="SageMaker's InferenceAmiVersion; default: one for the image's CUDA")
     up.add_argument("--volume-gb", type=int, help="disk size, for instance types without local storage")
     up.add_argument("--network-isolation", action="store_true", help="the container gets no network")
     up.add_argument("--startup-timeout", type=timeout, default=3600, help="seconds to build and load (default 3600)")

@@ -23,9 +23,9 @@ runtime=$(sed -nE 's/^[[:space:]]*option\.runtime[[:space:]=:]+([[:alpha:]_]+).*
   tail -n 1 | tr '[:upper:]' '[:lower:]')
 case $runtime in
   trtllm) image=$registry:0.33.0-tensorrtllm0.21.0-cu128 gpus=all ;;
-  vllm) image=$registry:0.36.0-lmi20.0.0-cu128-v1.0 gpus=all ;;
+  vllm) image=$registry:0.40.0-lmi31.0.0-cu130 gpus=all ;;
   # The vLLM image carries every package that the embedded runtime imports.
-  embedded) image=$registry:0.36.0-lmi20.0.0-cu128-v1.0 gpus=none ;;
+  embedded) image=$registry:0.40.0-lmi31.0.0-cu130 gpus=none ;;
   *) image='' gpus=all ;;
 esac
 image=${IMAGE:-$image}

@@ -9,6 +9,7 @@ import pytest
 from djl_neo import cli, pipeline
 from djl_neo.errors import NeoError
 from djl_neo.settings.sources import load_settings
+from djl_neo.store import transfer
 from tests.s3_server import BUCKET, object_keys, running_s3
 from tests.standins import trtllm_build
 
@@ -91,17 +92,15 @@ def test_a_corrupted_object_is_never_served_and_is_replaced(new_host, s3, caplog
 
 
 def test_a_cut_upload_costs_a_warning_and_is_a_miss_that_can_be_pruned(new_host, s3, monkeypatch, caplog, capsys):
-    from s3transfer.upload import PutObjectTask
+    send = transfer.upload
 
-    send = PutObjectTask._main
-
-    def cut_the_weights(task, **arguments):
-        if len(arguments["fileobj"]) > 100_000:
+    def cut_the_weights(client, bucket, key, path):
+        if path.stat().st_size > 100_000:
             raise ConnectionResetError("connection reset")
-        send(task, **arguments)
+        send(client, bucket, key, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(PutObjectTask, "_main", cut_the_weights)
+        patch.setattr(transfer, "upload", cut_the_weights)
         assert new_host().deployment.is_dir()
     assert "connection reset" in caplog.text
 

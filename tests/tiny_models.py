@@ -154,3 +154,23 @@ def edit_weights(folder, edit):
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def save_adapter(folder, model, targets=("q_proj", "v_proj", "o_proj", "down_proj"), **settings):
+    """A random LoRA adapter of rank 8, as PEFT saves one. Returns what it adds to each weight."""
+    import torch
+    from safetensors.torch import save_file
+
+    from djl_neo.model.config import read_config
+
+    generator, tensors, added = torch.Generator().manual_seed(0), {}, {}
+    for name, (rows, columns) in read_config(model).outline.linears().items():
+        if name.endswith(targets):
+            down, up = (torch.randn(shape, generator=generator) / 16 for shape in ((8, columns), (rows, 8)))
+            tensors |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
+            added[f"{name}.weight"] = 2 * up @ down
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 8, "lora_alpha": 16, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config | settings))
+    return added

@@ -15,8 +15,8 @@ from djl_neo.calibration.folders import DEFAULT_SPLIT, choose_files
 from djl_neo.calibration.records import format_of
 from djl_neo.calibration.rows import Row
 from djl_neo.errors import NeoError
-from djl_neo.store.bucket import s3_client
 from djl_neo.store.entry import digest_of
+from djl_neo.store.transfer import s3_client
 
 _NOT_FOUND = ("404", "NoSuchKey", "NoSuchBucket")
 _DENIED = ("403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken")

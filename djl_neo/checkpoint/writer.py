@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from djl_neo.checkpoint.schema import FORMAT_VERSION, MANIFEST
 from djl_neo.checkpoint.shards import TensorFileWriter
-from djl_neo.formats.compressed_config import quantization_config
+from djl_neo.formats.compressed_config import alias_of, quantization_config
 from djl_neo.formats.compressed_tensors import encode
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.scheme import Scheme
@@ -35,8 +34,6 @@ _SHARD_TENSORS = 1 << 14
 _TENSORS_PER_WEIGHT = 4
 # They describe the source's files, and would be false of ours.
 _SOURCE_KEYS = ("_name_or_path", "transformers_weights", "compression_config", "quantization_config")
-# Some releases of vLLM look experts up under these names, whatever they are stored as.
-_EXPERT_ALIASES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 class CheckpointWriter:
@@ -122,8 +119,9 @@ class CheckpointWriter:
         for layer in source.layers if departures else ():
             for name in blueprint.linears(layer):
                 if (stored := layer.stored_name(name)) in departures:
-                    alias = re.sub(r"(?<=\d\.)w[123]$", lambda match: _EXPERT_ALIASES[match[0]], stored)
-                    names.setdefault(departures[stored], []).extend((stored, layer.template.path + name, alias))
+                    names.setdefault(departures[stored], []).extend(
+                        (stored, layer.template.path + name, alias_of(stored))
+                    )
         carried = (name for name in self._carried if name.endswith(".weight") and len(source.weights.shapes[name]) == 2)
         ignored = [*names.pop(None), *(name.removesuffix(".weight") for name in carried)]
         others = {scheme: list(dict.fromkeys(targets)) for scheme, targets in names.items() if scheme}

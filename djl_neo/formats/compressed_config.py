@@ -61,6 +61,12 @@ class StoredSchemes:
         return [(compile_target(target), scheme) for target, scheme in targets if target.startswith("re:")]
 
 
+def alias_of(name: str) -> str:
+    """Some releases of vLLM look experts up under these names, whatever they are stored as."""
+    aliases = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+    return re.sub(r"(?<=\d\.)w[123]$", lambda match: aliases[match[0]], name)
+
+
 def compile_target(target: str) -> re.Pattern[str]:
     try:
         return re.compile(target.removeprefix("re:"))

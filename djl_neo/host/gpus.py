@@ -16,7 +16,7 @@ Capability = tuple[int, int]
 
 @dataclass(frozen=True)
 class Gpu:
-    """What is unknown is None, as is the count of a GPU that the options describe."""
+    """What is unknown is None, as is the count of a GPU that is described without an instance type."""
 
     name: str
     compute_capability: Capability | None

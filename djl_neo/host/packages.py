@@ -1,8 +1,11 @@
 """Which Python packages are installed, found without importing them."""
 
+import re
 import sys
 from importlib import metadata
 from importlib.util import find_spec
+
+Version = tuple[int, int]  # major and minor
 
 
 def is_installed(package: str) -> bool:
@@ -15,3 +18,12 @@ def release_of(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def parse_version(release: str | None) -> Version | None:
+    match = re.match(r"v?(\d{1,4})\.(\d{1,4})", release or "")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def version_of(distribution: str) -> Version | None:
+    return parse_version(release_of(distribution))

@@ -27,6 +27,16 @@ def is_spare_rank() -> bool:
     return os.environ.get(RANK_VARIABLE, "0") != "0"
 
 
+def leave_mpi_job() -> None:
+    """Importing TensorRT-LLM joins the job that the environment describes, and waits for ranks that never come.
+
+    Without those variables it starts a job of its own, as it does outside mpirun.
+    """
+    if RANK_VARIABLE in os.environ:
+        for name in os.environ.keys() - rankless_environment().keys():
+            del os.environ[name]
+
+
 def rankless_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _OF_A_RANK.fullmatch(name)}
 

@@ -12,7 +12,7 @@ from djl_neo.errors import InputError
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint
 from djl_neo.pipeline.choice import first_that_passes
 from djl_neo.pipeline.deployment import deployed
-from djl_neo.pipeline.finished import check_deployment, export, finished_deployment, mention_server_files
+from djl_neo.pipeline.finished import check_deployment, export, finished_deployment
 from djl_neo.pipeline.marker import HERE, read_marker, reroot
 from djl_neo.planning.planner import make_plan
 from djl_neo.report import Report
@@ -46,7 +46,7 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True) -
     if folder := finished_deployment(settings):
         report = check_deployment(folder, settings)
         cached = {"checkpoint": True, "deployment": True}
-        return Build(None, folder, export(folder, output) if output else folder, cached, report, {})
+        return Build(None, folder, export(folder, output, settings) if output else folder, cached, report, {})
 
     plan = make_plan(settings)
     for warning in plan.warnings:
@@ -59,10 +59,7 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True) -
     checkpoint = first_that_passes(plan, cache)
     deployment = deployed(checkpoint, cache, engine)
 
-    folder = deployment.folder
-    if output:
-        folder = export(folder, output)
-        mention_server_files(settings, folder)
+    folder = export(deployment.folder, output, settings) if output else deployment.folder
     logger.info("The deployment%s is %s", ", which was cached," if deployment.cached else "", folder)
     cached = {
         "checkpoint": deployment.cached if plan.native_recipe else checkpoint.cached,

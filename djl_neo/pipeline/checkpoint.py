@@ -102,6 +102,11 @@ class _Request:
                     "The cached checkpoint has the dtype %s, and the weights %s; set option.dtype to build anew",
                     *(earlier.plan.dtype, self.plan.dtype),
                 )
+            if earlier.result and earlier.plan.scheme != self.plan.scheme:
+                logger.warning(
+                    "The cached checkpoint's KV cache is neither calibrated nor scored; set "
+                    "option.kv_cache_quant_algo=fp8 to build anew"
+                )
             self.result = earlier.result
 
     def _look_up(self, cache: Cache, locked: bool) -> None:

@@ -95,6 +95,7 @@ def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, 
     with cache.local.staged(make_key(inputs)) as staging:
         layout = backend.deploy(plan, checkpoint.folder, staging, engine)
         known = checkpoint.files if layout.loads_checkpoint else {}
+        known = {name: digest for name, digest in known.items() if not (staging / name).exists()}
         place_files(checkpoint.folder, known, staging, link=linked)
         if checkpoint.entry:
             cache.local.remember(checkpoint.entry)
@@ -109,6 +110,7 @@ def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, 
             properties=layout.properties,
             calibration=extras.pop("calibration", None),
             extras=extras,
+            built_for=dict(backend.this_host()) if engine else {},
             seconds=round(time.monotonic() - started, 2),
             peak_memory_bytes=_peak_memory(),
         )

@@ -14,6 +14,7 @@ from djl_neo.model.config import read_config
 from djl_neo.model.files import PROCESSOR_PATTERNS, QUANTIZER_FILES, companion_files, read_json, weight_files
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.plan import Plan
+from djl_neo.settings.names import OURS
 from djl_neo.store.local import LocalCache
 
 INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
@@ -53,17 +54,23 @@ def checkpoint_inputs(plan: Plan, model: dict[str, str], text: dict[str, Any]) -
 
 
 def as_first_released(plan: Plan, inputs: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
-    """The first release left a processor's files out, and took a model that states no type for float16."""
+    """The first release left a processor's files out, took a model that states no type for float16, and
+    calibrated no KV cache that only the runtime's own option asked for."""
     assert plan.recipe
     recipe = plan.recipe
     if not plan.config.states_dtype and plan.settings.options.dtype not in TORCH_DTYPES:
         recipe = replace(recipe, dtype="float16")
+    if (cache := plan.settings.written.get("kv_cache_quant_algo")) and cache.name not in OURS:
+        recipe = replace(recipe, scheme=replace(recipe.scheme, kv_cache=None))
     model = {
         name: digest
         for name, digest in inputs["model"].items()
         if not any(fnmatch(name, pattern) for pattern in PROCESSOR_PATTERNS)
     }
-    return replace(plan, dtype=recipe.dtype, recipe=recipe), inputs | {"model": model, "recipe": recipe.key()}
+    return replace(plan, dtype=recipe.dtype, scheme=recipe.scheme, recipe=recipe), inputs | {
+        "model": model,
+        "recipe": recipe.key(),
+    }
 
 
 def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:

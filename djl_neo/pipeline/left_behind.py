@@ -5,8 +5,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from djl_neo.calibration.dataset import LocalData
-from djl_neo.pipeline.finished import SERVER_FILES
 from djl_neo.pipeline.inputs import model_files
+from djl_neo.pipeline.server_files import SERVER_FILES
 from djl_neo.runtimes.plan import Plan
 
 logger = logging.getLogger(__name__)

@@ -24,6 +24,7 @@ class Marker:
     properties: dict[str, str | None] = field(default_factory=dict)  # the runtime's lines of serving.properties
     extras: dict[str, Any] = field(default_factory=dict)
     calibration: dict[str, Any] | None = None  # for the report, where the runtime itself calibrated
+    built_for: dict[str, str | None] = field(default_factory=dict)  # what an engine is tied to
     seconds: float = 0
     peak_memory_bytes: int = 0
 

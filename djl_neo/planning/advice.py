@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from djl_neo.host.gpus import local_gpu
-from djl_neo.planning.checks import listed, serving_memory
-from djl_neo.planning.estimates import USABLE_MEMORY, gpu_bytes
+from djl_neo.planning.checks import listed, serving_memory, unmet_needs, usable_bytes
+from djl_neo.planning.estimates import gpu_bytes
 from djl_neo.planning.image import lacking_lines
+from djl_neo.planning.target import spell_target
 from djl_neo.runtimes import ASYNC_LINES
-from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import MODULE_FORMATS, family_of
+from djl_neo.settings.model_py import has_own_handle
 from djl_neo.settings.names import PREFIX
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
@@ -85,6 +86,8 @@ def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
     if not backend.serves_adapters and options.enable_lora:
         able = " or ".join(name for name, other in BACKENDS.items() if other.serves_adapters)
         yield ("enable_lora",), f"only option.runtime={able} serves adapters"
+    if not backend.package:
+        yield ("target_runtime_version",), f"{backend.title} is our own; set option.runtime to the one that will serve"
     if not backend.batches_requests:
         yield ("max_num_tokens",), f"{backend.title} runs one request at a time"
     if "model_id" not in plan.settings.written or plan.settings.source.local:
@@ -125,10 +128,10 @@ def _surprises(plan: Plan) -> Iterator[str]:
     if plan.data and "calib_max_seq_length" in settings.written and window_length < options.calib_max_seq_length:
         given = settings.spell("calib_max_seq_length")
         yield f"{given} passes the model's context, so windows have {window_length} tokens."
-    if plan.limits.max_seq_len > context_length(config):
+    if plan.limits.max_seq_len > (context := BACKENDS[plan.runtime].context(plan)):
         yield (
             f"{plan.spell_length()} needs {plan.limits.max_seq_len} positions, and the model knows "
-            f"{context_length(config)}; answers beyond them will be poor."
+            f"{context}; answers beyond them will be poor."
         )
     if plan.reason and options.eval_size == 0:
         yield "With option.eval_size=0, option.quantize=auto takes its first method without measuring it."
@@ -137,22 +140,27 @@ def _surprises(plan: Plan) -> Iterator[str]:
     unusual = backend.required_lines.keys() - ASYNC_LINES.keys()  # the others are what its image has by default
     if unusual and headed_for_server and (lacking := lacking_lines(settings, backend.required_lines)):
         yield f"The {backend.title} image needs more lines, which `djl-neo pack` adds: {listed(lacking)}"
+    is_the_entry_point = settings.properties.get("option.entryPoint", "").strip() == "djl_neo"
+    if is_the_entry_point and not backend.runs_users_handle and has_own_handle(settings.home):
+        yield f"The `handle` in model.py is not called on {backend.title}; make it the entry point, and call ours."
+    for unmet in unmet_needs(plan) if plan.version_assumed else ():
+        yield f"{unmet} That is the default image's version; option.target_runtime_version names yours."
     yield from _hardware(plan)
 
 
 def _hardware(plan: Plan) -> Iterator[str]:
     backend = BACKENDS[plan.runtime]
     memory, degree, length = serving_memory(plan), plan.tensor_parallel, plan.limits.max_seq_len
-    if memory and gpu_bytes(plan, degree, length) > USABLE_MEMORY * memory and not plan.endpoint_chooses_degree:
+    if memory and gpu_bytes(plan, degree, length) > usable_bytes(plan, memory) and not plan.endpoint_chooses_degree:
         yield (
             f"{plan.gpu} has no room for a KV cache of {length} tokens beside the weights, so the runtime may refuse "
             "to start; set option.max_seq_len to what your requests need."
         )
-    target = plan.settings.options.target_compute_capability
+    target = plan.gpu.compute_capability if plan.gpu and spell_target(plan.settings) else None
     local = local_gpu() if target and (backend.builds_engine or plan.settings.under_server) else None
     if local and local.compute_capability != target:
         yield (
-            f"{plan.settings.spell('target_compute_capability')} differs from this host's {local}; a checkpoint "
+            f"{spell_target(plan.settings)} differs from this host's {local}; a checkpoint "
             "suits both, but an engine is built for the GPU at hand and serves on no other."
         )
     count = plan.gpu.count if plan.gpu else None

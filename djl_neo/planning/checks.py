@@ -9,7 +9,7 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.host.gpus import KNOWN_GPUS, MOST_GPUS_IN_A_HOST
-from djl_neo.planning.estimates import USABLE_MEMORY, estimate, gpu_bytes, weight_bytes
+from djl_neo.planning.estimates import estimate, gpu_bytes, weight_bytes
 from djl_neo.planning.methods import has_adapters
 from djl_neo.report import figures
 from djl_neo.runtimes.plan import Plan
@@ -19,6 +19,7 @@ from djl_neo.runtimes.splitting import check_heads
 HIGHEST_DEGREE = 128
 # A GPU without room for this many tokens beside the weights serves nobody, whatever the limits are set to.
 SHORTEST_USEFUL_SEQUENCE = 2048
+_NAMING_MEMORY = {"target_gpu_memory_gb", "target_gpu", "target_instance_type"}
 
 
 def refusal(check: Callable[..., Any], *arguments: Any) -> str | None:
@@ -34,8 +35,16 @@ def check_plan(plan: Plan) -> None:
     _check_adapters(plan)
     BACKENDS[plan.runtime].check(plan)
     _check_degree(plan)
+    if not plan.version_assumed and (unmet := unmet_needs(plan)):
+        raise InputError(unmet[0])
+    _check_instance(plan)
     _check_gpu(plan)
     _check_memory(plan)
+
+
+def unmet_needs(plan: Plan) -> list[str]:
+    backend = BACKENDS[plan.runtime]
+    return list(filter(None, (need.unmet(backend.title, plan.runtime_version, plan) for need in backend.needs)))
 
 
 def valid_degrees(plan: Plan) -> tuple[int, ...]:
@@ -51,7 +60,7 @@ def gpus_that_run(plan: Plan) -> list[str]:
     own = BACKENDS[plan.runtime]
     names = set()
     for backend in (own,) if own.needs_gpu else GPU_BACKENDS:
-        moved = replace(plan, runtime=backend.name)
+        moved = plan if backend is own else replace(plan, runtime=backend.name, runtime_version=backend.default_version)
         degrees = [degree for degree in valid_degrees(moved) if degree <= MOST_GPUS_IN_A_HOST]
         if (
             (plan.foreign and plan.foreign.quant_method not in backend.reads)
@@ -107,6 +116,16 @@ def _check_degree(plan: Plan) -> None:
     raise InputError(f"{given} cannot work: {reason}; valid degrees: {listed(valid)}.")
 
 
+def _check_instance(plan: Plan) -> None:
+    settings, needed = plan.settings, plan.tensor_parallel * plan.pipeline_parallel
+    count = plan.gpu.count if plan.gpu and settings.options.target_instance_type else None
+    if count and needed > count and BACKENDS[plan.runtime].needs_gpu and not settings.under_server:
+        raise InputError(
+            f"Serving takes {needed} GPUs, and {settings.spell('target_instance_type')} has {count}; lower "
+            f"{settings.spell('tensor_parallel_degree')}, or name a larger instance."
+        )
+
+
 def _check_gpu(plan: Plan) -> None:
     capability = plan.gpu.compute_capability if plan.gpu else None
     if capability and (reason := refusal(BACKENDS[plan.runtime].check_gpu, plan, capability)):
@@ -120,24 +139,31 @@ def _check_memory(plan: Plan) -> None:
     if memory is None or _fits(plan, plan.tensor_parallel, memory):
         return
     fitting = [degree for degree in plan.valid_tensor_parallel_degrees if _fits(plan, degree, memory)]
-    if fitting and fitting[0] <= MOST_GPUS_IN_A_HOST and plan.endpoint_chooses_degree:
+    most = (plan.gpu.count if plan.gpu and plan.settings.options.target_instance_type else None) or MOST_GPUS_IN_A_HOST
+    if fitting and fitting[0] <= most and plan.endpoint_chooses_degree:
         return
     tokens = _required_tokens(plan)
-    remedies = [f"set option.tensor_parallel_degree={fitting[0]}"] if fitting else []
-    if gpu_bytes(plan, plan.tensor_parallel, min(tokens, SHORTEST_USEFUL_SEQUENCE)) <= USABLE_MEMORY * memory:
+    remedies = [
+        f"set option.tensor_parallel_degree={degree}" + " on more GPUs" * (degree > most) for degree in fitting[:1]
+    ]
+    if gpu_bytes(plan, plan.tensor_parallel, min(tokens, SHORTEST_USEFUL_SEQUENCE)) <= usable_bytes(plan, memory):
         remedies.append(f"lower {plan.spell_length()}")
     needed = gpu_bytes(plan, plan.tensor_parallel, tokens)
     raise InputError(
         f"The model is too large for {plan.gpu}: as {plan.method}, its {figures.size(weight_bytes(plan))} of weights "
         f"and a KV cache of {tokens} tokens take {figures.size(needed)} a GPU at TP {plan.tensor_parallel}, where "
-        f"{figures.size(USABLE_MEMORY * memory)} are usable; {', or '.join([*remedies, 'use a larger GPU'])}."
+        f"{figures.size(usable_bytes(plan, memory))} are usable; {', or '.join([*remedies, 'use a larger GPU'])}."
     )
 
 
 def serving_memory(plan: Plan) -> int | None:
     """The memory of one serving GPU. The embedded runtime needs none, unless it rehearses for a named one."""
-    matters = BACKENDS[plan.runtime].needs_gpu or plan.settings.options.target_gpu_memory_gb is not None
+    matters = BACKENDS[plan.runtime].needs_gpu or plan.settings.written.keys() & _NAMING_MEMORY
     return plan.gpu.memory_bytes if plan.gpu and matters else None
+
+
+def usable_bytes(plan: Plan, memory: int) -> float:
+    return BACKENDS[plan.runtime].usable_memory(plan) * memory
 
 
 def _required_tokens(plan: Plan) -> int:
@@ -147,7 +173,7 @@ def _required_tokens(plan: Plan) -> int:
 
 
 def _fits(plan: Plan, degree: int, memory: int) -> bool:
-    return gpu_bytes(plan, degree, _required_tokens(plan)) <= USABLE_MEMORY * memory
+    return gpu_bytes(plan, degree, _required_tokens(plan)) <= usable_bytes(plan, memory)
 
 
 def listed(items: Iterable[object]) -> str:

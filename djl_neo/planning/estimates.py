@@ -12,8 +12,6 @@ from djl_neo.planning.build_memory import build_bytes
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 
-# Both GPU runtimes keep about a tenth of the memory for activations, workspaces and CUDA itself.
-USABLE_MEMORY = 0.9
 _BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
 

@@ -20,7 +20,7 @@ OLDEST_IMAGE = (0, 33)  # the first whose server has async mode
 def choose_backend(settings: Settings) -> Backend:
     _refuse_old_image(_features())
     installed = [backend for backend in GPU_BACKENDS if backend.package and is_installed(backend.package)]
-    best = next((backend for backend in installed if backend.suits_installed()), FALLBACK)
+    best = next(filter(_suits_installed, installed), FALLBACK)
     if settings.options.runtime == "auto":
         if not installed and (promised := _backend_of_image()):
             raise InputError(
@@ -63,6 +63,11 @@ def image_lines() -> dict[str, str]:
 def lacking_lines(settings: Settings, required: Mapping[str, str]) -> list[str]:
     present = {key: value.lower() for key, value in settings.properties.items()}
     return [f"{key}={value}" for key, value in required.items() if present.get(key) != value]
+
+
+def _suits_installed(backend: Backend) -> bool:
+    installed, newest = backend.installed_version(), backend.newest_version
+    return not (installed and newest) or installed <= newest
 
 
 def _backend_of_image() -> Backend | None:

@@ -16,12 +16,13 @@ from djl_neo.planning.limits import make_limits
 from djl_neo.planning.methods import has_adapters, make_recipe, requested_method, spell_method
 from djl_neo.planning.outlines import with_known_outline
 from djl_neo.planning.prequantized import plan_checkpoint
-from djl_neo.planning.target import serving_gpu
+from djl_neo.planning.target import serving_gpu, stated_version
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import METHODS, is_4_bit
+from djl_neo.settings.options import Written
 from djl_neo.settings.sources import Settings
 
 
@@ -37,6 +38,7 @@ def make_plan(settings: Settings) -> Plan:
     # AWQ is the default of the stock Neo job.
     method = requested_method(settings, default="awq" if settings.neo_job else "none")
     _check_request(base, method)
+    base = base if method == "none" else _with_implied_kv_cache(base)
     if method == "auto":
         return _automatic(base)
     try:
@@ -57,6 +59,7 @@ def comparable_plans(settings: Settings) -> list[Plan]:
     if settings.options.quantizer != "djl_neo":
         raise InputError(f"{settings.spell('quantizer')} measures no quality, so it cannot compare; remove it.")
     _check_request(base, "auto")
+    base = _with_implied_kv_cache(base)
     simplest, *others = METHODS
     plans = [_with_method(base, simplest)]  # What is wrong with the simplest method is wrong with all.
     for method in others:
@@ -72,8 +75,20 @@ def _unquantized_plan(settings: Settings) -> Plan:
     refuse_engine(settings)
     config = with_known_outline(settings.source.config(), settings)
     limits = make_limits(settings, config, backend.default_length(config))
-    gpu = serving_gpu(settings.options, local_gpu())
-    return Plan(settings, config, backend.name, _dtype(settings, config, backend), limits, gpu)
+    gpu, version = serving_gpu(settings, local_gpu()), stated_version(settings, backend)
+    dtype = _dtype(settings, config, backend)
+    return Plan(settings, config, backend.name, dtype, limits, gpu, version or backend.default_version, not version)
+
+
+def _with_implied_kv_cache(base: Plan) -> Plan:
+    """A cache that the runtime's own option quantizes is calibrated and scored like one that ours asks for."""
+    settings, implied = base.settings, BACKENDS[base.runtime].implied_kv_cache(base)
+    if not implied or "kv_cache_quant_algo" in settings.written or not base.config.outline.plain_kv_cache:
+        return base
+    name, cache = implied
+    written = {**settings.written, "kv_cache_quant_algo": Written(name, cache, "passed through", cache)}
+    options = settings.options.model_copy(update={"kv_cache_quant_algo": cache})
+    return replace(base, settings=replace(settings, options=options, written=written))
 
 
 def _dtype(settings: Settings, config: ModelConfig, backend: Backend) -> str:
@@ -135,7 +150,7 @@ def _with_method(base: Plan, method: str) -> Plan:
     native = base.settings.options.quantizer == "tensorrt_llm"
     # NVIDIA's quantizer has per-token SmoothQuant for a few families only, and static for all.
     backend = BACKENDS[base.runtime]
-    prefer_static = native or not backend.runs_per_token(base.config)
+    prefer_static = native or not backend.runs_per_token(base.config, METHODS[method].scheme)
     recipe = make_recipe(method, base.settings, base.config, base.dtype, prefer_static, backend.w4a8_per_token)
     plan = replace(base, method=method, scheme=recipe.scheme, smoothed=recipe.smoothing is not None)
     if native:

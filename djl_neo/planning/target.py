@@ -1,12 +1,23 @@
-"""The GPU that will serve, which need not be this host's."""
+"""The GPU and the runtime's version that will serve, which need not be this host's."""
 
+from dataclasses import replace
+
+from djl_neo.errors import InputError
 from djl_neo.host.gpus import GB, Gpu
-from djl_neo.settings.options import Options
+from djl_neo.host.instances import GPUS, INSTANCES
+from djl_neo.host.packages import Version
+from djl_neo.runtimes.backend import Backend
+from djl_neo.settings.sources import Settings
+
+_HARDWARE = ("target_compute_capability", "target_gpu", "target_instance_type", "target_gpu_memory_gb")
 
 
-def serving_gpu(options: Options, local: Gpu | None) -> Gpu | None:
-    """The local GPU, but for what the target options say."""
+def serving_gpu(settings: Settings, local: Gpu | None) -> Gpu | None:
+    """The named GPU, or else the local one, but for what the finer target options say."""
+    options, named = settings.options, _named_gpu(settings)
     capability, memory_gb = options.target_compute_capability, options.target_gpu_memory_gb
+    if named:
+        return replace(named, memory_bytes=round(memory_gb * GB)) if memory_gb else named
     if capability is None and memory_gb is None:
         return local
     # The local GPU's memory says nothing about a GPU of another kind.
@@ -17,3 +28,31 @@ def serving_gpu(options: Options, local: Gpu | None) -> Gpu | None:
         capability or (local.compute_capability if local else None),
         round(memory_gb * GB) if memory_gb else local.memory_bytes if local else None,
     )
+
+
+def _named_gpu(settings: Settings) -> Gpu | None:
+    options = settings.options
+    of_instance, by_name = INSTANCES.get(options.target_instance_type or ""), GPUS.get(options.target_gpu or "")
+    named, field = (of_instance, "target_instance_type") if of_instance else (by_name, "target_gpu")
+    if named is None:
+        return None
+    for other, stated in (
+        ("target_gpu", by_name and by_name.compute_capability),
+        ("target_compute_capability", options.target_compute_capability),
+    ):
+        if stated and stated != named.compute_capability:
+            raise InputError(
+                f"{settings.spell(field)} has {named}, unlike {settings.spell(other)}; remove one of them."
+            )
+    return named
+
+
+def spell_target(settings: Settings) -> str | None:
+    """The option that says which hardware will serve, if one does."""
+    return next((settings.spell(field) for field in _HARDWARE if field in settings.written), None)
+
+
+def stated_version(settings: Settings, backend: Backend) -> Version | None:
+    """A worker knows better than an option, which a packed folder may have brought from elsewhere."""
+    stated, installed = settings.options.target_runtime_version, backend.installed_version()
+    return (installed or stated) if settings.under_server else (stated or installed)

@@ -5,9 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability
+from djl_neo.host.packages import Version
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes import Layout
+from djl_neo.runtimes.limits import context_length
+from djl_neo.runtimes.needs import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.settings.options import Options
@@ -20,7 +24,9 @@ class Backend:
     name: str  # in option.runtime, in an image's SERVING_FEATURES and in a deployment's marker
     title: str  # in a sentence
     package: str | None  # what an image must carry for it
-    suits_installed: Callable[[], bool] = lambda: True  # whether `auto` may take it with that package's version
+    installed_version: Callable[[], Version | None] = lambda: None
+    default_version: Version = (0, 0)  # the default image's
+    newest_version: Version | None = None  # with a later one installed, `auto` passes it over
 
     # What it can run. A check raises InputError; that of a split or a GPU gives a clause for a longer message.
     needs_gpu: bool  # one that does not is a rehearsal in one process, with our own code and torch
@@ -31,7 +37,13 @@ class Backend:
     reads: frozenset[str] = frozenset()  # other tools' layouts that it takes as they are, each by its `quant_method`
     default_length: Callable[[ModelConfig], int]
     w4a8_per_token: bool = False  # its kernel for INT4 weights takes FP8 inputs by token, and not under a stored scale
-    runs_per_token: Callable[[ModelConfig], bool]
+    runs_per_token: Callable[[ModelConfig, Scheme], bool] = lambda config, scheme: True
+    needs: tuple[Need, ...] = ()
+    context: Callable[[Plan], int] = lambda plan: context_length(plan.config)  # the positions that the model knows
+    # Both GPU runtimes keep about a tenth of the memory for activations, workspaces and CUDA itself.
+    usable_memory: Callable[[Plan], float] = lambda plan: 0.9
+    # An option of its own that asks for a quantized KV cache, and that cache's format.
+    implied_kv_cache: Callable[[Plan], tuple[str, str] | None] = lambda plan: None
     check: Callable[[Plan], None]
     check_split: Callable[[Plan, int], None]
     check_gpu: Callable[[Plan, Capability], None]
@@ -39,6 +51,7 @@ class Backend:
 
     # Its folder.
     builds_engine: bool = False  # which is slow to make, and fits one kind of GPU and one degree of parallelism
+    this_host: Callable[[], Mapping[str, str | None]] = dict  # what an engine built here is tied to
     require_builder: Callable[[], object] = lambda: None  # raises where this host cannot build that engine
     rewrites_weights: Callable[[Plan], bool] = lambda plan: False  # into files that take room beside the checkpoint
     serves_without_us: bool = False  # LMI's own handler loads the folder, which then needs no copy of this package
@@ -47,6 +60,7 @@ class Backend:
 
     # How it serves.
     async_only: bool = True
+    runs_users_handle: bool = False  # a `handle` in model.py comes first, as with LMI's own handler
     required_lines: Mapping[str, str] = field(default_factory=dict)  # so that the server hands us the untouched model
     default_lines: Mapping[str, str] = field(default_factory=dict)  # for a packed folder, unless the user has others
     load: Callable[[Path, dict[str, Any], Options], Awaitable[Runtime]]  # (deployment, LMI's properties, options)

@@ -28,10 +28,15 @@ def rope_settings(config: ModelConfig) -> dict[str, Any]:
     return rope if isinstance(rope, dict) else {}
 
 
+def rope_type(config: ModelConfig) -> object:
+    rope = rope_settings(config)
+    return rope.get("rope_type", rope.get("type"))
+
+
 def context_length(config: ModelConfig) -> int:
     """How many positions the model knows. Only these kinds of RoPE scaling leave their factor out of that count."""
     rope = rope_settings(config)
-    if rope.get("rope_type", rope.get("type")) not in ("linear", "dynamic", "yarn"):
+    if rope_type(config) not in ("linear", "dynamic", "yarn"):
         return config.outline.max_positions
     trained, factor = rope.get("original_max_position_embeddings", config.outline.max_positions), rope.get("factor")
     if not all(isinstance(number, int | float) and 0 < number < 2**31 for number in (trained, factor)):

@@ -12,6 +12,7 @@ from djl_neo.formats import compressed_config
 from djl_neo.formats.foreign import Foreign, Storage
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, Gpu
+from djl_neo.host.packages import Version
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.source import ModelSource
 from djl_neo.quantize.recipe import Recipe
@@ -40,6 +41,8 @@ class Plan:
     dtype: str  # of whatever is not quantized
     limits: Limits
     gpu: Gpu | None
+    runtime_version: Version = (0, 0)
+    version_assumed: bool = True  # it is the default image's: neither stated nor installed
     method: str = "none"
     scheme: Scheme | None = None  # of what is served; None if that is unquantized, or foreign
     recipe: Recipe | None = None  # for our quantizer

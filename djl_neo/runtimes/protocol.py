@@ -73,6 +73,11 @@ def frame(text: str, content_type: str, last: bool) -> Output:
     return output.add(output.binary_encode({"data": _encodable(text), "last": last}))
 
 
+def adapter_reply(text: str) -> Output:
+    output = _output(JSON)
+    return output.add(output.binary_encode({"data": _encodable(text), "last": True}), key="data")
+
+
 def error_frame(code: int, message: str) -> Output:
     """A failure in async mode. The status travels inside the frame: with any other than 200 the body is dropped."""
     output = _output(JSON)

@@ -1,35 +1,35 @@
-"""Where DJL Serving's jars are: in an installation, or fetched once with Maven."""
+"""Where DJL Serving's jars are: in an installation, or downloaded once."""
 
 import logging
 import os
 import re
 import shutil
-import subprocess
+import tarfile
 import tempfile
-from pathlib import Path
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from http.client import HTTPException
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.request import urlopen
 
 from filelock import FileLock
 
+from djl_neo import logs
 from djl_neo.errors import InputError, NeoError
 from djl_neo.planning.image import OLDEST_IMAGE
+from djl_neo.store.digests import hash_file
 
 logger = logging.getLogger(__name__)
 
-MAVEN_VERSIONS = ("0.36.0", "0.34.0", "0.33.0")
+# The release is there as a zip too, but the tar is the one whose checksum is published, in Homebrew's formula.
+RELEASE_URL = "https://publish.djl.ai/djl-serving/serving-0.36.0.tar"
+RELEASE_SHA256 = "f91e90522f38a8c86172c34620d88202e7222233804a240f05d10c51b72085c0"
 USUAL_PARENT = Path("/usr/local")  # of djl-serving-VERSION, in the LMI images and from the Debian package
 # The server's other engines, which download native code as they start.
-UNUSED = ("model-zoo", "pytorch-model-zoo", "tensorflow-model-zoo", "tokenizers", "xgboost")
-
-POM = """<project>
-  <modelVersion>4.0.0</modelVersion>
-  <groupId>djl_neo</groupId><artifactId>server</artifactId><version>1</version>
-  <dependencies><dependency>
-    <groupId>ai.djl.serving</groupId><artifactId>serving</artifactId><version>{version}</version>
-    <exclusions>{exclusions}</exclusions>
-  </dependency></dependencies>
-</project>
-"""
-EXCLUSION = "<exclusion><groupId>*</groupId><artifactId>{}</artifactId></exclusion>"
+UNUSED = ("model-zoo-", "pytorch-", "tensorflow-", "tokenizers-", "xgboost")
 
 
 def find_java() -> str:
@@ -41,16 +41,17 @@ def find_java() -> str:
 
 
 def find_installation(given: Path | None) -> Path:
-    """A folder whose `lib` holds the server: the one named, else the usual one, else one that Maven fills."""
+    """A folder whose `lib` holds the server: the one named, else the usual one, else one that is downloaded."""
     for origin, named in (("--djl-home ", given), ("DJL_SERVING_HOME=", os.environ.get("DJL_SERVING_HOME"))):
         if named:
             return _checked(Path(named).expanduser().absolute(), f"{origin}{named}")
     downloads = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "djl_neo_server"
-    for parent in (USUAL_PARENT, downloads):
-        newest = max(parent.glob("djl-serving-*"), key=server_version, default=None)
-        if newest and server_version(newest) >= OLDEST_IMAGE:
-            return _checked(newest, str(newest))
-    return _fetch(downloads)
+    return _newest(USUAL_PARENT) or _newest(downloads) or _fetch(downloads)
+
+
+def _newest(parent: Path) -> Path | None:
+    newest = max(parent.glob("djl-serving-*"), key=server_version, default=None)
+    return _checked(newest, str(newest)) if newest and server_version(newest) >= OLDEST_IMAGE else None
 
 
 def server_version(home: Path) -> tuple[int, ...]:
@@ -76,32 +77,46 @@ def _checked(home: Path, origin: str) -> Path:
 
 
 def _fetch(downloads: Path) -> Path:
-    advice = "install DJL Serving 0.33 or later and name its folder with --djl-home or DJL_SERVING_HOME"
-    maven = shutil.which("mvn")
-    if not maven:
-        raise NeoError(f"No DJL Serving installation was found, and no Maven (mvn) to fetch one; {advice}")
+    url = os.environ.get("DJL_SERVING_URL") or RELEASE_URL
+    digest = os.environ.get("DJL_SERVING_SHA256") or (RELEASE_SHA256 if url == RELEASE_URL else None)
     downloads.mkdir(parents=True, exist_ok=True)
-    with FileLock(downloads / "lock"):
-        for version in MAVEN_VERSIONS:
-            home = downloads / f"djl-serving-{version}"
-            if home.is_dir() or _resolve(maven, version, home):
-                return _checked(home, str(home))
-    raise NeoError(
-        f"No DJL Serving installation was found, and Maven could not fetch ai.djl.serving:serving "
-        f"({', '.join(MAVEN_VERSIONS)}); {advice}"
-    )
+    with FileLock(downloads / "lock"), tempfile.TemporaryDirectory(dir=downloads) as scratch:
+        if fetched := _newest(downloads):  # by whoever held the lock
+            return fetched
+        archive = Path(scratch, "archive")
+        logger.info("Downloading DJL Serving from %s", logs.mask(url))
+        try:
+            with urlopen(url, timeout=30) as reply, archive.open("wb") as file:
+                shutil.copyfileobj(reply, file)
+            if digest and hash_file(archive) != digest.strip().lower():
+                raise ValueError(f"its SHA-256 is not {digest}")
+            home = _unpack_jars(archive, Path(scratch, "home"))
+        except (OSError, ValueError, HTTPException, tarfile.TarError, zipfile.BadZipFile) as error:
+            raise NeoError(
+                f"No DJL Serving installation was found, and {logs.mask(url)} gave none ({error}); install DJL "
+                "Serving 0.33 or later, and name its folder with --djl-home or DJL_SERVING_HOME"
+            ) from error
+        if not digest:
+            logger.warning("The download was not checked; DJL_SERVING_SHA256 gives it a checksum")
+        major, minor = server_version(_checked(home, logs.mask(url)))
+        # Only now, so that an interrupted download is never taken for an installation.
+        return home.rename(downloads / f"djl-serving-{major}.{minor}")
 
 
-def _resolve(maven: str, version: str, home: Path) -> bool:
-    logger.info("Fetching DJL Serving %s with Maven", version)
-    with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
-        project = Path(scratch) / "project"
-        project.mkdir()
-        (project / "pom.xml").write_text(POM.format(version=version, exclusions="".join(map(EXCLUSION.format, UNUSED))))
-        command = [maven, "-B", "-q", "dependency:copy-dependencies", "-DincludeScope=runtime", "-DoutputDirectory=lib"]
-        result = subprocess.run(command, cwd=project, capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            logger.warning("Maven: %s", (result.stdout + result.stderr).strip().partition("\n")[0])
-            return False
-        project.rename(home)  # only now, so that an interrupted download is never taken for an installation
-        return True
+def _unpack_jars(archive: Path, home: Path) -> Path:
+    """Of a release's zip or tar file, the jars in `lib` are all that the server needs. They lose their folders."""
+    (home / "lib").mkdir(parents=True)
+    files: dict[str, Callable[[], Any]]
+    with ExitStack() as stack:
+        if zipfile.is_zipfile(archive) and not tarfile.is_tarfile(archive):  # a tar's last jar passes for a zip
+            zipped = stack.enter_context(zipfile.ZipFile(archive))
+            files = {name: partial(zipped.open, name) for name in zipped.namelist()}
+        else:
+            tar = stack.enter_context(tarfile.open(archive))
+            files = {each.name: partial(tar.extractfile, each) for each in tar if each.isfile()}
+        for name, open_member in files.items():
+            path = PurePosixPath(name)
+            if path.match("lib/*.jar") and not path.name.startswith(UNUSED):
+                with open_member() as jar, (home / "lib" / path.name).open("wb") as copy:
+                    shutil.copyfileobj(jar, copy)
+    return home

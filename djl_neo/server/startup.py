@@ -4,13 +4,13 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from djl_neo import pipeline
 from djl_neo.errors import InputError, NeoError
-from djl_neo.host.processes import RANK_VARIABLE
+from djl_neo.host.processes import RANK_VARIABLE, leave_mpi_job
 from djl_neo.pipeline.finished import finished_deployment
 from djl_neo.pipeline.marker import Marker, read_marker
 from djl_neo.planning import image
@@ -20,6 +20,7 @@ from djl_neo.runtimes.runtime import Runtime
 from djl_neo.server.builder import Built, build_here, build_in_child
 from djl_neo.server.selftest import SelfTestError, self_test
 from djl_neo.settings import names
+from djl_neo.settings.model_py import has_own_handle
 from djl_neo.settings.sources import PREFIX, Settings, load_settings, settings_from_server
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,14 @@ SERVE_VARIABLE = "DJL_NEO_SERVE"
 DEGREE = "tensor_parallel_degree"
 
 
-async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtime, Marker]:
+@dataclass(frozen=True)
+class Started:
+    runtime: Runtime
+    marker: Marker
+    for_users_handle: dict[str, Any] | None  # the properties, if model.py has a `handle` that is not what called us
+
+
+async def start(properties: Mapping[str, Any], async_mode: bool) -> Started:
     """`properties` are those of the server's init call."""
     settings = _read_settings(properties)
     backend = choose_backend(settings)
@@ -37,7 +45,9 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtim
     built = _build(settings, backend)
     deployment = built.deployment
     marker = read_marker(deployment)
-    runtime = await backend.load(deployment, stock_properties(properties, settings, built, marker), settings.options)
+    rewritten = stock_properties(properties, settings, built, marker)
+    leave_mpi_job()
+    runtime = await backend.load(deployment, rewritten, settings.options)
     try:
         await self_test(marker.probes[:: runtime.probe_stride], runtime.next_token, runtime.longest_prompt)
     except Exception as error:
@@ -46,7 +56,8 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> tuple[Runtim
             raise _discard(deployment, settings, error) from None
         raise
     logger.info("Serving %s on the %s runtime, from %s", marker.method, marker.runtime, deployment)
-    return runtime, marker
+    users_turn = str(properties.get("entryPoint")).strip() == "djl_neo" and has_own_handle(settings.home)
+    return Started(runtime, marker, rewritten if users_turn else None)
 
 
 def choose_backend(settings: Settings) -> Backend:

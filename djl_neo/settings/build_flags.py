@@ -49,6 +49,6 @@ CHOICES = {
 }
 PATHS = ("input_timing_cache", "output_timing_cache")
 ALIASES = {"num_engine_workers": "workers", "max_multimodal_len": "max_prompt_embedding_table_size"}
-REMOVED_IN = {"gpus_per_node": (1, 2), "cluster_key": (1, 2)}
+LAST_WITH = {"gpus_per_node": (1, 1), "cluster_key": (1, 1)}
 
-NAMES = frozenset({*FEATURES, *SWITCHES, *NUMBERS, *CHOICES, *PATHS, *ALIASES, *REMOVED_IN})
+NAMES = frozenset({*FEATURES, *SWITCHES, *NUMBERS, *CHOICES, *PATHS, *ALIASES, *LAST_WITH})

@@ -137,12 +137,18 @@ RENAMED = {
 _HANDLER_NAMES = {"batch_scheduler_policy", *(key.removeprefix(PREFIX) for pair in RENAMED.items() for key in pair)}
 TRTLLM_ONLY = (build_flags.NAMES - {"log_level"}) | _HANDLER_NAMES
 
+# The switches that this handler reads. It knows true and false, and not the builder's enable and disable.
+TRTLLM_SWITCHES = frozenset(
+    {"enable_attention_dp", "enable_block_reuse", "enable_build_cache", "enable_chunked_prefill", "fast_build"}
+    | {"gather_generation_logits", "normalize_log_probs", "onboard_blocks", "skip_tokenizer_init"}
+)
+
 # Common names of the server and of vLLM. We only need them to tell a near miss from somebody else's option.
 _OTHERS = re.findall(
     r"\w+",
     """async_mode backend block_size chat_template cpu_offload_gb device_map enable_chunked_prefill
-    enable_prefix_caching enable_streaming enforce_eager engine entryPoint gpu_memory_utilization kv_cache_dtype
-    load_format log_level max_lora_rank max_loras max_rolling_batch_prefill_tokens max_tokens model
+    enable_prefix_caching enable_streaming enforce_eager engine entryPoint gpu_memory_utilization hf_overrides
+    kv_cache_dtype load_format log_level max_lora_rank max_loras max_rolling_batch_prefill_tokens max_tokens model
     model_loading_timeout mpi_mode output_formatter predict_timeout quantization_config rolling_batch seed tgi_compat
     tokenizer tokenizer_revision""",
 )
@@ -173,6 +179,11 @@ def translate(given: Written) -> dict[str, Written]:
             raise InputError(f"{given} has a pattern that no glob matches alike; use option.exclude_modules instead.")
         return {"exclude_modules": replace(given, value=json.dumps(globs) if globs else "")}
     return {ALIASES.get(name, name): given}
+
+
+def as_handlers_read(key: str, value: str) -> str:
+    words = {"enable": "true", "disable": "false"} if key.removeprefix(PREFIX) in TRTLLM_SWITCHES else {}
+    return words.get(value.strip().lower(), value)
 
 
 def name_problem(key: str) -> str | None:

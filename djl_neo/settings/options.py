@@ -10,6 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from djl_neo.errors import InputError
 from djl_neo.formats.catalog import FORMATS
+from djl_neo.host.instances import FAMILIES, GPUS, INSTANCES
+from djl_neo.host.packages import parse_version
 from djl_neo.settings.methods import MODULE_FORMATS
 
 _DTYPE_SPELLINGS = {
@@ -83,6 +85,23 @@ def _pairs(value: Any) -> Any:
 def _capability(value: Any) -> Any:
     if isinstance(value, str) and (match := re.fullmatch(r"(?:sm_?)?([5-9]|1\d)(?:\.?(\d))?", value.lower())):
         return int(match[1]), int(match[2] or 0)
+    return value
+
+
+def _version(value: Any) -> Any:
+    is_release = isinstance(value, str) and re.fullmatch(r"v?\d+\.\d+(\.\d[\w.+]*|rc\d+)?", value)
+    return parse_version(value) if is_release else value
+
+
+def _instance_type(value: Any) -> Any:
+    if value is not None and (value := "ml." + str(value).lower().removeprefix("ml.")) not in INSTANCES:
+        raise ValueError(value)
+    return value
+
+
+def _gpu(value: Any) -> Any:
+    if value is not None and (value := re.sub(r"[ _]", "-", str(value).lower()).removeprefix("nvidia-")) not in GPUS:
+        raise ValueError(value)
     return value
 
 
@@ -163,6 +182,18 @@ class Options(BaseModel):
 
     runtime: Annotated[Literal["auto", "trtllm", "trtllm_pytorch", "vllm", "embedded"], Keyword] = Field(
         "auto", description="auto, trtllm, trtllm_pytorch, vllm or embedded"
+    )
+    target_runtime_version: Annotated[tuple[int, int] | None, BeforeValidator(_version)] = Field(
+        None, description="a version of vLLM or TensorRT-LLM, such as 0.23 or 1.0.0"
+    )
+    target_instance_type: Annotated[str | None, BeforeValidator(_instance_type)] = Field(
+        None,
+        description=f"a size of {', '.join(FAMILIES)}, such as ml.g6e.12xlarge; for another, set option.target_gpu",
+    )
+    target_gpu: Annotated[str | None, BeforeValidator(_gpu)] = Field(
+        None,
+        description=f"one of {', '.join(gpu.name for gpu in GPUS.values())}; for another, set "
+        "option.target_compute_capability and option.target_gpu_memory_gb",
     )
     target_compute_capability: Annotated[tuple[int, int] | None, BeforeValidator(_capability)] = Field(
         None, description="a compute capability, such as 8.6 (A10G), 8.9 (L4, L40S) or 9.0 (H100)"

@@ -54,7 +54,20 @@ def load_settings(model: str, overrides: Mapping[str, str] | None = None, enviro
     if home is None:
         stack.append({PREFIX + "model_id": Line(model, layers.COMMAND_LINE)})
     stack.append(layers.command_layer(overrides or {}, home))
-    return replace(_merge(stack, home, warnings), neo_job=environment_wins)
+    return _with_hf_model_id(replace(_merge(stack, home, warnings), neo_job=environment_wins))
+
+
+def _with_hf_model_id(settings: Settings) -> Settings:
+    """The server loads HF_MODEL_ID as a model of its own. Here it stands in where a folder names and holds none."""
+    named, home = os.environ.get("HF_MODEL_ID", "").strip(), settings.home
+    if not named or home is None or _locate(named, None) in (str(home), settings.location):
+        return settings
+    advice = "DJL Serving loads it as a model of its own, under the OPTION_ variables and not this folder's file"
+    if settings.options.model_id or (home / "config.json").exists():
+        return replace(settings, warnings=(*settings.warnings, f"HF_MODEL_ID names a second model: {advice}."))
+    written = {**settings.written, "model_id": Written("model_id", named, "from HF_MODEL_ID", named)}
+    warning = f"The model is that of HF_MODEL_ID, but {advice}; set option.model_id instead."
+    return replace(settings, location=_locate(named, None), written=written, warnings=(*settings.warnings, warning))
 
 
 def settings_from_server(properties: Mapping[str, Any]) -> Settings:
@@ -109,7 +122,7 @@ def _merge(stack: Iterable[Layer], home: Path | None, file_warnings: list[str]) 
     written = {field: given for field, given in written.items() if given.value}
     options = parse_options(written)
 
-    passthrough = {key: line.value for key, line in others.items() if not line.secret}
+    passthrough = {key: names.as_handlers_read(key, line.value) for key, line in others.items() if not line.secret}
     ours = {}
     for field, given in written.items():
         if field in names.SHARED_WITH_LMI:

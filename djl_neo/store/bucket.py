@@ -14,22 +14,19 @@ import re
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from djl_neo.errors import InputError, NeoError
+from djl_neo.store import transfer
 from djl_neo.store.digests import hash_file
 from djl_neo.store.entry import KEY_PATTERN, KINDS, MANIFEST, DamagedEntry, Entry, read_entry
 
 logger = logging.getLogger(__name__)
 
-FILES_AT_ONCE = 4
-PARTS_AT_ONCE = 8
-PART_BYTES = 32 << 20
 DELETIONS_PER_REQUEST = 1000
 OUR_OBJECT = re.compile(rf"({KEY_PATTERN.pattern})/({re.escape(MANIFEST)}|files/[0-9a-f]{{64}})")
 
@@ -60,7 +57,7 @@ class Bucket:
                 entry = self._download_manifest(kind, key, folder)
                 if entry:
                     logger.info("Downloading %s (%.0f MB)", self.location(kind, key), entry.size_bytes / 1e6)
-                    _in_parallel(partial(self._download_file, entry), entry.files)
+                    transfer.in_parallel(partial(self._download_file, entry), entry.files)
             except BaseException:
                 shutil.rmtree(folder)
                 folder.mkdir()
@@ -74,7 +71,7 @@ class Bucket:
             logger.info("Uploading %.0f MB to %s", entry.size_bytes / 1e6, self.location(kind, key))
             client = self._client  # made before the threads that share it
             distinct = {digest: name for name, digest in entry.digests.items()}
-            _in_parallel(partial(self._upload_file, entry), distinct.values())
+            transfer.in_parallel(partial(self._upload_file, entry), distinct.values())
             manifest = (folder / MANIFEST).read_bytes()
             client.put_object(Bucket=self.name, Key=self._object(kind, key, MANIFEST), Body=manifest)
 
@@ -133,7 +130,7 @@ class Bucket:
         path = entry.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self._client.download_file(self.name, self._content(entry, name), str(path), Config=_transfer_config())
+            transfer.download(self._client, self.name, self._content(entry, name), path)
         except self._client.exceptions.ClientError as error:
             if error.response["Error"]["Code"] in ("404", "NoSuchKey"):
                 raise DamagedEntry(f"{name} is missing") from error
@@ -142,8 +139,7 @@ class Bucket:
 
     def _upload_file(self, entry: Entry, name: str) -> None:
         _verify(entry, name)
-        path = str(entry.folder / name)
-        self._client.upload_file(path, self.name, self._content(entry, name), Config=_transfer_config())
+        transfer.upload(self._client, self.name, self._content(entry, name), entry.folder / name)
 
     def _list(self, prefix: str) -> Iterator[dict[str, Any]]:
         for page in self._client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix):
@@ -157,28 +153,18 @@ class Bucket:
 
     @cached_property
     def _client(self) -> Any:
-        return s3_client()
+        return transfer.s3_client()
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
         try:
-            from boto3.exceptions import Boto3Error
             from botocore.exceptions import BotoCoreError, ClientError
         except ImportError as error:
-            raise BucketError(f"Cannot {action}: {error}; add boto3 to the image or to requirements.txt") from error
+            raise BucketError(f"Cannot {action}: {error}; add botocore to the image or to requirements.txt") from error
         try:
             yield
-        except (Boto3Error, BotoCoreError, ClientError, BucketError, DamagedEntry, OSError) as error:
+        except (BotoCoreError, ClientError, BucketError, DamagedEntry, OSError) as error:
             raise BucketError(f"Cannot {action}: {' '.join(str(error).split())}") from error
-
-
-def s3_client() -> Any:
-    import boto3
-    from botocore.config import Config
-
-    # botocore's own limits would spend minutes of the startup time on a bucket that cannot be reached.
-    config = Config(connect_timeout=5, retries={"mode": "standard"}, max_pool_connections=FILES_AT_ONCE * PARTS_AT_ONCE)
-    return boto3.Session().client("s3", config=config)
 
 
 def _expected_entry(folder: Path, kind: str, key: str) -> Entry:
@@ -191,19 +177,3 @@ def _expected_entry(folder: Path, kind: str, key: str) -> Entry:
 def _verify(entry: Entry, name: str) -> None:
     if hash_file(entry.folder / name) != entry.files[name]["sha256"]:
         raise DamagedEntry(f"{name} does not match its digest")
-
-
-def _transfer_config() -> Any:
-    from boto3.s3.transfer import TransferConfig
-
-    return TransferConfig(multipart_threshold=PART_BYTES, multipart_chunksize=PART_BYTES, max_concurrency=PARTS_AT_ONCE)
-
-
-def _in_parallel(transfer: Callable[[str], None], names: Iterable[str]) -> None:
-    """Runs every transfer. After the first failure no further one starts, and those under way are waited for."""
-    pool = ThreadPoolExecutor(FILES_AT_ONCE)
-    try:
-        for finished in as_completed([pool.submit(transfer, name) for name in names]):
-            finished.result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -1,13 +1,17 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+import djl_neo
 from djl_neo import cli, commands
 from djl_neo.settings.properties import read_properties
 from tests.command_line import contents
+from tests.tiny_models import edit_config, make_model
 
 
 @pytest.mark.parametrize(
@@ -88,9 +92,39 @@ def test_every_command_has_a_text_form(model, capsys):
         assert expected in capsys.readouterr().out
 
 
-def test_server_files_left_out_of_an_output_are_named(run, model, tmp_path):
-    (model / "model.py").write_text("")
-    assert "does not hold your model.py" in run("build", model, "--output", tmp_path / "output").log
+@pytest.mark.parametrize("code", ["import helpers", "from djl_neo import handle"])
+def test_an_output_holds_the_users_code_and_adapters(run, model, tmp_path, code):
+    files = {"model.py": code, "helpers.py": "", "adapters/a/adapter_config.json": "{}", "notes.txt": "private"}
+    for name, text in files.items():
+        (model / name).parent.mkdir(parents=True, exist_ok=True)
+        (model / name).write_text(text)
+    output = run("build", model, "--output", tmp_path / "output", runtime="vllm", enable_lora="true").deployment
+    assert [name for name in files if not (output / name).exists()] == ["notes.txt"]
+    assert (output / "djl_neo/handler.py").exists() == ("djl_neo" in code)
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"djl-neo {djl_neo.__version__}\n"
+
+
+def test_check_takes_hf_model_id_and_judges_only_this_hosts_disk(run, model, monkeypatch):
+    assert "HF_MODEL_ID" in run("check", status=2).last_line
+    monkeypatch.setenv("HF_MODEL_ID", str(model))
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=0))
+    assert "of disk" in run("check", status=2).last_line
+    assert run("check", target_instance_type="ml.g6e.12xlarge").json["warnings"] == []
+
+
+def test_vllm_is_told_both_names_of_experts_that_an_older_checkpoint_left_out(run, model, tmp_path):
+    make_model(model, "mixtral", intermediate_size=128)
+    older = shutil.copytree(run("build", model, exclude_modules="layers.0.*.experts").checkpoint, tmp_path / "older")
+    stored = json.loads((older / "config.json").read_text())["quantization_config"]
+    edit_config(older, quantization_config=stored | {"ignore": [n for n in stored["ignore"] if "_proj" not in n]})
+    served = json.loads((run("build", older, runtime="vllm").deployment / "config.json").read_text())
+    expert = "model.layers.0.block_sparse_moe.experts.0."
+    assert {f"{expert}w1", f"{expert}gate_proj", f"{expert}down_proj"} < set(served["quantization_config"]["ignore"])
 
 
 def test_an_output_folder_stands_alone(run, model, tmp_path):

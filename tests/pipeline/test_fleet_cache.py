@@ -76,7 +76,7 @@ def test_an_unreachable_bucket_costs_one_warning_and_is_filled_later(run, model,
         assert run("build", model).log.count("warning: Cannot") == 1
 
     assert "Uploading" in run("build", model).log
-    monkeypatch.setattr("boto3.Session", None)  # a warm start does not ask the bucket
+    monkeypatch.setattr("botocore.session.Session", None)  # a warm start does not ask the bucket
     assert run("build", model).json["cached"]["deployment"]
 
 

@@ -40,7 +40,9 @@ def test_a_plain_model_cannot_pass_for_a_checkpoint(host):
     assert "its config.json says that it is not" in host.refusal("quantize=compressed-tensors")
 
 
-@pytest.mark.parametrize(("change", "named"), [({"strategy": "channel"}, "scaled by channel"), ({"actorder": "group"}, "reordered")])
+@pytest.mark.parametrize(
+    ("change", "named"), [({"strategy": "channel"}, "scaled by channel"), ({"actorder": "group"}, "reordered")]
+)
 def test_schemes_beyond_an_engine_are_left_to_vllm(host, change, named):
     host.checkpoint(INT4, **change)
     assert named in host.refusal("runtime=trtllm")

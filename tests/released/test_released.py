@@ -83,3 +83,8 @@ def test_a_new_build_loses_no_more(run, kit, method, expected):
     built = run("build", kit / "source", quantize=method)
     assert not built.json["cached"]["checkpoint"]
     assert built.json["report"]["quality"]["kl"] < 1.3 * expected["kl"]
+
+
+def test_a_cache_made_beside_vllms_own_kv_cache_dtype_still_hits(run, kit, expected, cached):
+    built = run("build", kit / "source", runtime="vllm", kv_cache_dtype="fp8", **cached)
+    assert built.checkpoint.name == expected["checkpoint_key"] and "neither calibrated nor scored" in built.log

@@ -174,3 +174,17 @@ def test_values_that_sagemaker_would_reject(aws, folder, flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         deploy(folder, *flags)
     assert repr(flags[1]) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("tag", "ami"),
+    [
+        ("0.40.0-lmi31.0.0-cu130", "al2023-ami-sagemaker-inference-gpu-4-1"),
+        ("0.36.0-lmi20.0.0-cu128-v1.0", "al2-ami-sagemaker-inference-gpu-3-1"),
+        ("mine", None),
+    ],
+)
+def test_the_ami_has_a_driver_for_the_images_cuda(folder, capsys, tag, ami):
+    assert deploy(folder, "--dry-run", "--image", f"registry/djl-inference:{tag}") == 0
+    (variant,) = json.loads(capsys.readouterr().out)["create_endpoint_config"]["ProductionVariants"]
+    assert variant.get("InferenceAmiVersion") == ami

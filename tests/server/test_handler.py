@@ -131,3 +131,18 @@ def test_a_spoiled_scale_is_stopped_by_the_default_limit(start_worker, tiny_mode
     answer = start_worker(folder).load()
     assert answer.code == 424
     folders.assert_stopped_at_the_spoiled_layer(folder, answer.message)
+
+
+def test_a_stream_comes_as_events_only_to_a_client_that_reads_no_other(worker):
+    body = QUESTION | {"max_tokens": 2, "stream": True}
+    assert worker.ask(body, Accept="application/json").content_type == "application/jsonlines"
+    for headers in ({"User-Agent": "OpenAI/Python 2.0"}, {"Accept": "text/event-stream"}):
+        answer = worker.ask(body, **headers)
+        assert answer.content_type == "text/event-stream" and answer.chunks[2:] == ["data: [DONE]\n\n"]
+        assert json.loads(answer.chunks[0].removeprefix("data: "))["object"] == "chat.completion.chunk"
+    assert worker.ask(b"", **{"X-Stainless-Lang": "python"}).json()["data"][0]["id"] == "lmi"
+
+
+def test_an_adapter_in_a_header_is_never_answered_by_the_base_model(worker):
+    answer = worker.ask(greedy(), **{"X-Amzn-SageMaker-Adapter-Identifier": "french"})
+    assert answer.code == 424 and "'french' is not registered" in answer.message

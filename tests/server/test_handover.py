@@ -98,10 +98,10 @@ def test_adapter_calls_reach_a_handler_that_has_them(start, image, runtime, requ
 def test_an_option_that_vllm_refuses_fails_the_load_and_not_the_worker(
     start_worker, installed_engine, tiny_model, tmp_path
 ):
-    folder = gpu_model(tiny_model, gpu_memory_utilization="most")
+    folder = gpu_model(tiny_model, seed="most")
     worker = start_worker(folder, Image(tmp_path / "image", "vllm").environment, installed_engine)
     assert "vLLM refused one of the options" in worker.load().message
-    worker.log.wait_for("invalid float value: 'most'")
+    worker.log.wait_for("invalid int value: 'most'")
 
 
 @pytest.mark.server
@@ -133,3 +133,38 @@ def test_the_old_toolkits_runtime_options_reach_the_engine(start_worker, install
     (load,) = image.events("load")
     assert load["kv_cache_config"] == "namespace(enable_block_reuse=True, free_gpu_memory_fraction=0.5)"
     assert "MAX_UTILIZATION" in load["scheduler_config"]
+
+
+@pytest.mark.oracle
+def test_vllms_first_engine_is_tested_and_shut_down_too(start_worker, tiny_model, tmp_path):
+    image = Image(tmp_path / "image", "vllm")
+    faults = {"STANDIN_VLLM": "0.10", "STANDIN_RUNTIME": "garbage"}
+    answer = start_worker(gpu_model(tiny_model, kv_cache_dtype="fp8"), image.environment | faults).load()
+    assert "self-test failed" in answer.message and len(image.events("shutdown")) == 1
+
+
+USERS_HANDLER = """
+import djl_neo
+from djl_python.async_utils import create_non_stream_output
+
+first_calls = []
+
+async def handle(inputs):
+    if inputs.is_empty():
+        first_calls.append(inputs.get_property("model_id"))
+        return await djl_neo.handle(inputs)
+    if inputs.get_property("route") == "mine":
+        return create_non_stream_output({"first_calls": first_calls})
+    return await djl_neo.handle(inputs) if inputs.get_property("route") == "passed on" else None
+"""
+
+
+@pytest.mark.server
+def test_a_handle_in_model_py_comes_first(start_worker, installed_engine, tiny_model, tmp_path):
+    (tiny_model / "model.py").write_text(USERS_HANDLER)
+    worker = start_worker(gpu_model(tiny_model), Image(tmp_path / "image", "vllm").environment, installed_engine)
+    assert worker.load().code == 204
+    assert worker.ask(greedy(), route="mine").json() == {
+        "first_calls": list(map(str, stored(tiny_model, "deployments")))
+    }
+    assert worker.ask(greedy(), route="passed on").json() == worker.ask(greedy()).json()

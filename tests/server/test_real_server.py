@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -16,7 +17,7 @@ from tests.server.folders import ASYNC, CALIBRATED, QUESTION, SMALL, Image, conf
 from tests.server.real_server import ask, free_port, send
 from tests.server.worker import PATIENCE, REPOSITORY, Log, assert_gone, descendants
 from tests.standins import trtllm_build
-from tests.tiny_models import make_model
+from tests.tiny_models import make_model, save_adapter
 
 pytestmark = pytest.mark.server
 
@@ -39,6 +40,27 @@ def test_it_quantizes_answers_and_restarts_without_calibrating(start_server, smo
     with openai.OpenAI(base_url=f"http://127.0.0.1:{second.port}/v1", api_key="unused", max_retries=0) as client:
         completion = client.chat.completions.create(model="model", **QUESTION)
     assert "Paris" in completion.choices[0].message.content and completion.choices[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize("mode", [{}, ASYNC], ids=["plain", "async"])
+def test_the_openai_client_streams_completes_lists_and_names_an_adapter(start_server, tiny_model, mode):
+    import openai
+
+    save_adapter(tiny_model / "adapters/french", tiny_model)
+    server = start_server(configure(tiny_model, runtime="embedded", enable_lora="true", **mode)).ready()
+    asked = {"max_tokens": 6, "temperature": 0}
+    # The server routes no /v1/completions and no /v1/models, but everything below /invocations.
+    for base in ("v1", "invocations"):
+        with openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/{base}", api_key="-", max_retries=0) as client:
+            chat = partial(client.chat.completions.create, messages=QUESTION["messages"], **asked)
+            whole = chat(model="lmi").choices[0].message.content
+            assert "".join(chunk.choices[0].delta.content for chunk in chat(model="lmi", stream=True)) == whole
+            assert chat(model="french").choices[0].message.content != whole
+            if base == "invocations":
+                complete = partial(client.completions.create, model="lmi", prompt="the river", **asked)
+                assert "".join(chunk.choices[0].text for chunk in complete(stream=True)) == complete().choices[0].text
+                assert [model.id for model in client.models.list()] == ["lmi", "french"]
+    assert len(server.ask(QUESTION | asked | {"stream": True}).lines()) == 6
 
 
 @pytest.mark.parametrize("mode", [{}, ASYNC], ids=["plain", "async"])

@@ -62,7 +62,7 @@ def _texts(stream):
 class Worker:
     """One worker process for a model folder. Its mode follows `option.async_mode`, as under the server."""
 
-    def __init__(self, engine, model, environment=None):
+    def __init__(self, engine, model, environment=None, launcher=()):
         written = read_properties(model / "serving.properties")
         self.properties = {key.removeprefix("option."): value for key, value in written.items()}
         self.async_mode = self.properties.get("async_mode") == "true"
@@ -71,7 +71,8 @@ class Worker:
         environment = os.environ | (environment or {})
         path = [environment.get("PYTHONPATH"), REPOSITORY, engine, model]
         environment |= {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path))), "PYTHONUNBUFFERED": "1"}
-        command = [sys.executable, engine / "djl_python_engine.py", "--model-dir", model, "--entry-point", "djl_neo"]
+        python = environment.get("PYTHON_EXECUTABLE", sys.executable) if launcher else sys.executable
+        command = [*launcher, python, engine / "djl_python_engine.py", "--model-dir", model, "--entry-point", "djl_neo"]
         command += ["--sock-type", "unix", "--sock-name", address, "--device-id", "-1", "--log-level", "info"]
         command += ["--async-mode" if self.async_mode else "--no-async-mode"]
         self.process = subprocess.Popen(
@@ -81,7 +82,9 @@ class Worker:
         self.log.wait_for(READY)
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(PATIENCE)
-        rank = environment.get("OMPI_COMM_WORLD_RANK")
+        rank = "0" if launcher else environment.get("OMPI_COMM_WORLD_RANK")
+        while launcher and not os.path.exists(f"{address}.0"):  # another rank may have been ready first
+            time.sleep(0.1)
         self.socket.connect(f"{address}.{rank}" if rank else address)
         self.replies = self.socket.makefile("rb")
 

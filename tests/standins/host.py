@@ -40,6 +40,7 @@ SHAPES = {
     "qwen3": _shape("Qwen3ForCausalLM", 4096, 12288, 36, 32, 8, 151936, 40960, head_dim=128),
     "qwen3-30b-a3b": _shape("Qwen3MoeForCausalLM", 2048, 6144, 48, 32, 4, 151936, 40960, head_dim=128)
     | {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "gemma": _shape("GemmaForCausalLM", 3072, 24576, 28, 16, 16, 256000, 8192, head_dim=256),
     "gemma2": _shape("Gemma2ForCausalLM", 3584, 14336, 42, 16, 8, 256000, 8192, head_dim=256),
     "phi3": _shape("Phi3ForCausalLM", 3072, 8192, 32, 32, 32, 32064, 4096),
     "falcon": _shape("FalconForCausalLM", 4096, 16384, 32, 32, 32, 65024, 2048),
@@ -52,7 +53,7 @@ class Host:
         self.folder, self._programs, self._monkeypatch = root / "model", root / "bin", monkeypatch
         self.folder.mkdir()
         self._programs.mkdir()
-        server = ("OPTION_", "SERVING_FEATURES", "TENSOR_PARALLEL", "PIPELINE_PARALLEL", "CUDA_VISIBLE")
+        server = ("OPTION_", "SERVING_FEATURES", "TENSOR_PARALLEL", "PIPELINE_PARALLEL", "CUDA_VISIBLE", "HF_MODEL_ID")
         for variable in [variable for variable in os.environ if variable.startswith(server)]:
             monkeypatch.delenv(variable)
         monkeypatch.setenv("PATH", str(self._programs))

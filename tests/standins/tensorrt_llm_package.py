@@ -4,6 +4,7 @@ It loads the stand-in builder's engines, and refuses the keywords and limits tha
 """
 
 import json
+import os
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -13,6 +14,11 @@ import torch
 
 from tests.standins import runtimes
 from tests.standins.trtllm_graph import Graph
+
+if os.environ.get("STANDIN_JOINS_MPI"):  # as the real package does on import
+    from mpi4py import MPI
+
+    runtimes.record("mpi", size=MPI.COMM_WORLD.size)
 
 runtimes.alias_submodules(
     __name__,
@@ -71,6 +77,9 @@ class LLM:
         for limit in ("max_batch_size", "max_num_tokens", "max_seq_len"):
             if keywords.get(limit, 0) > self.limits[limit]:
                 raise ValueError(f"{limit} is greater than the engine's {self.limits[limit]}")
+        plugins = self.limits["plugin_config"]
+        if plugins.get("no_inflight_batching"):
+            raise RuntimeError("In-flight batching needs the attention plugin, packed input and a paged KV cache")
         self.graph, self.tokenizer = Graph(Path(model)), runtimes.load_tokenizer(model)
         self.args = SimpleNamespace(num_postprocess_workers=0)
         runtimes.record("load", model=model, **keywords)

@@ -128,6 +128,17 @@ def parse(version):
     return parser.parse_args()
 
 
+def refuse_as_upstream_does(arguments, pretrained, version):
+    algorithm, rope = pretrained["quantization"]["quant_algo"], pretrained.get("rotary_scaling") or {}
+    assert arguments.streamingllm != "enable", "StreamingLLM is no longer supported"
+    assert arguments.pp_reduce_scatter != "enable" or "moe" in pretrained, "PP reduce scatter is only for Mixtral"
+    assert not ("qwen_type" in pretrained and algorithm == "FP8_PER_CHANNEL_PER_TOKEN"), "unexpected mrope_params"
+    assert not ("moe" in pretrained and algorithm == "W4A8_AWQ"), "the experts' scales do not fit"
+    assert not (rope.get("type") == "dynamic" and version >= "1.1" and "alpha" not in rope), "KeyError: 'alpha'"
+    factor = rope.get("factor", 1) if rope.get("type") != "llama3" else 1
+    assert (arguments.max_seq_len or 0) <= pretrained["max_position_embeddings"] * factor, "max_seq_len is too large"
+
+
 def main(folder, version):
     folder, fault = Path(folder), os.environ.get("STANDIN_BUILD")
     with open(folder / "calls.jsonl", "a") as log:
@@ -143,11 +154,14 @@ def main(folder, version):
         sys.exit("AssertionError: Engine building failed, please check error log.")
 
     pretrained = json.loads((arguments.checkpoint_dir / "config.json").read_text())
+    refuse_as_upstream_does(arguments, pretrained, version)
     build = {name: getattr(arguments, name) for name in NUMBERS if name != "workers"}
     build["max_seq_len"] = (build["max_seq_len"] or pretrained["max_position_embeddings"]) // (1 + (fault == "shrink"))
     build["max_input_len"] = min(build["max_input_len"], build["max_seq_len"])
     build["max_num_tokens"] = min(build["max_num_tokens"], build["max_seq_len"] * build["max_batch_size"])
     build["plugin_config"] = {"manage_weights": arguments.fast_build}
+    padded = "disable" in (arguments.remove_input_padding, arguments.gpt_attention_plugin)
+    build["plugin_config"]["no_inflight_batching"] = padded or arguments.kv_cache_type not in (None, "paged")
     output = arguments.output_dir
     output.mkdir(parents=True, exist_ok=True)
     Path(arguments.output_timing_cache).write_bytes(b"timings")

@@ -178,6 +178,7 @@ class Graph:
             qkv = self.column(x, rank, f"{name}.qkv", (heads + 2 * kv_heads) * size, bias)
             q, k, v = qkv.view(length, -1, size).transpose(0, 1).split([heads, kv_heads, kv_heads])
             if qwen and config["qwen_type"] == "qwen3":
+                assert heads != kv_heads, "TensorRT-LLM would take q, k and v to alternate by head"
                 q, k = self.norm(q, ranks, f"{name}.q_layernorm"), self.norm(k, ranks, f"{name}.k_layernorm")
             q, k = self.rotate(q), self.rotate(k)
             if cache := self.quantization["kv_cache_quant_algo"]:

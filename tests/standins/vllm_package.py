@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -60,6 +61,7 @@ class EngineArgs:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     max_loras: int = 1
+    seed: int = 0
     gpu_memory_utilization: float = 0.9
     cpu_offload_gb: float = 0.0
     enable_lora: bool = False
@@ -124,7 +126,8 @@ class AsyncLLMEngine:
 
     @classmethod
     def from_engine_args(cls, arguments):
-        return cls(arguments)
+        falls_back = os.environ.get("STANDIN_VLLM") == "0.10" and arguments.kv_cache_dtype != "auto"
+        return FirstEngine(cls(arguments)) if falls_back else cls(arguments)
 
     def get_tokenizer(self):
         return Ready(decode=lambda token: self.tokenizer.decode([token]))
@@ -157,6 +160,18 @@ class AsyncLLMEngine:
 
     def shutdown(self):
         runtimes.record("shutdown")
+
+
+class FirstEngine:
+    """vLLM's V0 engine, which lacks two of the other's names."""
+
+    def __init__(self, engine):
+        self.engine, self.shutdown_background_loop = engine, engine.shutdown
+
+    def __getattr__(self, name):
+        if name in ("model_config", "shutdown"):
+            raise AttributeError(name)
+        return getattr(self.engine, name)
 
 
 class OpenAIServingModels:

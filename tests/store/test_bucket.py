@@ -2,11 +2,11 @@ import hashlib
 import json
 import random
 import socket
+import sys
 
 import pytest
 
 from djl_neo.errors import InputError
-from djl_neo.store import bucket as bucket_module
 from djl_neo.store.bucket import Bucket, BucketError
 from tests.command_line import contents
 from tests.s3_server import BUCKET, object_keys, point_boto3_at, running_s3
@@ -84,13 +84,18 @@ class TestAgainstMoto:
         assert object_keys(s3) == [f"cache/{KIND}/training-run/step-100.pt"]
 
     def test_a_large_file_travels_in_parts(self, s3, bucket, tmp_path, target, monkeypatch):
-        monkeypatch.setattr(bucket_module, "PART_BYTES", 5 << 20)
+        monkeypatch.setattr("djl_neo.store.transfer.PART_BYTES", 5 << 20)
+        monkeypatch.setitem(sys.modules, "boto3", None)  # LMI 27 has only botocore
         files = {"weights": random.Random(0).randbytes(11 << 20)}
         bucket.upload(KIND, KEY, write_entry(tmp_path / "large", files))
         [stored] = object_keys(s3, f"cache/{KIND}/{KEY}/files/")
         assert s3.head_object(Bucket=BUCKET, Key=stored)["ETag"].endswith('-3"')
         assert bucket.download(KIND, KEY, target)
         assert contents(target, but=["entry.json"]) == files
+
+    def test_the_region_is_sagemakers(self, s3, bucket, monkeypatch):
+        monkeypatch.setenv("AWS_REGION", "eu-west-1")
+        assert Bucket(bucket.url)._client.meta.region_name == "eu-west-1"
 
     def test_an_upload_cut_short_is_no_entry(self, s3, bucket, entry, target):
         def cut(params, **_):

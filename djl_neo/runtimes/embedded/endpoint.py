@@ -1,6 +1,7 @@
 """Requests in, replies out. One thread runs the model, so requests take turns and callers are never held up."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 from collections.abc import AsyncIterator, Iterator
@@ -8,13 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from djl_neo.errors import NeoError
+from djl_neo.runtimes.embedded.adapters import read_adapter
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.limits import DEFAULT_BATCH_SIZE
 from djl_neo.runtimes.protocol import BUSY, FAILED
 from djl_neo.runtimes.requests.job import Job, Token
-from djl_neo.runtimes.requests.prompts import make_job
-from djl_neo.runtimes.requests.replies import Writer, writer_for
-from djl_neo.runtimes.requests.schemas import RequestError, parse_request
+from djl_neo.runtimes.requests.replies import Writer
+from djl_neo.runtimes.requests.schemas import RequestError
+from djl_neo.runtimes.requests.wire import Envelope
 from djl_neo.settings.options import Options
 
 __all__ = ["Endpoint", "Reply", "RequestError"]
@@ -78,10 +80,9 @@ class Endpoint:
         self.free_places = threading.BoundedSemaphore(self.places)
         self.closed = False
 
-    def submit(self, body: bytes) -> Reply:
+    def submit(self, request: bytes | Envelope) -> Reply:
         """Checks a request and queues it, without waiting for the model."""
-        request = parse_request(body)
-        writer = writer_for(request, make_job(request, self.engine), self.engine.tokenizer)
+        writer = (request if isinstance(request, Envelope) else Envelope(request)).accept(self.engine)
         if not self.free_places.acquire(blocking=False):
             raise RequestError(
                 BUSY, f"The queue is full with {self.places} requests; retry, or raise option.max_rolling_batch_size"
@@ -97,6 +98,9 @@ class Endpoint:
     def next_token(self, prompt_ids: list[int]) -> int:
         """The greedy choice after `prompt_ids`, made as a request's would be."""
         return self.worker.submit(lambda: next(self.engine.generate(Job(prompt_ids, 1))).id).result()
+
+    def register(self, name: str, folder: Path) -> None:
+        self.engine.adapters[name] = read_adapter(folder, self.engine.model)
 
     def close(self) -> None:
         """Fails the requests that are running or waiting, and ends the thread."""
@@ -118,12 +122,12 @@ class Endpoint:
         reply.end(failure)
 
     def _tokens(self, job: Job, reply: Reply) -> Iterator[Token]:
-        tokens = self.engine.generate(job)
-        while not (self.closed or reply.cancelled):
-            token = next(tokens)
-            yield token
-            if token.finish_reason:
-                return
+        with contextlib.closing(self.engine.generate(job)) as tokens:  # which takes its adapter off again
+            while not (self.closed or reply.cancelled):
+                token = next(tokens)
+                yield token
+                if token.finish_reason:
+                    return
         raise closing() if self.closed else RequestError(FAILED, "The request was cancelled")
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.embedded.rules import default_length
 from djl_neo.runtimes.embedded.sampling import Sampler
-from djl_neo.runtimes.limits import context_length, rope_settings, sequence_length
+from djl_neo.runtimes.limits import context_length, rope_settings, rope_type, sequence_length
 from djl_neo.runtimes.requests.job import Job, Score, Token
 from djl_neo.runtimes.requests.served import ServedModel
 from djl_neo.runtimes.requests.text import Transcript
@@ -53,11 +54,15 @@ class Engine(ServedModel):
         if "long_factor" in rope:
             self._short_rope_length = (rope | model.config.text).get("original_max_position_embeddings")
         self._rope_varies_beyond = self._short_rope_length or math.inf
-        if rope.get("rope_type", rope.get("type")) == "dynamic":
+        if rope_type(model.config) == "dynamic":
             self._rope_varies_beyond = model.config.outline.max_positions
 
+    def generate(self, job: Job) -> Generator[Token, None, None]:
+        with self.adapters[job.adapter].applied(self.model) if job.adapter else nullcontext():
+            yield from self._generate(job)
+
     @torch.inference_mode()
-    def generate(self, job: Job) -> Iterator[Token]:
+    def _generate(self, job: Job) -> Iterator[Token]:
         sampler, transcript = Sampler(job.sampling, job.prompt_ids), Transcript(job, self.tokenizer, self.eos_ids)
         logits, prompt_scores = self.prefill(job.prompt_ids, job.alternatives if job.score_prompt else None)
         while True:

@@ -15,10 +15,6 @@ def default_length(config: ModelConfig) -> int:
     return min(context_length(config), LONGEST_DEFAULT_CACHE)
 
 
-def runs_per_token(config: ModelConfig) -> bool:
-    return True
-
-
 def check(plan: Plan) -> None:
     """Whatever we can read, it can run."""
 

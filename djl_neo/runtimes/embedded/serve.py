@@ -5,10 +5,12 @@ from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
 from typing import Any
 
+from djl_neo.errors import NeoError
 from djl_neo.runtimes import protocol
 from djl_neo.runtimes.embedded.endpoint import Endpoint, Reply, RequestError
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
+from djl_neo.runtimes.requests.replies import model_list
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.settings.options import Options
 
@@ -31,6 +33,8 @@ class EmbeddedRuntime(Runtime):
         self.endpoint.close()
 
     async def answer(self, inputs: Input) -> Output | AsyncGenerator[Output, None]:
+        if wire.asks_for_models(inputs):
+            return protocol.frame(model_list(self.endpoint.engine), protocol.JSON, last=True)
         try:
             reply = await asyncio.to_thread(self._submit, inputs)  # tokenizing would hold up other clients' streams
             return await wire.framed(reply, reply.content_type, reply.streaming)
@@ -41,6 +45,8 @@ class EmbeddedRuntime(Runtime):
         # A client's header named batch_size satisfies `is_batch` too, but its body then has the usual key.
         if inputs.is_batch() and not inputs.contains_key("data"):
             return protocol.batch([self._batched_text(request) for request in inputs.get_batches()])
+        if wire.asks_for_models(inputs):
+            return protocol.whole(model_list(self.endpoint.engine), protocol.JSON)
         try:
             reply = self._submit(inputs)
             if reply.streaming:
@@ -48,6 +54,17 @@ class EmbeddedRuntime(Runtime):
             return protocol.whole("".join(reply), reply.content_type)
         except RequestError as error:
             return protocol.error(error.code, error.message)
+
+    async def adapter_call(self, name: str, inputs: Input) -> Output:
+        adapter, known = inputs.get_property("name"), self.endpoint.engine.adapters
+        if name != "register_adapter" and adapter not in known:
+            raise NeoError(f"The adapter {adapter!r} is not registered")
+        if name == "unregister_adapter":
+            del known[adapter]
+        else:
+            await asyncio.to_thread(self.endpoint.register, adapter, Path(inputs.get_property("src")))
+        done = {"register_adapter": "registered", "update_adapter": "updated", "unregister_adapter": "unregistered"}
+        return protocol.adapter_reply(f"Adapter {inputs.get_property('alias') or adapter} {done[name]}")
 
     def _batched_text(self, inputs: Input) -> str:
         """A dynamic batch shares one status and cannot stream, so a failure is told in that request's body."""
@@ -57,12 +74,12 @@ class EmbeddedRuntime(Runtime):
             return protocol.error_json(error.code, error.message)
 
     def _submit(self, inputs: Input) -> Reply:
-        with wire.reading(inputs) as body:
-            return self.endpoint.submit(body)
+        with wire.reading(inputs) as request:
+            return self.endpoint.submit(request)
 
 
 def _lines(reply: Reply) -> Iterator[str]:
     try:
         yield from reply
     except RequestError as error:
-        yield protocol.error_json(error.code, error.message) + "\n"
+        yield wire.failure_line(error, reply.content_type)

@@ -27,6 +27,7 @@ class Job:
     stop_ids: frozenset[int] = frozenset()
     alternatives: int | None = None  # how many of the likeliest tokens a Score lists; None for no scores
     score_prompt: bool = False
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """From a request in any schema to a job, within the served model's limits."""
 
+import json
 from dataclasses import fields
 from typing import Any
 
@@ -51,7 +52,17 @@ def make_job(request: Request, model: ServedModel) -> Job:
         stop_ids=frozenset(parameters.stop_token_ids) | (frozenset() if parameters.ignore_eos else model.eos_ids),
         alternatives=alternatives,
         score_prompt=score_prompt,
+        adapter=choose_adapter(request, model),
     )
+
+
+def choose_adapter(request: Request, model: ServedModel) -> str | None:
+    """As with vLLM, OpenAI's field `model` can name one too. Any other name there means the base model."""
+    if request.adapters and request.adapters not in model.adapters:
+        known = f"these are: {', '.join(model.adapters)}" if model.adapters else "none is"
+        raise bad_input(f"the adapter {request.adapters!r} is not registered; {known}")
+    named = request.adapters or (None if isinstance(request, InputsRequest) else request.model)
+    return named if named in model.adapters else None
 
 
 def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
@@ -66,18 +77,32 @@ def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
 def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
     if not model.tokenizer.chat_template:
         raise bad_input("this model has no chat template; send inputs or prompt instead of messages")
-    settings = {
+    settings: dict[str, Any] = {
         "tokenize": False,
         "add_generation_prompt": request.add_generation_prompt and not request.continue_final_message,
         "continue_final_message": request.continue_final_message,
         "chat_template": None,  # a client's own template would be code that we run
     }
-    messages = [message.model_dump() for message in request.messages]
+    tools = request.tools if request.tools and request.tool_choice != "none" else None
+    # Templates ask whether a message has the key tool_calls.
+    messages = [each.model_dump(exclude=None if each.tool_calls else {"tool_calls"}) for each in request.messages]
+    template = model.tokenizer.get_chat_template(tools=tools)
+    if tools and "tools" not in template:
+        raise bad_input("the model's chat template has no place for tools; describe them in a system message")
+    if "tool_calls" not in template:
+        messages = list(map(with_calls_as_text, messages))
+    settings |= {"tools": tools}
     try:
         text = model.tokenizer.apply_chat_template(messages, **request.chat_template_kwargs | settings)
     except Exception as error:  # a template raises what it likes, for instance about the order of roles
         raise bad_input(f"the model's chat template refused the messages: {error}") from None
     return encode(text, model, add_special_tokens=False, truncate=request.truncate)  # the template has added them
+
+
+def with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """For a template that would pass over them, and leave the model a result without its call."""
+    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.pop("tool_calls", ())]
+    return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
 def encode(text: str, model: ServedModel, add_special_tokens: bool, truncate: int | None) -> list[int]:

@@ -9,10 +9,12 @@ from itertools import accumulate
 from typing import Any
 
 from djl_neo.runtimes.requests.job import Job, Score, Token
-from djl_neo.runtimes.requests.schemas import ChatRequest, CompletionRequest, InputsRequest, Request
+from djl_neo.runtimes.requests.schemas import DEFAULT_MODEL, ChatRequest, CompletionRequest, InputsRequest, Request
+from djl_neo.runtimes.requests.served import ServedModel
 
 Json = dict[str, Any]
 
+EVENTS = "text/event-stream"
 # JSON may hold these unescaped, but many clients split lines at them.
 LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -22,14 +24,21 @@ class Writer(ABC):
 
     def __init__(self, request: Request, job: Job, tokenizer: Any) -> None:
         self.streaming, self.job, self.tokenizer = request.stream, job, tokenizer
-        self.content_type = "application/jsonlines" if request.stream else "application/json"
+        self.as_events = False
         self.tokens: list[Token] = []
+
+    @property
+    def content_type(self) -> str:
+        return EVENTS if self.as_events else "application/jsonlines" if self.streaming else "application/json"
 
     def add(self, token: Token) -> list[str]:
         """The lines that can be sent now."""
         self.tokens.append(token)
         objects = self.pieces(token) if self.streaming else [self.whole(self.tokens)] if token.finish_reason else []
-        return [json.dumps(each, ensure_ascii=False).translate(LINE_BREAKS) + "\n" for each in objects]
+        lines = [json.dumps(each, ensure_ascii=False).translate(LINE_BREAKS) for each in objects]
+        if not self.as_events:
+            return [f"{line}\n" for line in lines]
+        return [event(line) for line in lines + ["[DONE]"] * bool(token.finish_reason)]
 
     @abstractmethod
     def whole(self, tokens: list[Token]) -> Json:
@@ -40,12 +49,27 @@ class Writer(ABC):
         """What the latest token adds to a stream."""
 
 
-def writer_for(request: Request, job: Job, tokenizer: Any) -> Writer:
+def writer_for(request: Request, job: Job, tokenizer: Any, wants_events: bool = False) -> Writer:
+    """Only OpenAI's schemas are streamed as server-sent events, and only to a client that wants them."""
     if isinstance(request, InputsRequest):
         return InputsWriter(request, job, tokenizer)
+    writer: Writer
     if isinstance(request, CompletionRequest):
-        return CompletionWriter(request, job, tokenizer)
-    return ChatWriter(request, job, tokenizer)
+        writer = CompletionWriter(request, job, tokenizer)
+    else:
+        writer = ChatWriter(request, job, tokenizer)
+    writer.as_events = request.stream and wants_events
+    return writer
+
+
+def event(data: str) -> str:
+    return f"data: {data}\n\n"
+
+
+def model_list(model: ServedModel) -> str:
+    names = (DEFAULT_MODEL, *model.adapters)
+    cards = [{"id": name, "object": "model", "created": 0, "owned_by": "djl_neo"} for name in names]
+    return json.dumps({"object": "list", "data": cards})
 
 
 def text_of(tokens: Iterable[Token]) -> str:

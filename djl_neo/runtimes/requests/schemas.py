@@ -10,6 +10,7 @@ from djl_neo.errors import NeoError
 from djl_neo.runtimes.protocol import FAILED
 from djl_neo.runtimes.requests.defaults import SamplingFields
 
+DEFAULT_MODEL = "lmi"
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_NESTING = 64
 MAX_STOPS = 64
@@ -18,7 +19,6 @@ MAX_STOP_LENGTH = 1024
 
 # Fields that change the reply on a GPU, with the values that change nothing. Unknown ones are ignored, as there.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "adapters": ("", []),
     "bad_words": ([],),
     "best_of": (1,),
     "functions": ([],),
@@ -33,7 +33,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "structured_outputs": (),
     "suffix": ("",),
-    "tools": ([],),
+    "tool_choice": ("auto", "none"),
     "top_n_tokens": (0, 1),
     "use_beam_search": (False,),
 }
@@ -63,6 +63,20 @@ def only_prompt(prompt: object) -> object:
     if len(prompt) > 1:
         raise ValueError(f"this runtime takes one prompt, not {len(prompt)}; send a request for each")
     return prompt[0]
+
+
+def only_adapter(adapters: object) -> object:
+    """LMI's schema allows a list, with one for each prompt."""
+    return next(iter(adapters), "") if isinstance(adapters, list) and len(adapters) < 2 else adapters
+
+
+def parsed_arguments(calls: object) -> object:
+    """OpenAI's API sends a call's arguments as a string of JSON, and templates expect the object."""
+    for call in calls if isinstance(calls, list) else ():
+        match call:
+            case {"function": {"arguments": str(arguments)} as function}:
+                function["arguments"] = from_json(arguments or "{}")
+    return calls
 
 
 def joined_parts(content: object) -> object:
@@ -122,7 +136,11 @@ class InputsParameters(Parameters):
         return not self.do_sample
 
 
-class InputsRequest(Schema):
+class Addressed(Schema):
+    adapters: Annotated[str, BeforeValidator(only_adapter)] = ""
+
+
+class InputsRequest(Addressed):
     inputs: Text
     parameters: InputsParameters = Field(default_factory=lambda: InputsParameters.model_validate({}))
     stream: bool = False
@@ -133,8 +151,8 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class OpenAIRequest(Parameters):
-    model: str = "lmi"
+class OpenAIRequest(Parameters, Addressed):
+    model: str = DEFAULT_MODEL
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -151,10 +169,20 @@ class Message(Schema):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(joined_parts)]
+    tool_calls: Annotated[list[dict[str, Any]], BeforeValidator(parsed_arguments)] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def may_only_call(cls, fields: object) -> object:
+        """vLLM gives a template an empty text for the null content of such a message."""
+        only_calls = isinstance(fields, dict) and fields.get("tool_calls") and fields.get("content") is None
+        return {**fields, "content": ""} if only_calls and isinstance(fields, dict) else fields
 
 
 class ChatRequest(OpenAIRequest):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    tool_choice: str = "auto"
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}

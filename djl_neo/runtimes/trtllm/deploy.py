@@ -15,7 +15,7 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm.engine import BUILDER, build_command, find_builder, verify_engine
 from djl_neo.runtimes.trtllm.flags import WITHOUT_EFFECT, user_flags
 from djl_neo.runtimes.trtllm.properties import default_windows, engine_properties
-from djl_neo.runtimes.trtllm.version import installed_release, tensorrt_release
+from djl_neo.runtimes.trtllm.version import installed_release, installed_version, tensorrt_release
 from djl_neo.store.files import place_files
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ RANK_FOLDER = "trtllm_checkpoint"
 def key_inputs(plan: Plan) -> dict[str, Any]:
     """An engine loads only on the kind of GPU, and under the very library versions, that built it."""
     gpu = local_gpu() or plan.gpu
-    return {
+    return ({"for_version": plan.runtime_version} if _is_for_another_version(plan) else {}) | {
         "layout_version": LAYOUT_VERSION,
         "tensorrt_llm": installed_release(),
         "tensorrt": tensorrt_release(),
@@ -42,6 +42,20 @@ def key_inputs(plan: Plan) -> dict[str, Any]:
         "attention_windows": default_windows(plan),
         "build_flags": {name: value for name, value in user_flags(plan.settings).items() if name not in WITHOUT_EFFECT},
     }
+
+
+def this_host() -> dict[str, str | None]:
+    gpu = local_gpu()
+    return {
+        "tensorrt_llm": installed_release(),
+        "tensorrt": tensorrt_release(),
+        "machine": platform.machine(),
+        "compute capability": dotted(gpu.compute_capability) if gpu and gpu.compute_capability else None,
+    }
+
+
+def _is_for_another_version(plan: Plan) -> bool:
+    return not plan.version_assumed and plan.runtime_version != installed_version()
 
 
 def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:
@@ -71,10 +85,16 @@ def _builder_for(plan: Plan, local: Gpu | None) -> str:
     here, target = (gpu.compute_capability if gpu else None for gpu in (local, plan.gpu))
     if here and target and here != target:
         raise InputError(
-            f"{plan.settings.spell('target_compute_capability')} is not this host's {local}, and an engine runs only "
+            f"The target, {plan.gpu}, is not this host's {local}, and an engine runs only "
             "on the kind of GPU that built it; use `djl-neo pack --built`, whose endpoint builds only the engine."
         )
-    return find_builder()
+    builder = find_builder()
+    if _is_for_another_version(plan):
+        raise InputError(
+            f"{plan.settings.spell('target_runtime_version')} is not this host's {installed_release()}, and an engine "
+            "runs only under the version that built it; use `djl-neo pack --built`, whose endpoint builds the engine."
+        )
+    return builder
 
 
 def _write_ranks(plan: Plan, checkpoint: Path, ranks: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -4,14 +4,16 @@ import os
 import re
 
 from djl_neo.errors import InputError
-from djl_neo.runtimes.trtllm.version import installed_release, installed_version
-from djl_neo.settings.build_flags import ALIASES, CHOICES, NAMES, NUMBERS, PATHS, REMOVED_IN, SWITCHES
+from djl_neo.runtimes.plan import Plan
+from djl_neo.settings.build_flags import ALIASES, CHOICES, NAMES, NUMBERS, PATHS, SWITCHES
+from djl_neo.settings.names import TRTLLM_SWITCHES
 from djl_neo.settings.sources import Settings
 
 # A flag's value, or True for a bare switch.
 Flags = dict[str, str | bool]
 
 _YES_NO = {"true": True, "enable": True, "false": False, "disable": False}
+_HANDLERS_WORDS = ("true", "false", "1", "0", "yes", "no", "on", "off")
 _REFUSED = {
     **dict.fromkeys(
         ("checkpoint_dir", "output_dir", "model_config", "build_config", "model_cls_file", "model_cls_name"),
@@ -40,14 +42,44 @@ def user_flags(settings: Settings) -> Flags:
         given = f"{key}={text!r}"
         if name in _REFUSED and not _is_default(name, text):
             raise InputError(f"{given} cannot be honoured: {_REFUSED[name]}. Remove it.")
-        if name in REMOVED_IN and (installed_version() or (0, 0)) >= REMOVED_IN[name]:
-            raise InputError(f"{given} is no flag of trtllm-build in TensorRT-LLM {installed_release()}. Remove it.")
         if name in PATHS:
             flags[name] = os.path.abspath(os.path.join(settings.home or "", os.path.expanduser(text)))
         elif name in NAMES:
             name = ALIASES.get(name, name)
             flags[name] = _value(name, text, given)
     return {name: value for name, value in sorted(flags.items()) if value is not False}
+
+
+def is_given(name: str, plan: Plan) -> bool:
+    return name in user_flags(plan.settings)
+
+
+def check_flags(plan: Plan) -> None:
+    """Refuses now what the builder, or the handler after it, would refuse once the calibration is over."""
+    flags, written = user_flags(plan.settings), plan.settings.passthrough
+    batching = "LMI's handler batches requests in flight, which needs {}"
+    objections = {
+        ("streamingllm", "enable"): "trtllm-build no longer supports StreamingLLM",
+        ("remove_input_padding", "disable"): batching.format("packed input"),
+        ("gpt_attention_plugin", "disable"): batching.format("the attention plugin"),
+        **{("kv_cache_type", kind): batching.format("a paged KV cache") for kind in ("continuous", "disabled")},
+    }
+    if plan.config.architecture_name != "MixtralForCausalLM":
+        objections["pp_reduce_scatter", "enable"] = "trtllm-build has it for Mixtral alone"
+    if "opt_num_tokens" in flags:
+        objections["multiple_profiles", "enable"] = "trtllm-build refuses it beside option.opt_num_tokens"
+    if flags.get("use_fused_mlp") == "disable":
+        for name in ("gemm_swiglu_plugin", "low_latency_gemm_swiglu_plugin"):
+            objections[name, CHOICES[name][0]] = "it needs option.use_fused_mlp"
+    if flags.get("max_draft_len", "0") != "0":
+        for name in ("gather_context_logits", "gather_all_token_logits"):
+            objections[name, "True"] = "trtllm-build refuses it beside option.max_draft_len"
+    for name, value in flags.items():
+        if reason := objections.get((name, str(value))):
+            raise InputError(f"option.{name}={written[f'option.{name}']!r} cannot work: {reason}. Remove it.")
+    for name in sorted(TRTLLM_SWITCHES):
+        if (text := written.get(f"option.{name}", "true")).strip().lower() not in _HANDLERS_WORDS:
+            raise InputError(f"option.{name}={text!r} is not valid: it must be true or false.")
 
 
 def _value(name: str, text: str, given: str) -> str | bool:

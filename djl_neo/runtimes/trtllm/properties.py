@@ -6,14 +6,13 @@ from djl_neo.runtimes.limits import Limits
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm import STOCK_HANDLER
 from djl_neo.runtimes.trtllm.config import attention_windows
-from djl_neo.runtimes.trtllm.version import installed_version
 
 _FIRST_IN_LMI_036 = (1, 0)
 
 
 def engine_properties(plan: Plan, limits: Limits) -> dict[str, str | None]:
     options: dict[str, object] = {
-        **_entry_point(),
+        **_entry_point(plan),
         "rolling_batch": "disable",
         "async_mode": "true",
         "mpi_mode": None,  # the handler starts its own ranks
@@ -43,9 +42,8 @@ def default_windows(plan: Plan) -> list[int] | None:
     return attention_windows(plan.config, plan.limits.max_seq_len)
 
 
-def _entry_point() -> dict[str, str | None]:
-    version = installed_version()
-    if version and version < _FIRST_IN_LMI_036:
+def _entry_point(plan: Plan) -> dict[str, str | None]:
+    if not plan.version_assumed and plan.runtime_version < _FIRST_IN_LMI_036:
         # The server sees an engine and builds nothing. The handler would take `backend` for a runtime without engines.
         return {"entryPoint": STOCK_HANDLER, "backend": None}
     # LMI 0.36's handler cannot start by itself, and without `backend` its server forces the wrong protocol.

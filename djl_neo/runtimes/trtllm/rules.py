@@ -1,23 +1,25 @@
 """What a TensorRT-LLM engine can run. It drops most of what it cannot with a warning at best, so we refuse first."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.runtimes.limits import context_length, rope_settings
+from djl_neo.runtimes.limits import context_length, rope_settings, rope_type
+from djl_neo.runtimes.needs import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm import algorithm, version
 from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
 from djl_neo.runtimes.trtllm.family import engine_family, inner_size, model_type, sliding_window
-from djl_neo.runtimes.trtllm.flags import user_flags
+from djl_neo.runtimes.trtllm.flags import check_flags, is_given
+from djl_neo.settings.build_flags import LAST_WITH
 
 # An engine sets aside memory for its longest prompt, so a context of 128,000 has to be asked for.
 LONGEST_DEFAULT_SEQUENCE = 8192
-FIRST_WITH_QWEN3 = (1, 0)
 SCHEDULER_POLICIES = ("max_utilization", "guaranteed_no_evict", "static_batch")
 
 _NEWEST_GPU = (99, 9)
@@ -39,23 +41,46 @@ def default_length(config: ModelConfig) -> int:
     return min(context_length(config), LONGEST_DEFAULT_SEQUENCE)
 
 
-def runs_per_token(config: ModelConfig) -> bool:
-    return _lost_per_token(config) is None
+NEEDS = (
+    Need("run djl_neo, since it belongs to LMI 0.32 or older", bool, "serve with vLLM", version.OLDEST),
+    Need(
+        "serve an engine: with 1.2 LMI's handler fails to import PyTorchConfig, and 1.3 builds no engines",
+        bool,
+        "set option.runtime=trtllm_pytorch",
+        until=version.NEWEST,
+    ),
+    Need("build Qwen3", lambda plan: model_type(plan.config) == "qwen3", "set option.runtime=vllm", (1, 0)),
+    Need(
+        "build a model with dynamic RoPE scaling",
+        lambda plan: rope_type(plan.config) == "dynamic" and "alpha" not in rope_settings(plan.config),
+        "set option.runtime=vllm",
+        until=(1, 0),
+    ),
+    *(
+        Need(f"take {name}, which is no flag of trtllm-build there", partial(is_given, name), "remove it", until=last)
+        for name, last in LAST_WITH.items()
+    ),
+)
 
 
-def _lost_per_token(config: ModelConfig) -> str | None:
+def runs_per_token(config: ModelConfig, scheme: Scheme) -> bool:
+    return _lost_per_token(config, scheme) is None
+
+
+def _lost_per_token(config: ModelConfig, scheme: Scheme) -> str | None:
     """Per-token algorithms replace whole modules by simpler ones. This is what the model would lose to that."""
     family = model_type(config)
     if family == "phi3" and "long_factor" in rope_settings(config):
         return "long-context RoPE"
+    if family == "qwen2" and not scheme.weight_format.is_integer:
+        return "attention's argument mrope_params, without which the build fails"
     return {"qwen3": "norms of Q and K", "gemma2": "query scaling and soft cap", "mixtral": "experts"}.get(family or "")
 
 
 def check(plan: Plan) -> None:
     if not plan.native_recipe:
         engine_family(plan.config)
-    _check_version(plan.config)
-    user_flags(plan.settings)
+    check_flags(plan)
     policy = plan.settings.passthrough.get("option.batch_scheduler_policy", "").strip()
     if policy and policy.lower() not in SCHEDULER_POLICIES:
         raise InputError(
@@ -80,26 +105,6 @@ def check(plan: Plan) -> None:
             engine_exclusions(plan.config, plan.excluded, algorithm.quant_algo(plan.scheme), plan.pipeline_parallel)
 
 
-def _check_version(config: ModelConfig) -> None:
-    installed = version.installed_version()
-    if installed is None:
-        return
-    if installed > version.NEWEST:
-        raise InputError(
-            f"TensorRT-LLM {dotted(installed)} builds no engines; set option.runtime=trtllm_pytorch, or use an "
-            f"image with TensorRT-LLM {dotted(version.OLDEST)} to {dotted(version.NEWEST)}."
-        )
-    if installed < version.OLDEST:
-        raise InputError(
-            f"TensorRT-LLM {dotted(installed)} belongs to LMI 0.32 or older; use an image of version 0.33 or later."
-        )
-    if config.architecture_name == "Qwen3ForCausalLM" and installed < FIRST_WITH_QWEN3:
-        raise InputError(
-            f"TensorRT-LLM {dotted(installed)} has no Qwen3, which came with {dotted(FIRST_WITH_QWEN3)}; "
-            "use LMI 0.36, or the vLLM image with option.runtime=vllm."
-        )
-
-
 def _check_shapes(plan: Plan) -> None:
     settings, config, limits = plan.settings, plan.config, plan.limits
     stages = settings.spell("pipeline_parallel_degree")
@@ -108,6 +113,11 @@ def _check_shapes(plan: Plan) -> None:
     if config.layers % plan.pipeline_parallel:
         fitting = ", ".join(str(count) for count in range(1, 9) if config.layers % count == 0)
         raise InputError(f"{stages} does not divide the model's {config.layers} layers; these do: {fitting}.")
+    if config.outline.known and limits.max_seq_len > context_length(config):
+        raise InputError(
+            f"{plan.spell_length()} needs {limits.max_seq_len} positions, and TensorRT-LLM refuses more than the "
+            f"model's {context_length(config)}; lower it."
+        )
     # The builder would lower the other limit to this one.
     for field, needed in (("max_input_len", limits.max_input_len), ("max_rolling_batch_size", limits.max_batch_size)):
         if needed > limits.max_num_tokens:
@@ -120,8 +130,9 @@ def _check_shapes(plan: Plan) -> None:
 def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
     if config.experts and scheme.input_format and scheme.input_format.is_integer:
         raise InputError("TensorRT-LLM has no INT8 SmoothQuant for Mixtral's experts, as vLLM has.")
-    algorithm.quant_algo(scheme)
-    if scheme.per_token and (lost := _lost_per_token(config)):
+    if algorithm.quant_algo(scheme) == algorithm.W4A8 and config.experts:
+        raise InputError("TensorRT-LLM cannot load Mixtral's experts as INT4 with FP8 activations.")
+    if scheme.per_token and (lost := _lost_per_token(config, scheme)):
         raise InputError(
             f"TensorRT-LLM cannot run {config.architecture_name} with activations scaled per token, which would drop "
             f"its {lost}; quantize with static scales (option.fp8_scheme=FP8, option.smoothquant_per_token=false), "
@@ -153,6 +164,10 @@ def check_split(plan: Plan, degree: int) -> None:
     config = plan.config
     if degree > 1 and config.architecture_name == "Phi3ForCausalLM":
         raise InputError("TensorRT-LLM runs Phi-3 on one GPU only")
+    outline = config.outline
+    if model_type(config) == "qwen3" and outline.heads // degree == -(-outline.kv_heads // degree):
+        # Its norms of Q and K would take the rows of q, k and v to alternate by head.
+        raise InputError("TensorRT-LLM misreads Qwen3 where a rank has as many KV heads as query heads")
     if plan.scheme is None or plan.scheme.group_size is None:
         return
     algorithm.quant_algo(plan.scheme)  # refuses a group size that has no kernel

@@ -1,11 +1,10 @@
 """Which TensorRT-LLM is installed, read from package metadata: importing it takes seconds and needs a GPU."""
 
-import re
-
-from djl_neo.host.packages import release_of
+from djl_neo.host.packages import Version, parse_version, release_of
 
 OLDEST = (0, 21)
-NEWEST = (1, 2)  # 1.3 builds no engines
+DEFAULT = OLDEST  # that of the last image that was published
+NEWEST = (1, 1)  # LMI's handler cannot be imported with 1.2, and 1.3 builds no engines
 # TensorRT's distribution carries the CUDA version in its name, and the plain name is only a metapackage.
 _TENSORRT_DISTRIBUTIONS = ("tensorrt", "tensorrt_cu12", "tensorrt_cu13")
 
@@ -15,10 +14,8 @@ def installed_release() -> str | None:
     return release_of("tensorrt_llm")
 
 
-def installed_version() -> tuple[int, int] | None:
-    """TensorRT-LLM's major and minor version, or None where it is not installed."""
-    match = re.match(r"(\d+)\.(\d+)", installed_release() or "")
-    return (int(match[1]), int(match[2])) if match else None
+def installed_version() -> Version | None:
+    return parse_version(installed_release())
 
 
 def tensorrt_release() -> str | None:

@@ -9,13 +9,12 @@ from djl_neo.errors import InputError
 from djl_neo.formats import quant_algo
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
+from djl_neo.runtimes.needs import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_groups, check_row_shares, cut_block
-from djl_neo.runtimes.trtllm import version
 from djl_neo.settings.names import PREFIX
 
-OLDEST = (1, 0)  # where `tensorrt_llm.LLM` became this backend
-LAST_WITHOUT_SPLIT_W4A16 = (1, 2)
+DEFAULT_VERSION = (1, 3)  # no image with one that can run this has been published
 # Those of LMI's options for TensorRT-LLM that apply without an engine.
 LIBRARY_OPTIONS: dict[str, Any] = {
     "free_gpu_memory_fraction": Annotated[float, Field(gt=0, lt=1)],
@@ -38,6 +37,16 @@ _GROUP_SIZES = {quant_algo.W4A16: (64, 128), quant_algo.W4A8: (128,), quant_algo
 _STACKED_EXPERTS = ("gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe")
 _ELSEWHERE = "or set option.runtime=vllm"
 
+NEEDS = (
+    Need("serve without an engine", bool, "set option.runtime=trtllm", (1, 0)),
+    Need(
+        f"split the scales of {quant_algo.W4A16} among GPUs",
+        lambda plan: plan.tensor_parallel > 1 and quant_algo.W4A16 in map(quant_algo.algorithm_of, plan.schemes),
+        "set option.tensor_parallel_degree=1",
+        (1, 3),
+    ),
+)
+
 
 def library_options(properties: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are set, typed. `properties` has names without their prefix."""
@@ -52,11 +61,6 @@ def library_options(properties: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check(plan: Plan) -> None:
-    if (installed := version.installed_version()) and installed < OLDEST:
-        raise InputError(
-            f"TensorRT-LLM {dotted(installed)} serves from engines, and option.runtime=trtllm_pytorch needs "
-            f"{dotted(OLDEST)} or later; set option.runtime=trtllm."
-        )
     library_options({key.removeprefix(PREFIX): value for key, value in plan.settings.passthrough.items()})
     if plan.dtype == "float32":
         raise InputError("TensorRT-LLM's kernels are 16-bit; set option.dtype=bf16 or fp16.")
@@ -101,9 +105,6 @@ def check_split(plan: Plan, degree: int) -> None:
     for scheme in plan.schemes if degree > 1 else ():
         if scheme.in_blocks:
             check_row_shares(plan, scheme, degree)
-        installed = version.installed_version()
-        if quant_algo.algorithm_of(scheme) == quant_algo.W4A16 and installed and installed <= LAST_WITHOUT_SPLIT_W4A16:
-            raise InputError(f"TensorRT-LLM {dotted(installed)} does not split the scales of {quant_algo.W4A16}")
 
 
 def check_gpu(plan: Plan, capability: Capability) -> None:

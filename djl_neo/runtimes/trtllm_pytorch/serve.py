@@ -16,9 +16,8 @@ from djl_neo.runtimes.limits import context_length, limits_of
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
 from djl_neo.runtimes.requests.job import Job, Score, Token
-from djl_neo.runtimes.requests.prompts import make_job
-from djl_neo.runtimes.requests.replies import Writer, writer_for
-from djl_neo.runtimes.requests.schemas import RequestError, bad_input, parse_request
+from djl_neo.runtimes.requests.replies import Writer, model_list
+from djl_neo.runtimes.requests.schemas import RequestError, bad_input
 from djl_neo.runtimes.requests.served import ServedModel
 from djl_neo.runtimes.requests.text import Transcript
 from djl_neo.runtimes.runtime import Runtime
@@ -122,6 +121,8 @@ class PytorchRuntime(Runtime):
         self.library.llm.shutdown()
 
     async def answer(self, inputs: Input) -> Output | AsyncGenerator[Output, None]:
+        if wire.asks_for_models(inputs):
+            return protocol.frame(model_list(self.library), protocol.JSON, last=True)
         try:
             writer = await asyncio.to_thread(self._accept, inputs)  # tokenizing would hold up other clients' streams
             return await wire.framed(self._lines(writer), writer.content_type, writer.streaming)
@@ -129,12 +130,11 @@ class PytorchRuntime(Runtime):
             return protocol.error_frame(error.code, error.message)
 
     def _accept(self, inputs: Input) -> Writer:
-        with wire.reading(inputs) as body:
-            request = parse_request(body)
-            job = make_job(request, self.library)
-            if job.score_prompt:
+        with wire.reading(inputs) as request:
+            writer = request.accept(self.library)
+            if writer.job.score_prompt:
                 raise bad_input("this runtime does not score a prompt; leave out decoder_input_details, or echo")
-            return writer_for(request, job, self.library.tokenizer)
+            return writer
 
     async def _lines(self, writer: Writer) -> AsyncGenerator[str, None]:
         try:

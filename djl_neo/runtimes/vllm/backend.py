@@ -3,18 +3,23 @@
 from djl_neo.formats.foreign import LAYOUTS
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.backend import Backend
-from djl_neo.runtimes.vllm import deploy, experts, rules, serve
+from djl_neo.runtimes.vllm import deploy, experts, options, rules, serve, versions
 
 VLLM = Backend(
     name="vllm",
     title="vLLM",
     package="vllm",
+    installed_version=versions.installed,
+    default_version=versions.DEFAULT,
     needs_gpu=True,
     serves_adapters=True,
     reads=LAYOUTS,
     default_length=rules.default_length,
     w4a8_per_token=True,
-    runs_per_token=rules.runs_per_token,
+    needs=versions.NEEDS,
+    context=options.context,
+    usable_memory=options.usable_memory,
+    implied_kv_cache=options.implied_kv_cache,
     check=rules.check,
     check_split=rules.check_split,
     check_gpu=rules.check_gpu,
@@ -23,6 +28,7 @@ VLLM = Backend(
     serves_without_us=True,
     key_inputs=deploy.key_inputs,
     deploy=deploy.deploy,
+    runs_users_handle=True,
     required_lines=ASYNC_LINES,
     load=serve.load,
 )

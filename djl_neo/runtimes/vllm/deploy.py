@@ -1,24 +1,37 @@
 """A deployment for vLLM: the checkpoint itself, and the properties with which LMI's stock handler serves it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+from djl_neo.formats.compressed_config import alias_of
+from djl_neo.model.files import read_json
 from djl_neo.runtimes import ASYNC_LINES, Layout, checkpoint_lines
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.vllm import STOCK_HANDLER, experts
 
 
 def key_inputs(plan: Plan) -> dict[str, Any]:
-    return {"properties": _properties(plan)} | ({"experts": "paired"} if experts.are_paired(plan) else {})
+    inputs: dict[str, Any] = {"properties": _properties(plan)} | ({"ignore": "aliases"} if _aliases(plan) else {})
+    return inputs | ({"experts": "paired"} if experts.are_paired(plan) else {})
 
 
 def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:
+    if aliases := _aliases(plan):  # a checkpoint of the first release lacks them, and another tool's may
+        config = read_json(checkpoint / "config.json")
+        stored = config.get("quantization_config") or config["compression_config"]
+        stored["ignore"] = list(dict.fromkeys([*(stored.get("ignore") or ()), *aliases]))
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if not experts.are_paired(plan):
         return Layout(_properties(plan), loads_checkpoint=True)
     from djl_neo.runtimes.vllm import paired_experts
 
     paired_experts.rewrite(checkpoint, folder)
     return Layout(_properties(plan))
+
+
+def _aliases(plan: Plan) -> list[str]:
+    return [alias_of(name) for name in plan.excluded if plan.scheme and alias_of(name) != name]
 
 
 def _properties(plan: Plan) -> dict[str, str | None]:

@@ -108,16 +108,9 @@ def warnings(plan: Plan) -> Iterator[str]:
                 f"On {plan.gpu}, vLLM with FlashInfer rounds the inputs to {scheme.weight_format} too, which loses "
                 "more than the report measures; option.quantize=nvfp4 is calibrated and scored with 4-bit inputs."
             )
-        if scheme.chooses_group_size and (odd := _off_tile(plan, scheme)):
-            yield (
-                f"A rank's input width of {odd[0]} is no multiple of {MARLIN_TILE}, which the GPU kernels for INT4 "
-                "need in vLLM releases before mid-2026."
-            )
-        if scheme.zero_point and plan.expert_shapes(scheme):
-            yield "Older releases of vLLM refuse zero points in experts; 0.32 takes them."
 
 
-def _off_tile(plan: Plan, scheme: Scheme) -> list[int]:
-    outline, own = plan.config.outline, {width for _, width in plan.linears_by_scheme[scheme].values()}
+def off_marlins_tile(plan: Plan, scheme: Scheme) -> list[int]:
+    outline, own = plan.config.outline, {width for _, width in plan.linears_by_scheme.get(scheme, {}).values()}
     widths = [width // plan.tensor_parallel for width in outline.split_widths if width in own]
     return [width for width in (*widths, *own & {outline.hidden_size}) if width % MARLIN_TILE]

@@ -9,17 +9,13 @@ from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_groups
-from djl_neo.runtimes.vllm import experts, kernels
+from djl_neo.runtimes.vllm import experts, kernels, options, versions
 
 VOCABULARY_PADDING = 64
 
 
 def default_length(config: ModelConfig) -> int:
     return context_length(config)
-
-
-def runs_per_token(config: ModelConfig) -> bool:
-    return True
 
 
 def check(plan: Plan) -> None:
@@ -29,10 +25,12 @@ def check(plan: Plan) -> None:
             f"{settings.spell('pipeline_parallel_degree')} cannot work: LMI's vLLM handler has no pipeline "
             "parallelism. Use option.tensor_parallel_degree, or option.runtime=trtllm."
         )
-    if plan.limits.max_seq_len > context_length(config):
+    options.usable_memory(plan)
+    if plan.limits.max_seq_len > options.context(plan) and not options.allows_longer_context(plan):
         raise InputError(
             f"{plan.spell_length()} needs {plan.limits.max_seq_len} positions, and vLLM refuses more than the "
-            f"model's {context_length(config)}; lower it."
+            f"model's {options.context(plan)}; lower it, scale RoPE in option.hf_overrides, or set "
+            f"{options.LONGER_CONTEXT}=1."
         )
     if plan.dtype == "float16" and config.architecture_name == "Gemma2ForCausalLM":
         raise InputError("vLLM refuses Gemma 2 in float16, where it overflows; set option.dtype=bf16.")
@@ -56,6 +54,8 @@ def check_split(plan: Plan, degree: int) -> None:
 
 
 def check_gpu(plan: Plan, capability: Capability) -> None:
+    if capability < (8, 0) and plan.runtime_version >= versions.FIRST_WITHOUT_T4:
+        raise InputError("the vLLM of LMI 27 and later is compiled for compute capability 8.0 and up")
     kernels.check_gpu(plan, capability)
     if plan.dtype == "bfloat16" and capability < (8, 0):
         raise InputError("bfloat16 needs compute capability 8.0 (set option.dtype=fp16)")
@@ -63,3 +63,9 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
 
 def warnings(plan: Plan) -> Iterator[str]:
     yield from kernels.warnings(plan)
+    cache, stored = options.given(plan, "kv_cache_dtype").lower(), plan.scheme or plan.foreign
+    if cache.startswith(("fp8", "nvfp4", "int8")) and not (stored and stored.kv_cache):
+        yield (
+            f"option.kv_cache_dtype={cache} goes to vLLM as it is: that cache is neither calibrated nor scored. With "
+            "a method and an unquantized model, option.kv_cache_quant_algo=fp8 does both."
+        )

@@ -187,6 +187,25 @@ def test_other_forms_of_a_prompt(endpoint):
     assert prompt(inputs="a" * 100_000 + "bcd", parameters={"truncate": 4}) == "abcd"
 
 
+def test_a_conversation_with_tools_reaches_the_template(endpoint, monkeypatch):
+    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": '{"what": "é"}'}}
+    messages = [*CHAT, {"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "4"}]
+
+    def prompt(**body):
+        job = make_job(parse_request(json.dumps({"messages": messages, **body}).encode()), endpoint.engine)
+        return endpoint.engine.tokenizer.decode(job.prompt_ids)
+
+    monkeypatch.setattr(endpoint.engine, "max_input_len", 120)
+    assert '[assistant] {"name": "find", "arguments": {"what": "é"}}</s>[tool] 4' in prompt()
+    template = (
+        "{{ tools | map(attribute='type') | join if tools }}{% for m in messages %}|{{ m.content }}"
+        "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments.what }}{% endif %}{% endfor %}"
+    )
+    monkeypatch.setattr(endpoint.engine.tokenizer, "chat_template", template)
+    assert prompt(tools=[{"type": "function"}]) == "function|Hi|é|4"
+    assert prompt(tools=[{"type": "function"}], tool_choice="none") == "|Hi|é|4"
+
+
 def nested(depth):
     return b'{"inputs": "Hi", "extra": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
 
@@ -208,7 +227,7 @@ def nested(depth):
         ({"inputs": ["a"]}, "inputs: Input should be a valid string"),
         ({"inputs": "a", "parameters": {"max_new_tokens": 0}}, "parameters.max_new_tokens"),
         ({"inputs": "a", "parameters": {"stop_sequences": [""]}}, "stop_sequences"),
-        ({"inputs": "a", "adapters": "french"}, "does not support adapters"),
+        ({"inputs": "a", "adapters": "french"}, "adapter 'french' is not registered"),
         ({"inputs": "a" * 100}, "101 tokens, and the limit is 100.*max_input_len"),
         ({"prompt": "a", "max_tokens": 127}, "at most 126.*max_seq_len"),
         ({"prompt": []}, "no tokens"),
@@ -219,6 +238,8 @@ def nested(depth):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages.0.content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text only"),
+        ({"messages": CHAT, "tools": [{"type": "function"}]}, "no place for tools"),
+        ({"messages": CHAT, "tool_choice": "required"}, "does not support tool_choice"),
         ({"messages": CHAT, "n": 2}, "does not support n;"),
         ({"messages": CHAT, "response_format": {"type": "json_object"}}, "does not support response_format"),
     ],

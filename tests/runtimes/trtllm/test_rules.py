@@ -54,6 +54,18 @@ def test_fp8_on_a_local_a10g_is_refused_with_what_runs_there(host):
         ("tinyllama", "max_input_len=2000 max_num_tokens=1000", "raise it to 2000"),
         ("tinyllama", "batch_scheduler_policy=eager", "guaranteed_no_evict"),
         ("tinyllama", "gemm_plugin=fast", "option.gemm_plugin"),
+        ("qwen2", "quantize=smoothquant dtype=fp8 smoothquant_per_token=true", "mrope_params"),
+        ("qwen2", "quantize=fp8 fp8_scheme=FP8_DYNAMIC", "mrope_params"),
+        ("mixtral", "quantize=awq dtype=fp8", "INT4 with FP8 activations"),
+        ("qwen3", "quantize=fp8 tensor_parallel_degree=32", "as many KV heads as query heads"),
+        ("tinyllama", "streamingllm=true", "StreamingLLM"),
+        ("tinyllama", "pp_reduce_scatter=enable", "Mixtral alone"),
+        ("tinyllama", "kv_cache_type=continuous", "a paged KV cache"),
+        ("tinyllama", "remove_input_padding=false", "packed input"),
+        ("tinyllama", "gpt_attention_plugin=disable", "the attention plugin"),
+        ("tinyllama", "multiple_profiles=true opt_num_tokens=8", "option.opt_num_tokens"),
+        ("tinyllama", "enable_chunked_prefill=maybe", "true or false"),
+        ("tinyllama", "max_seq_len=2049", "the model's 2048"),
     ],
 )
 def test_what_an_engine_would_get_wrong_is_refused(host, shape, options, reason):
@@ -62,7 +74,7 @@ def test_what_an_engine_would_get_wrong_is_refused(host, shape, options, reason)
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "granularity"),
-    [("qwen3", "bf16", "channel"), ("gemma2", "fp8", "tensor"), ("mixtral", "fp8", "tensor")],
+    [("qwen3", "bf16", "channel"), *((shape, "fp8", "tensor") for shape in ("gemma2", "mixtral", "qwen2"))],
 )
 def test_unset_granularity_becomes_static_where_it_must(host, shape, dtype, granularity):
     options = f"quantize=smoothquant dtype={dtype}"
@@ -89,9 +101,22 @@ def test_a_float32_model_becomes_bfloat16_and_says_so(host):
 
 
 def test_versions(host):
-    assert "1.3 builds no engines" in host.install("tensorrt_llm", "1.3.0rc1").refusal()
-    assert "has no Qwen3" in host.model("qwen3").install("tensorrt_llm", "0.21.0rc1").refusal()
-    assert host.install("tensorrt_llm", "1.2.1").plan().runtime == "trtllm"
+    for release in ("1.2.1", "1.3.0rc1"):
+        assert "option.runtime=trtllm_pytorch" in host.install("tensorrt_llm", release).refusal("runtime=trtllm")
+    assert "cannot build Qwen3" in host.model("qwen3").install("tensorrt_llm", "0.21.0rc1").refusal()
+    assert host.plan("target_runtime_version=1.0.0").warnings == ()
+    host.model("tinyllama", rope_scaling={"type": "dynamic", "factor": 2.0})
+    assert "dynamic RoPE" in host.install("tensorrt_llm", "1.1.0").refusal()
+    assert host.install("tensorrt_llm", "1.0.0").plan().runtime == "trtllm"
+
+
+def test_what_the_default_image_lacks_is_only_pointed_out(host):
+    assert "option.target_runtime_version" in host.model("qwen3").warning("runtime=trtllm")
+
+
+def test_the_builders_words_reach_the_handler_as_its_own(host):
+    passed = host.plan("runtime=trtllm fast_build=enable enable_kv_cache_reuse=Disable").settings.passthrough
+    assert (passed["option.fast_build"], passed["option.enable_block_reuse"]) == ("true", "false")
 
 
 def test_passing_the_sliding_window_is_pointed_out(host):

@@ -7,7 +7,7 @@ __all__ = ["host"]
 PYTORCH = "runtime=trtllm_pytorch"
 
 
-@pytest.mark.parametrize(("release", "runtime"), [("0.21.0rc1", "trtllm"), ("1.2.1", "trtllm"), ("1.3.0", PYTORCH[8:])])
+@pytest.mark.parametrize(("release", "runtime"), [("0.21.0rc1", "trtllm"), ("1.1.0", "trtllm"), ("1.2.1", PYTORCH[8:])])
 def test_auto_takes_it_where_no_engine_can_be_built(host, release, runtime):
     assert host.install("tensorrt_llm", release).plan("quantize=fp8").runtime == runtime
 
@@ -52,9 +52,9 @@ def test_what_it_cannot_run_is_refused(host, shape, options, named):
 
 
 def test_it_minds_the_installed_version(host):
-    assert "set option.runtime=trtllm." in host.install("tensorrt_llm", "0.21.0").refusal(PYTORCH)
+    assert "set option.runtime=trtllm," in host.install("tensorrt_llm", "0.21.0").refusal(PYTORCH)
     split = f"{PYTORCH} quantize=awq tensor_parallel_degree=2"
-    assert "does not split the scales" in host.install("tensorrt_llm", "1.2.0").refusal(split)
+    assert "cannot split the scales" in host.install("tensorrt_llm", "1.2.0").refusal(split)
     assert host.install("tensorrt_llm", "1.3.0").plan(split).tensor_parallel == 2
 
 

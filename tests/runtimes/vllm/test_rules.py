@@ -1,5 +1,6 @@
 import pytest
 
+from djl_neo.host import packages
 from tests.standins.host import host
 
 __all__ = ["host"]
@@ -14,7 +15,10 @@ __all__ = ["host"]
         ("tinyllama", "pipeline_parallel_degree=2", "no pipeline parallelism"),
         ("tinyllama", "quantize=smoothquant target_compute_capability=10.0", "7.5 to 9.0"),
         ("tinyllama", "quantize=awq dtype=fp16 target_compute_capability=7.5", "8.0 and up"),
-        ("tinyllama", "quantize=smoothquant target_compute_capability=7.5", "option.dtype=fp16"),
+        ("tinyllama", "quantize=smoothquant target_gpu=T4 target_runtime_version=0.15", "option.dtype=fp16"),
+        ("tinyllama", "quantize=smoothquant dtype=fp16 target_instance_type=ml.g4dn.xlarge", "compiled for"),
+        ("tinyllama", "gpu_memory_utilization=most", "option.gpu_memory_utilization='most'"),
+        ("tinyllama", "hf_overrides=yarn", "a JSON object"),
         ("tinyllama", "quantize=fp8 dtype=fp32 target_compute_capability=9.0", "no float32"),
         ("tinyllama", "load_format=sagemaker_fast_model_loader", "option.load_format"),
         ("gemma2", "quantize=fp8 dtype=fp16", "option.dtype=bf16"),
@@ -30,7 +34,7 @@ def test_what_vllm_cannot_load_is_refused(host, shape, options, reason):
     ("shape", "options"),
     [
         ("tinyllama", "quantize=smoothquant dtype=fp8 smoothquant_per_token=false"),
-        ("tinyllama", "quantize=smoothquant dtype=fp16 target_compute_capability=7.5"),
+        ("tinyllama", "quantize=smoothquant dtype=fp16 target_compute_capability=7.5 target_runtime_version=0.22.1"),
         ("mixtral", "quantize=fp8"),
         ("mixtral", "quantize=smoothquant"),
         ("phi3", "quantize=awq tensor_parallel_degree=2"),
@@ -44,8 +48,76 @@ def test_fp8_on_an_a10g_runs_on_weights_only(host):
     assert "computes in 16 bits" in host.gpus("A10G").warning("runtime=vllm quantize=fp8")
 
 
-def test_narrow_ranks_are_pointed_out(host):
-    assert "width of 576 is no multiple of 128" in host.model("smollm").warning("runtime=vllm quantize=awq")
+@pytest.mark.parametrize(
+    ("shape", "options", "broken", "sound", "reason"),
+    [
+        ("phi3", "quantize=fp8 target_gpu=A100", "0.18", "0.19.1", "garbage"),
+        ("phi3", "quantize=smoothquant smoothquant_per_channel=false target_gpu=H100", "0.8.4", "0.23", "garbage"),
+        ("mixtral", "quantize=fp8 exclude_modules=layers.0.*.experts", "0.10.2", "0.15.1", "leave experts"),
+        ("mixtral", "quantize=smoothquant", "0.8.4", "0.10.2", "INT8 experts"),
+        ("mixtral", "quantize=awq awq_zero_point=true", "0.26", "0.33", "zero points"),
+        ("smollm", "quantize=awq", "0.20.1", "0.23", "multiple of 128"),
+        ("tinyllama", "quantize=awq awq_block_size=64 tensor_parallel_degree=8", "0.20.1", "0.23", "multiple of 128"),
+        ("gemma", "quantize=fp8 kv_cache_quant_algo=fp8", "0.23.1", "0.26", "Gemma's KV cache"),
+        ("tinyllama", "quantize=nvfp4", "0.8.4", "0.10.2", "NVFP4"),
+        ("tinyllama", "quantize=mxfp4", "0.10.2", "0.15.1", "MXFP4"),
+        ("tinyllama", "quantize=fp8 fp8_scheme=FP8_BLOCK", "0.10.2", "0.15.1", "block FP8"),
+    ],
+)
+def test_what_needs_a_later_version_is_refused_for_an_earlier(host, shape, options, broken, sound, reason):
+    message = host.model(shape).refusal(f"runtime=vllm {options} target_runtime_version={broken}")
+    assert reason in message and "or later" in message
+    for version in (f"target_runtime_version={sound}", ""):
+        assert not any("cannot" in warning for warning in host.plan(f"runtime=vllm {options} {version}").warnings)
+
+
+def test_the_installed_version_counts_unless_another_is_named(host, monkeypatch):
+    monkeypatch.setattr(packages, "release_of", {"vllm": "0.8.4"}.get)
+    assert host.refusal("runtime=vllm quantize=nvfp4").startswith("vLLM 0.8 cannot run NVFP4")
+    assert host.plan("runtime=vllm quantize=nvfp4 target_runtime_version=0.33").runtime_version == (0, 33)
+
+
+def test_groups_of_64_are_offered_only_where_they_run(host):
+    options = "runtime=vllm quantize=awq tensor_parallel_degree=8"
+    assert "awq_block_size=64" in host.refusal(options)
+    assert "awq_block_size" not in host.refusal(f"{options} target_runtime_version=0.20.1")
+    assert "awq_block_size=64" in host.refusal(f"{options} target_runtime_version=0.20.1 target_gpu=H100")
+
+
+def test_vllms_own_fp8_cache_is_calibrated_or_pointed_out(host):
+    plan = host.plan("runtime=vllm quantize=awq kv_cache_dtype=fp8_e4m3")
+    assert (plan.recipe.scheme.kv_cache, plan.warnings) == ("fp8", ())
+    for options in ("kv_cache_dtype=fp8", "quantize=awq kv_cache_dtype=fp8_e5m2"):
+        assert "neither calibrated nor scored" in host.warning(f"runtime=vllm {options}")
+    old_gemma = "runtime=vllm quantize=awq kv_cache_dtype=fp8 target_runtime_version=0.23"
+    assert "neither calibrated nor scored" in host.model("gemma").warning(old_gemma)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        'hf_overrides={"rope_scaling":{"rope_type":"yarn","factor":4,"original_max_position_embeddings":2048}}',
+        'hf_overrides={"rope_parameters":{"rope_type":"yarn","factor":4.0}}',
+        'hf_overrides={"max_position_embeddings":8192}',
+        'rope_scaling={"type":"linear","factor":4}',
+    ],
+)
+def test_a_context_that_an_override_extends_is_taken(host, option):
+    assert host.plan(f"runtime=vllm max_model_len=8192 {option}").warnings == ()
+    assert "the model's 8192" in host.refusal(f"runtime=vllm max_model_len=8193 {option}")
+
+
+def test_a_context_beyond_the_models_can_be_allowed(host):
+    longer, variable = "runtime=vllm max_model_len=4096", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
+    assert variable in host.refusal(longer)
+    assert "will be poor" in host.warning(f"{longer} env=A=b,{variable}=1")
+    assert "will be poor" in host.environment(**{variable: "1"}).warning(longer)
+
+
+def test_the_share_of_memory_is_the_users(host):
+    options = "runtime=vllm quantize=fp8 target_gpu=L4 max_model_len=4096"
+    assert host.model("llama-8b").plan(options).warnings == ()
+    assert "7.2 GB are usable" in host.refusal(f"{options} gpu_memory_utilization=0.3")
 
 
 def test_the_padded_vocabulary_must_split(host):

@@ -1,0 +1,50 @@
+"""The user's files that the server and its handlers look for beside serving.properties."""
+
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from djl_neo.settings.model_py import MODEL_PY
+from djl_neo.settings.properties import PROPERTIES_FILE
+from djl_neo.settings.sources import Settings
+from djl_neo.store.entry import MANIFEST, is_inside
+from djl_neo.store.files import place_files
+from djl_neo.store.location import FOLDER_NAME
+from djl_neo.store.output import INVENTORY
+
+logger = logging.getLogger(__name__)
+
+PACKAGE = Path(__file__).resolve().parents[1]
+SERVER_FILES = (MODEL_PY, "adapters", "requirements.txt", "requirements")
+NEVER_COPIED = (PROPERTIES_FILE, PACKAGE.name, FOLDER_NAME, INVENTORY, MANIFEST)
+
+
+def add_server_files(folder: Path, settings: Settings) -> None:
+    """An allow-list, since a model's folder may also hold old weights, private data and credentials."""
+    if (home := settings.home) is None:
+        return
+    names = {*SERVER_FILES}
+    if (home / MODEL_PY).is_file():  # and whatever it may import
+        names |= {path.name for path in home.glob("*.py")} | {path.parent.name for path in home.glob("*/__init__.py")}
+        if PACKAGE.name.encode() in (home / MODEL_PY).read_bytes() and not (folder / PACKAGE.name).exists():
+            copy_tree(PACKAGE.parent, [PACKAGE.name], folder)
+    # The worker runs in the model's folder, so an option such as chat_template may name a file there.
+    values = [value.strip().removeprefix("./") for value in settings.passthrough.values()]
+    names |= {value for value in values if is_inside(value) and os.path.isfile(home / value)}
+    wanted = [name for name in names - {*NEVER_COPIED} if (home / name).exists() and not (folder / name).exists()]
+    copy_tree(home, wanted, folder)
+    if "requirements.txt" in wanted and "requirements" not in wanted:
+        logger.warning("The server installs requirements.txt from the network; put its wheels in requirements/")
+
+
+def copy_tree(source: Path, names: Iterable[str], target: Path) -> None:
+    """Files and whole folders. Links become copies, since what they lead to will not be in the container."""
+    files = []
+    for name in names:
+        if (source / name).is_file():
+            files.append(name)
+        for parent, folders, found in os.walk(source / name, followlinks=True):
+            folders[:] = [folder for folder in folders if folder not in ("__pycache__", ".git")]
+            files += [os.path.relpath(Path(parent, file), source) for file in found]
+    place_files(source, set(files), target)

@@ -1,0 +1,106 @@
+"""DJL Serving, LMI 27's handler and vLLM's CPU build, with no stand-in; and TensorRT-LLM's start under real MPI.
+
+`make test-lmi` makes the environment that LMI_PYTHON names.
+"""
+
+import os
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+
+from tests.server.folders import ASYNC, QUESTION, SMALL, Image, configure, greedy
+from tests.server.worker import Worker
+from tests.tiny_models import make_model, save_adapter
+
+pytestmark = pytest.mark.chain
+
+ON_A_CPU = {
+    "SERVING_FEATURES": "vllm",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "AWS_DEFAULT_REGION": "us-east-1",
+}
+SERVED = {
+    "enforce_eager": "true",
+    "max_model_len": 128,
+    "max_rolling_batch_size": 4,
+    "enable_stateful_sessions": "false",
+}
+
+
+@pytest.fixture(scope="session")
+def python():
+    assert os.environ.get("LMI_PYTHON"), "run these with `make test-lmi`"
+    return os.environ["LMI_PYTHON"]
+
+
+@pytest.fixture(scope="session")
+def lmi(python, installation, installed_engine, tmp_path_factory):
+    """The server unpacks its jar's handlers only where it finds none, so LMI's are put there first."""
+    where = "import importlib.util as u; print(u.find_spec('djl_python').submodule_search_locations[0])"
+    handlers = subprocess.run([python, "-c", where], capture_output=True, text=True, check=True).stdout.strip()
+    with zipfile.ZipFile(next(installation.glob("lib/python-*.jar"))) as jar:
+        version = jar.read("native/lib/python.properties").decode().partition("version=")[2].split()[0]
+    cache = tmp_path_factory.mktemp("cache")
+    shutil.copytree(handlers, cache / "python" / version / "djl_python")
+    shutil.copy(installed_engine / "djl_python_engine.py", cache / "python" / version)
+    return ON_A_CPU | {"PYTHON_EXECUTABLE": python, "DJL_CACHE_DIR": str(cache)}
+
+
+def serve(start_server, lmi, folder, **options):
+    server = start_server(configure(folder, **ASYNC, **SMALL, **SERVED, **options), lmi).ready()
+    assert "Self-test passed" in server.log and "on the vllm runtime" in server.log
+    return server
+
+
+def test_a_trained_model_in_int8_answers_whole_and_streamed(start_server, lmi, smollm, tmp_path):
+    server = serve(start_server, lmi, tmp_path / "model", model_id=smollm, quantize="smoothquant")
+    question = QUESTION | {"max_tokens": 10}
+    whole = server.ask(question).json()["choices"][0]["message"]["content"]
+    chunks = server.ask(question | {"stream": True}).lines()
+    assert "Paris" in whole and "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == whole
+
+
+def test_awq_is_split_over_two_ranks(start_server, lmi, tiny_model):
+    server = serve(start_server, lmi, tiny_model, quantize="awq", tensor_parallel_degree=2)
+    assert server.ask(greedy()).code == 200 and "world_size=2" in server.log
+
+
+def test_a_mixture_of_experts_is_served(start_server, lmi, tiny_model):
+    """The CPU build has kernels for quantized experts only on Intel's AMX, so they are left out."""
+    make_model(tiny_model, "mixtral", intermediate_size=256)
+    assert serve(start_server, lmi, tiny_model, quantize="int8", exclude_modules="experts").ask(greedy()).code == 200
+
+
+def test_an_adapter_changes_the_answer_of_an_unsmoothed_checkpoint(start_server, lmi, tiny_model):
+    save_adapter(tiny_model / "adapters/french", tiny_model)
+    server = serve(start_server, lmi, tiny_model, quantize="int8", enable_lora="true")
+    body = {"prompt": "the river", "temperature": 0, "max_tokens": 4, "logprobs": 0}
+    plain, adapted, again = (
+        server.ask(body | fields).json()["choices"][0]["logprobs"]["token_logprobs"]
+        for fields in ({}, {"adapters": "french"}, {})
+    )
+    assert plain == pytest.approx(again, abs=0.02) and plain != pytest.approx(adapted, abs=0.1)
+
+
+def test_rank_0_starts_tensorrt_llm_under_mpirun(python, installed_engine, tiny_model, tmp_path):
+    image = Image(tmp_path / "image", "trtllm")
+    mpirun = shutil.which("mpirun", path=f"{os.path.dirname(python)}{os.pathsep}{os.environ['PATH']}")
+    launcher = [mpirun, "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,sm", "-np", "2"]
+    environment = image.environment | {"PYTHON_EXECUTABLE": python, "STANDIN_JOINS_MPI": "1"}
+    folder = configure(tiny_model, quantize="fp8", backend="pytorch", tensor_parallel_degree=2, **ASYNC, **SMALL)
+    worker = Worker(installed_engine, folder, environment, launcher)
+    try:
+        assert worker.load().code == 204 and worker.ask(greedy()).code == 200
+        assert [event["size"] for event in image.events("mpi")] == [1]
+    finally:
+        worker.process.terminate()  # which, unlike a kill, mpirun passes on to its ranks
+        worker.log.wait_for_end()
+        worker.kill()
