@@ -88,7 +88,7 @@ def test_the_degree_is_the_users_and_never_the_jobs(job, in_file, in_environment
     ("variables", "cause"),
     [
         ({"OPTION_TENSOR_PARALLEL_DEGREE": "3"}, "valid degrees: 1, 2"),
-        ({"OPTION_QUANTIZE": "gptq"}, "OPTION_QUANTIZE"),
+        ({"OPTION_QUANTIZE": "gguf"}, "OPTION_QUANTIZE"),
         ({"OPTION_LOAD_FORMAT": "sagemaker_fast_model_loader"}, "sharding job"),
         ({"SM_NEO_COMPILED_MODEL_DIR": ""}, "SM_NEO_COMPILED_MODEL_DIR is not set"),
         ({"SM_NEO_INPUT_MODEL_DIR": "no/é"}, "no/é is not a folder"),

@@ -137,12 +137,8 @@ def test_experts_that_vllm_passes_over_are_noticed(source, tmp_path):
 
 @pytest.mark.parametrize("name", REFUSED_UNCHANGED)
 def test_only_models_that_vllm_cannot_run_unquantized_are_changed(tmp_path, name):
-    try:
+    with pytest.raises(VllmFailure, match=REFUSED_UNCHANGED[name]):
         in_vllm("score", save_architecture(tmp_path, name), PROMPTS, 1)
-    except VllmFailure as failure:
-        assert REFUSED_UNCHANGED[name] in str(failure)
-    else:
-        pytest.skip("this build of vLLM runs it unchanged")
 
 
 @pytest.mark.parametrize("method", METHODS)
