@@ -23,10 +23,9 @@ from tests.tiny_models import RECIPES, random_windows
 
 METHODS = {"fp8": RECIPES["fp8"], "smoothquant": RECIPES["smoothquant_int8"], "awq": RECIPES["awq_w4a16"]}
 ON_THE_FLOOR = ("gemma-3-text", "olmo-2", "granite", "qwen3-moe")
-# transformers takes these for other tensors than they are, once they are quantized: experts that their source keeps
-# stacked are stored one by one, and a Conv1D is no linear to it.
-STORED_APART = ("gpt-oss", "llama-4", "stacked-on-disk")
-UNREADABLE = (*STORED_APART, "conv1d")
+STORED_APART = ("gpt-oss", "llama-4", "stacked-on-disk")  # experts that their source keeps stacked
+# Once these are quantized, transformers looks for the stacks in vain, and a Conv1D is no linear to it.
+UNREADABLE = ("gpt-oss", "stacked-on-disk", "conv1d")
 HELD_OUT = random_windows(4, 48, seed=1)  # longer than the sliding windows
 
 

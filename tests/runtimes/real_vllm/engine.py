@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import platform
 from contextlib import nullcontext, suppress
 
 import torch
@@ -91,6 +92,8 @@ def _load(folder, **options):
         kernels.stand_in_for_fp8_linears()
         kernels.stand_in_for_quantized_experts()
         kernels.keep_int8_weights()
+        if platform.machine() == "x86_64" and not torch.cpu._is_vnni_supported():
+            kernels.stand_in_for_int8_products()
         registry._run_in_subprocess = lambda inspect: inspect()  # which only keeps CUDA out of this process
     # The tiny models have no processor, so they take text alone. Their towers are to be loaded all the same.
     model_utils.no_init_weights = lambda *_, **__: nullcontext()

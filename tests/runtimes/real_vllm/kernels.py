@@ -4,6 +4,7 @@ Reading the scheme, choosing what is quantized, and loading and fusing weights a
 """
 
 import importlib
+from types import SimpleNamespace
 
 import torch
 from compressed_tensors.compressors import unpack_from_int32
@@ -53,6 +54,19 @@ def keep_int8_weights():
         layer.weight = weight if layer.weight is None else layer.weight
 
     CPUInt8ScaledMMLinearKernel.process_weights_after_loading = pack_and_keep
+
+
+def stand_in_for_int8_products():
+    """For a CPU without VNNI, where oneDNN's sums saturate at 16 bits and a product is wrong by a fifth."""
+
+    def multiply(operands, codes, output, input_scale, _zero_point, _adjustment, bias):
+        product = (codes.float() @ operands.weight.float()) * input_scale * operands.scale.flatten()
+        return output.copy_(product + (0 if bias is None else bias))
+
+    _custom_ops.onednn_scaled_mm = multiply
+    _custom_ops.create_onednn_scaled_mm = lambda weight, scale, *_: SimpleNamespace(
+        weight=weight, scale=scale, n=weight.shape[1]
+    )
 
 
 def _run_experts(method, layer, x, topk_weights, topk_ids, **_):
