@@ -23,10 +23,9 @@ from tests.tiny_models import RECIPES, random_windows
 
 METHODS = {"fp8": RECIPES["fp8"], "smoothquant": RECIPES["smoothquant_int8"], "awq": RECIPES["awq_w4a16"]}
 ON_THE_FLOOR = ("gemma-3-text", "olmo-2", "granite", "qwen3-moe")
-# transformers takes these for other tensors than they are, once they are quantized: experts that their source keeps
-# stacked are stored one by one, and a Conv1D is no linear to it.
-STORED_APART = ("gpt-oss", "llama-4", "stacked-on-disk")
-UNREADABLE = (*STORED_APART, "conv1d")
+STORED_APART = ("gpt-oss", "llama-4", "stacked-on-disk")  # experts that their source keeps stacked
+# Once these are quantized, transformers looks for the stacks in vain, and a Conv1D is no linear to it.
+UNREADABLE = ("gpt-oss", "stacked-on-disk", "conv1d")
 HELD_OUT = random_windows(4, 48, seed=1)  # longer than the sliding windows
 
 
@@ -134,11 +133,14 @@ def test_each_method_answers_with_the_loss_that_was_reported(subject, built):
 
 @pytest.mark.oracle
 def test_transformers_finds_the_reported_loss(subject, built):
-    if subject.name in UNREADABLE:
-        pytest.skip("transformers cannot load it quantized")
     experts = Checkpoint(subject.folder).config.experts
     for method, (folder, reported) in built.items():
         if experts and method == "smoothquant":  # it cannot load INT8 experts
+            continue
+        # Mamba's code initializes a weight that a packed linear does not have.
+        if subject.name in UNREADABLE or (subject.name, method) == ("no-attention", "awq"):
+            with pytest.raises((AssertionError, AttributeError, RuntimeError)):  # as the manual says
+                assert kl(subject.logits, logits_of(load(subject.name, folder))) < 2 * reported
             continue
         model = load(subject.name, folder)
         found = kl(subject.logits, logits_of(model))
@@ -149,4 +151,4 @@ def test_transformers_finds_the_reported_loss(subject, built):
                 load_model(folder, torch.float32, quantize_activations=False).logits(HELD_OUT), logits_of(model)
             )
         else:
-            assert found == pytest.approx(reported, rel=0.2), method
+            assert found == pytest.approx(reported, rel=0.2, abs=1e-7), method  # float32's own noise
