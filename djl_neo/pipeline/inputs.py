@@ -67,10 +67,8 @@ def as_first_released(plan: Plan, inputs: dict[str, Any]) -> tuple[Plan, dict[st
         for name, digest in inputs["model"].items()
         if not any(fnmatch(name, pattern) for pattern in PROCESSOR_PATTERNS)
     }
-    return replace(plan, dtype=recipe.dtype, scheme=recipe.scheme, recipe=recipe), inputs | {
-        "model": model,
-        "recipe": recipe.key(),
-    }
+    earlier = replace(plan, dtype=recipe.dtype, scheme=recipe.scheme, recipe=recipe)
+    return earlier, inputs | {"model": model, "recipe": recipe.key()}
 
 
 def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:

@@ -15,9 +15,7 @@ class Layout:
 
     properties: dict[str, str | None]  # as serving.properties spells them; None removes the user's line
     extras: dict[str, Any] = field(default_factory=dict)  # further keys for the JSON of `build`
-    loads_checkpoint: bool = (
-        False  # the runtime reads the checkpoint's own files, so the pipeline adds those that it lacks
-    )
+    loads_checkpoint: bool = False  # so the pipeline adds those of the checkpoint's files that the folder lacks
 
 
 def checkpoint_lines(compressed: bool, dtype: str, otherwise: str = "none") -> dict[str, str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from djl_neo import pipeline
+from djl_neo.errors import InputError
 from djl_neo.runtimes import Layout
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import load_settings
@@ -44,6 +45,16 @@ def test_a_new_shape_gpu_or_version_rebuilds_the_engine_alone(run, model, builde
     assert run("build", first.deployment).deployment == first.deployment
     assert "an engine for 1" in run("build", first.deployment, status=2, tensor_parallel_degree=2).last_line
     assert "only a GPU" in run("generate", first.deployment, "--prompt", "a", status=2).last_line
+
+
+def test_an_engine_for_another_version_says_what_it_was_built_for(run, model, builder, monkeypatch, tmp_path):
+    output = run("build", model, "--output", tmp_path / "out").deployment
+    assert "was built for" not in run("build", output).log
+    trtllm_build.activate(monkeypatch, tmp_path / "newer", "1.0.0")
+    mismatch = "was built for tensorrt_llm 0.21.0rc1, and is running on tensorrt_llm 1.0.0"
+    assert mismatch in run("build", output).log
+    with pytest.raises(InputError, match=mismatch):
+        pipeline.build(replace(load_settings(str(output)), under_server=True))
 
 
 @pytest.mark.parametrize("fault", ["fail", "half"])
