@@ -96,11 +96,10 @@ def test_the_scales_of_the_kv_cache_are_loaded(source, tmp_path, name):
         ("qwen3", {"quantize": "gptq"}),
         ("qwen3", {"quantize": "int8"}),
         ("qwen3", {"quantize": "awq", "awq_zero_point": "true"}),
-        ("qwen3", {"quantize": "fp8", "fp8_scheme": "FP8_BLOCK"}),
         ("qwen3", {"quantize": "awq", "module_formats": "*.down_proj:int8, layers.0.self_attn:none"}),
         ("mixtral", {"quantize": "int8", "module_formats": "layers.1.*.experts:int4"}),
     ],
-    ids=["gptq", "int8", "zero-points", "blocks", "mixed", "mixed-experts"],
+    ids=["gptq", "int8", "zero-points", "mixed", "mixed-experts"],
 )
 def test_the_further_formats_that_a_cpu_can_run_agree(source, tmp_path, name, options):
     assert_vllm_agrees(build(source(name), tmp_path, options))

@@ -46,8 +46,8 @@ def compare(served, checkpoint):
 def assert_vllm_agrees(built):
     found = compare(built.deployment, built.checkpoint)
     print(f"KL {found.distance:.2e}, which is {found.distance / found.noise:.2f} of the noise")
-    assert found.findings == NO_FINDINGS
-    assert found.agrees
+    assert found.findings == NO_FINDINGS, found
+    assert found.agrees, found
 
 
 def _distance(exact, other):
