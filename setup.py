@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent
 
 # LMI's own handler modules, which the tests drive, import pillow, pyyaml and requests.
 TEST = ["hypothesis", "pillow", "psutil", "pytest", "pytest-xdist", "pyyaml", "requests", "setuptools>=70.1"]
-ORACLES = ["accelerate", "compressed-tensors", "moto[server]", "openai"]
+ORACLES = ["accelerate", "compressed-tensors", "mistral-common", "moto[server]", "openai"]
 
 setup(
     name="djl_neo",
@@ -29,6 +29,7 @@ setup(
         "pydantic>=2.6",
         "safetensors>=0.4.3",
         "torch>=2.6",
+        "tqdm",
         "transformers>=4.51",
     ],
     extras_require={"test": TEST, "dev": [*TEST, *ORACLES, "build", "matplotlib", "mypy", "ruff"]},

@@ -59,7 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         if model:
             command.add_argument("model", metavar="MODEL", help=_MODEL)
-        if run is not commands.neo:
+        if run not in (commands.neo, commands.verify):
             command.add_argument(
                 "-o",
                 "--option",
@@ -82,6 +82,10 @@ def make_parser() -> argparse.ArgumentParser:
     build.add_argument("--output", metavar="DIR", type=_folder, help="also copy the deployment to this folder")
     build.add_argument("--no-engine", action="store_true", help="stop at TensorRT-LLM's rank files; print the command")
 
+    build.add_argument(
+        "--samples", metavar="N", type=_number(int, 1, 32), help="show N held-out prompts with both models' answers"
+    )
+
     generate = add(commands.generate, "generate")
     generate.add_argument("--prompt", metavar="TEXT", required=True)
     generate.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
@@ -98,6 +102,8 @@ def make_parser() -> argparse.ArgumentParser:
     pack.add_argument("--built", action="store_true", help="pack the quantized checkpoint, not the weights and text")
 
     add(commands.compare, "compare")
+    verify = add(commands.verify, "verify", model=False)
+    verify.add_argument("folder", metavar="FOLDER", type=_folder, help="a deployment, a packed folder or a cache")
     add(commands.neo, "neo", model=False)
 
     prebuild = add(commands.prebuild, "prebuild", model=False)

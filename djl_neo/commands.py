@@ -84,7 +84,14 @@ def build(arguments: Namespace) -> Result:
     ]
     if "build_command" in built.extras:
         rows += [["rank files", built.extras["trtllm_checkpoint"]], ["next", shlex.join(built.extras["build_command"])]]
-    return Result(built.describe(), figures.table(rows))
+    if not arguments.samples:
+        return Result(built.describe(), figures.table(rows))
+    from djl_neo.samples import samples
+
+    shown = samples(built, arguments.samples)
+    for sample in shown:
+        rows += [["", ""], *([name, json.dumps(text, ensure_ascii=False)] for name, text in sample.items())]
+    return Result(built.describe() | {"samples": shown}, figures.table(rows))
 
 
 def generate(arguments: Namespace) -> Result:
@@ -124,6 +131,22 @@ def compare(arguments: Namespace) -> Result:
 
     comparison = compare(_settings(arguments))
     return Result(comparison, summary(comparison))
+
+
+def verify(arguments: Namespace) -> Result:
+    """Check a deployment, a packed folder or a cache against its digests."""
+    from djl_neo.store.verify import verify
+
+    found = verify(arguments.folder)
+    if found["sizes_only"]:
+        logger.warning(
+            "%d files have only their size on record; build the folder again for digests", found["sizes_only"]
+        )
+    if not (faults := [f"{name} is {fault}" for name, fault in found["problems"].items()]):
+        return Result(found, f"All {found['files']} files in {arguments.folder} are as they were written.")
+    more = f" and {len(faults) - 10} more" * (len(faults) > 10)
+    error = f"In {arguments.folder}, {', '.join(faults[:10])}{more}; copy or build it again"
+    return Result(found | {"error": error}, "\n".join(faults), InputError.exit_status, error)
 
 
 def neo(arguments: Namespace) -> Result:
@@ -178,9 +201,12 @@ def cache_prune(arguments: Namespace) -> Result:
     cache = _cache(arguments)
     entries = stored(cache, on_disk=not _names_bucket(arguments))
     removed = choose(entries, arguments.key, arguments.older_than, arguments.all)
-    if not arguments.dry_run:
-        remove(cache, removed)
-    data = {"removed": [entry.describe() for entry in removed], "dry_run": arguments.dry_run}
+    in_use = [] if arguments.dry_run else remove(cache, removed)
+    removed = [entry for entry in removed if entry not in in_use]
+    if in_use:
+        logger.warning("Kept %s in use by other processes: %s", _count(in_use), ", ".join(e.key[:12] for e in in_use))
+    data: dict[str, Any] = {"removed": [entry.describe() for entry in removed], "dry_run": arguments.dry_run}
+    data["in_use"] = [entry.describe() for entry in in_use]
     return Result(
         data, f"{_entry_table(removed)}{'Would remove' if arguments.dry_run else 'Removed'} {_count(removed)}"
     )

@@ -99,9 +99,11 @@ def _job(source: Path, output: Path) -> None:
 def _deliver(settings: Settings, output: Path) -> None:
     from djl_neo import pack, pipeline
     from djl_neo.pipeline.finished import finished_deployment
+    from djl_neo.pipeline.intact import check_destination
     from djl_neo.planning.planner import make_plan
     from djl_neo.runtimes.registry import BACKENDS
 
+    check_destination(output, settings)
     if finished_deployment(settings):
         pack.pack(settings, output)
         return

@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from djl_neo.calibration.source import DataSource
 from djl_neo.errors import InputError
 from djl_neo.pipeline.finished import check_deployment, finished_deployment
 from djl_neo.pipeline.inputs import model_files
+from djl_neo.pipeline.intact import check_destination, require_intact
 from djl_neo.pipeline.marker import read_marker
 from djl_neo.pipeline.server_files import NEVER_COPIED, PACKAGE, add_server_files, copy_tree
 from djl_neo.planning.planner import make_plan
@@ -26,7 +28,7 @@ from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_
 from djl_neo.settings.sources import PREFIX, Settings
 from djl_neo.store.entry import is_inside
 from djl_neo.store.files import list_files, place_files
-from djl_neo.store.output import check_output, filled
+from djl_neo.store.output import filled
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +41,9 @@ Properties = dict[str, str]
 
 def pack(settings: Settings, output: Path, built: bool = False) -> dict[str, Any]:
     """With `built`, the quantized checkpoint takes the place of the source weights and the calibration text."""
-    check_output(output)
+    check_destination(output, settings)
     if deployment := finished_deployment(settings):
+        require_intact(deployment, settings)
         method = check_deployment(deployment, settings)["method"]
         properties = read_properties(deployment / PROPERTIES_FILE) | dict(settings.properties)
         with filled(output) as folder:
@@ -92,6 +95,8 @@ def _add_checkpoint(folder: Path, plan: Plan) -> tuple[Plan, Properties]:
 def _add_source(folder: Path, plan: Plan) -> Properties:
     settings = plan.settings
     weights = settings.source.folder()
+    if plan.prequantized:  # or the new inventory would vouch for the damage
+        require_intact(weights, settings)
     reports = [name for name in (REPORT_JSON, REPORT_HTML) if plan.prequantized and (weights / name).is_file()]
     place_files(weights, [*model_files(weights), *reports], folder)
     properties = dict(settings.properties)
@@ -130,7 +135,7 @@ def _add_rows(folder: Path, data: DataSource, option: str) -> str:
     logger.info("Copying the rows of %s to %s", data.label, name)
     with open(folder / name, "w", encoding="ascii") as file:
         for row in data.rows(logger.warning):
-            record = {"text": row} if isinstance(row, str) else {"messages": row.messages, "tools": row.tools}
+            record = {"text": row} if isinstance(row, str) else asdict(row)
             file.write(json.dumps(record) + "\n")
     return name
 

@@ -61,7 +61,7 @@ def prebuild(matrix: Path, overrides: Mapping[str, str], dry_run: bool = False) 
         label = f"Entry {number} of {len(entries)}"
         logger.info("%s: %s %s", label, entry.model, json.dumps(entry.configuration))
         with _recorded(entry, label):
-            build = pipeline.build(settings)
+            build = pipeline.build(settings, must_share=True)
             entry.status = "cached" if all(build.cached.values()) else "built"
             entry.method, entry.deployment = build.report["method"], str(build.deployment)
     return {"entries": [asdict(entry) for entry in entries]}

@@ -1,6 +1,8 @@
 """Parquet and Arrow files, read a few rows at a time."""
 
+import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,4 +38,21 @@ def _useful(schema: Any, chosen: tuple[str, ...]) -> list[str]:
 
 def _records(batches: Iterable[Any]) -> Records:
     slices = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
-    return enumerate((record for part in slices for record in part.to_pylist()), 1)
+    records = (_as_written(record, part.schema) for part in slices for record in part.to_pylist())
+    return enumerate(records, 1)
+
+
+def _as_written(record: dict[str, Any], fields: Any) -> dict[str, Any]:
+    return {field.name: _cell(record[field.name], field.type) for field in fields}
+
+
+def _cell(value: Any, kind: Any) -> Any:
+    """Undoes what one type for all rows did: JSON kept as a string, and null for each key that only other rows have."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_cell(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and str(kind).startswith("struct"):
+        return {name: item for name, item in _as_written(value, kind).items() if item is not None}
+    return value

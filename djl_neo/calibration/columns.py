@@ -22,7 +22,7 @@ TABLE = ("data", "rows", "records", "examples", "samples", "instances", "items")
 NOT_TEXT = re.compile(r"(.*_)?(id|ids|index|label|url|path|file|name|source|image|audio)")
 
 MAIN = frozenset(("text", *CHAT, *DOCUMENT, *PROMPT))  # each makes a row by itself
-KNOWN = MAIN | {"tools", *SYSTEM, *SPEAKER, *CONTEXT, *ANSWER, *REQUEST}
+KNOWN = MAIN | {"tools", "chat_template_kwargs", "capturedata", *SYSTEM, *SPEAKER, *CONTEXT, *ANSWER, *REQUEST}
 
 _NAME = re.compile(r"[^\W\d][\w.-]{0,31}( [\w.-]{1,12})?")
 _MOST_NAMES = 20

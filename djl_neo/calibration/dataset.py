@@ -11,10 +11,11 @@ from typing import Any
 from djl_neo.calibration.columns import KNOWN, NOT_TEXT, chosen_columns, is_name, normalize
 from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.limits import MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError
+from djl_neo.calibration.omissions import counted_in
 from djl_neo.calibration.records import format_of, read_records
 from djl_neo.calibration.rows import Row, read_rows
 from djl_neo.errors import InputError
-from djl_neo.store.digests import hash_file
+from djl_neo.store.digests import hash_file, signatures
 from djl_neo.store.entry import digest_of
 
 _COMPARED_RECORDS = 100
@@ -70,13 +71,18 @@ class DataSource(ABC):
     def _read_records(self, records: Iterable[tuple[int, Any]], name: str, unit: str, warn: Warn) -> Iterator[Row]:
         chosen = chosen_columns(self.column)
         read, unread = 0, Counter[str]()  # characters in the first records
+        omitted = Counter[str]()
         with self._explained(name, unit):
             for count, (position, record) in enumerate(records):
-                rows = _checked_rows(record, chosen, position)
+                with counted_in(omitted):
+                    rows = _checked_rows(record, chosen, position)
                 yield from rows
                 if count < _COMPARED_RECORDS and not chosen and isinstance(record, dict) and len(record) > 1:
                     read += sum(map(len, rows))
                     unread.update({k: len(v) for k, v in record.items() if isinstance(v, str) and _is_unknown(k)})
+        if omitted:
+            listed = ", ".join(f"{what} ({count:,})" for what, count in omitted.most_common())
+            warn(f"{self.option}: {name}: left out of its rows: {listed}")
         for column, characters in unread.most_common(1):
             if characters > read:
                 warn(f"{self.option}: {name}: the column {column} is not read, yet has the most text; see calib_column")
@@ -108,10 +114,12 @@ def _is_unknown(column: str) -> bool:
 @dataclass(kw_only=True)
 class LocalData(DataSource):
     _digest: str | None = field(default=None, init=False, compare=False)
+    _as_digested: dict[Path, list[int] | None] = field(default_factory=dict, init=False, compare=False)
 
     def digest(self, hash_file: Callable[[Path], str] = hash_file) -> str:
         """For a single file, what `sha256sum` prints. A caller that remembers digests passes its own function."""
         if self._digest is None:
+            self._as_digested = signatures(self.files)
             try:
                 digests = [hash_file(file) for file in self.files]
             except OSError as error:
@@ -126,4 +134,11 @@ class LocalData(DataSource):
         for file in self.files:
             inside = self.path is not None and file != self.path
             name = f"{self.label}/{file.relative_to(self.path or '').as_posix()}" if inside else self.label
+            self._require_as_digested(file, name)
             yield from self._read_file(file, name, warn)
+            self._require_as_digested(file, name)
+
+    def _require_as_digested(self, file: Path, name: str) -> None:
+        """A cache key must be of the bytes that are read."""
+        if self._as_digested and signatures([file])[file] != self._as_digested[file]:
+            raise self.error("it changed during the build; start again once it is complete", name)

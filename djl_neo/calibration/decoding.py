@@ -1,4 +1,8 @@
-"""Bytes to text, however they were compressed and encoded."""
+"""Bytes to text, however they were compressed and encoded.
+
+No one codec, and no detector's single guess, reads what people have: UTF-8 files joined to Windows-1252 ones, and
+files with a byte-order mark at each seam.
+"""
 
 import bz2
 import codecs

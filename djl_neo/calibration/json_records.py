@@ -10,6 +10,7 @@ from djl_neo.calibration.messages import is_message
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one meaning
 _NEXT_VALUE = re.compile(r"[^\s,\x1a\x1e]")  # also passes DOS's end-of-file mark and RFC 7464's separator
+_FENCE = re.compile(r"```+[A-Za-z]{0,10}")
 _LONGEST_TOKEN = 16  # a fault this near the buffer's end may be a literal or an escape that was cut in two
 
 
@@ -19,7 +20,7 @@ def read_json(blocks: Iterable[str]) -> Iterator[tuple[int, Any]]:
     while character := cursor.peek():
         if character == "[":
             yield from _read_array(cursor)
-        else:
+        elif character != "`" or not cursor.skip_fence():
             yield cursor.line, cursor.value()
 
 
@@ -64,6 +65,14 @@ class _Cursor:
 
     def skip(self) -> None:
         self._move(self._index + 1)
+
+    def skip_fence(self) -> bool:
+        """Rows that were pasted from a chat or a page come between Markdown's fences."""
+        if len(self._text) - self._index < _LONGEST_TOKEN:
+            self._read_more()
+        if fence := _FENCE.match(self._text, self._index):
+            self._move(fence.end())
+        return bool(fence)
 
     def value(self) -> Any:
         value, end = self._decode()

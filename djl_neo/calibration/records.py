@@ -43,8 +43,9 @@ _REFUSED = {
     b"\x80\x05\x95": f"it is a pickle, which could run code; {_EXPORT}",
 }
 _HEAD_BYTES = 4096
-_JSON_START = re.compile(r'[\s\[]*\{\s*"')
+_JSON_START = re.compile(r'(\s*```\w*)?[\s\[]*\{\s*"')
 _JSON_KEY = re.compile(r'"([^"\n]{1,64})"\s*:')
+_FENCE_OR_NOTHING = re.compile(r"((```+|~~~+)[\w+-]{0,16})?")
 _BLANK_LINES = re.compile(r"\n\s*\n")
 
 
@@ -113,6 +114,11 @@ def _read_paragraphs(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
             cut = cut if cut > 0 else len(unfinished)
             paragraphs.append(unfinished[:cut])
             unfinished = unfinished[cut:]
-        yield from ((next(numbers), paragraph) for paragraph in paragraphs if paragraph.strip())
-    if unfinished.strip():
+        yield from ((next(numbers), paragraph) for paragraph in paragraphs if _has_text(paragraph))
+    if _has_text(unfinished):
         yield next(numbers), unfinished
+
+
+def _has_text(paragraph: str) -> bool:
+    """A blank line at either end of a block of code leaves its fence standing alone."""
+    return not _FENCE_OR_NOTHING.fullmatch(paragraph.strip())

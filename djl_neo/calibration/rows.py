@@ -5,8 +5,9 @@ from itertools import zip_longest
 from typing import Any
 
 from djl_neo.calibration import columns
+from djl_neo.calibration.capture import read_capture
 from djl_neo.calibration.limits import DataError
-from djl_neo.calibration.messages import Conversation, Message, is_message, parse_cell, read_messages, text_of
+from djl_neo.calibration.messages import Conversation, Message, is_message, parse_cell, parsed, read_messages, text_of
 
 Row = str | Conversation
 Fields = dict[str, Any]
@@ -32,7 +33,9 @@ def read_rows(record: Any, chosen: tuple[str, ...] = ()) -> Iterator[Row]:
 def _read_object(record: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
     fields = {columns.normalize(name): value for name, value in record.items()}
     filled = {name: value for name, value in fields.items() if _is_filled(value)}
-    if chosen and all(name in fields for name in chosen):
+    if isinstance(captured := filled.get("capturedata"), dict):
+        yield from read_rows(read_capture(captured), chosen)
+    elif chosen and all(name in fields for name in chosen):
         yield from _read_chosen(filled, chosen)
     elif (inner := _unwrap(filled)) is not None:
         yield from read_rows(inner, chosen)
@@ -102,8 +105,7 @@ def _read_chosen(filled: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
         yield "\n\n".join(text_of(filled[name]) for name in chosen if name in filled)
         return
     cell = filled.get(chosen[0])
-    parsed = parse_cell(cell) if isinstance(cell, str) else cell
-    if cell is not None and (chosen[0] in columns.CHAT or _is_chat(parsed)):
+    if cell is not None and (chosen[0] in columns.CHAT or _is_chat(parsed(cell))):
         yield _read_chat(cell, filled)
     else:
         yield from _read_cell(cell)
@@ -140,9 +142,11 @@ def _read_chat(cell: Any, filled: Fields) -> Row:
 def _conversation(messages: list[Message], filled: Fields) -> Conversation:
     if messages and messages[0]["role"] != "system" and (name := _first(filled, columns.SYSTEM)):
         messages = [{"role": "system", "content": text_of(filled[name])}, *messages]
-    tools = filled.get("tools")
-    tools = parse_cell(tools) if isinstance(tools, str) else tools
-    return Conversation(messages, tools if isinstance(tools, list) and tools else None)
+    tools, switches = (parsed(filled.get(name)) for name in ("tools", "chat_template_kwargs"))
+    offered = isinstance(tools, list) and tools and filled.get("tool_choice") != "none"
+    return Conversation(
+        messages, list(map(parsed, tools)) if offered else None, switches if isinstance(switches, dict) else None
+    )
 
 
 def _read_exchange(prompt_name: str, filled: Fields) -> Iterator[Row]:

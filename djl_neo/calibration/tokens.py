@@ -3,10 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from djl_neo.calibration.chat import ChatWriter
+from djl_neo.calibration.chat import Chat, ChatWriter
 from djl_neo.calibration.sampling import Passage
 
 _BATCH_CHARACTERS = 8192  # small, because whatever is tokenized beyond the need is wasted
+
+
+class Answer(int):
+    """A token that the assistant spoke. As its type, the mark stays with it however the tokens are cut and joined."""
 
 
 class Piece(NamedTuple):
@@ -32,10 +36,21 @@ class Encoder:
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Without BOS, even where a template or a logged prompt spells it out: only a window starts with it."""
         # JSON can hold half of a surrogate pair, which tokenizers refuse.
-        texts = [text.encode(errors="replace").decode() for text in texts]
-        encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        whole = [text.encode(errors="replace").decode() for text in texts]
+        placed = getattr(self._tokenizer, "is_fast", False) and any(getattr(text, "answers", ()) for text in texts)
+        extra = {"return_offsets_mapping": True} if placed else {}
+        encoded = self._tokenizer(whole, add_special_tokens=False, return_attention_mask=False, verbose=False, **extra)
+        rows = encoded["input_ids"]
+        for number, text in enumerate(texts):
+            if isinstance(text, Chat) and text.ids is not None:
+                rows[number] = list(text.ids)
+            elif isinstance(text, Chat) and placed:
+                rows[number] = [
+                    Answer(token) if any(first < end and start < last for first, last in text.answers) else token
+                    for token, (start, end) in zip(rows[number], encoded["offset_mapping"][number], strict=True)
+                ]
         unwanted = set(self.start) - {self._tokenizer.eos_token_id}
-        return [[token for token in ids if token not in unwanted] for ids in encoded["input_ids"]]
+        return [[token for token in ids if token not in unwanted] for ids in rows]
 
     def pieces(self, passages: Iterable[Passage]) -> Iterator[Piece]:
         """Tokenizes as the caller advances."""

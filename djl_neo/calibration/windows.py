@@ -11,7 +11,7 @@ import torch
 from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.sampling import sample_passages
 from djl_neo.calibration.source import DataSource, builtin_data
-from djl_neo.calibration.tokens import Encoder, Piece, count_tokens, take
+from djl_neo.calibration.tokens import Answer, Encoder, Piece, count_tokens, take
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ _PROBES, _PROBE_TOKENS = 4, 48
 class Windows:
     calibration: torch.Tensor  # [n, L] int64
     held_out: torch.Tensor  # [m, L] int64; m may be 0, and L may differ when the text is from other data
+    answers: torch.Tensor  # [m, L] bool: the held-out tokens that an assistant spoke
     report: dict[str, Any]
     warnings: list[str] = field(default_factory=list)  # already logged
 
@@ -38,13 +39,20 @@ def make_windows(
     seed: int,
     eval_size: int,
     eval_data: DataSource | None = None,
+    held_first: int | None = None,
 ) -> Windows:
-    """`size` and `eval_size` windows of `length` tokens; fewer, and then shorter ones, if the text falls short."""
+    """`size` and `eval_size` windows of `length` tokens; fewer, and then shorter ones, if the text falls short.
+
+    With `held_first`, calibration has the windows that it had when so many were to be held out of `data`, and those to
+    score on are text that it did not see.
+    """
     warnings: list[str] = []
     cutter = _Cutter(tokenizer, seed, warnings.append)
     if eval_data is not None and (not eval_size or eval_data.key() == data.key()):
         eval_data = None
-    to_hold = 0 if eval_data else eval_size
+    usual = 0 if eval_data else eval_size
+    to_hold = usual if held_first is None else held_first
+    reshaped, sampled = to_hold != usual, size + to_hold
     full_body = max(length - len(cutter.encoder.start), 1)  # the tokens of a window that come from the text
 
     pieces, total_rows = cutter.sample(data, size + to_hold, full_body)
@@ -52,14 +60,20 @@ def make_windows(
     if count_tokens(pieces) < 2:
         raise data.error("the model's tokenizer makes no tokens of it; add text, or check the tokenizer files")
     held_pieces, pieces = _hold_out(pieces, to_hold, body)
-    calibration, rows = cutter.cut(pieces, size, body)
-    held_out, _ = cutter.cut(held_pieces, to_hold, body)
+    calibration, _, rows = cutter.cut(pieces, size, body)
+    seen = {piece.text for piece in pieces}
+    if reshaped:
+        further = (
+            cutter.sample(data, usual, body, seen | {piece.text for piece in held_pieces}, sampled)[0] if usual else []
+        )
+        held_pieces, to_hold = held_pieces + further, usual
+    held_out, answers, _ = cutter.cut(held_pieces, to_hold, body)
 
     if eval_size and not eval_data and not len(held_out):
         eval_data = builtin_data()
         warnings.append(f"{data.label} has too little distinct text to hold any out; the built-in text scores quality")
     if eval_data:
-        held_out = cutter.cut_unseen(eval_data, eval_size, full_body, seen={piece.text for piece in pieces})
+        held_out, answers = cutter.cut_unseen(eval_data, eval_size, full_body, seen)
     if calibration.numel() < size * length and data.kind == "builtin":
         logger.info(f"The built-in text is shorter than the {size * length:,} tokens asked for; none is repeated")
     elif calibration.numel() < size * length:
@@ -82,7 +96,7 @@ def make_windows(
     warnings = list(dict.fromkeys(warnings))
     for warning in warnings:
         logger.warning(warning)
-    return Windows(calibration, held_out, report, warnings)
+    return Windows(calibration, held_out, answers, report, warnings)
 
 
 def probe_prompts(tokenizer: Any) -> list[list[int]]:
@@ -100,14 +114,17 @@ class _Cutter:
         self._warn = warn
 
     def sample(
-        self, data: DataSource, windows: int, body: int, seen: set[str] | None = None
+        self, data: DataSource, windows: int, body: int, seen: set[str] | None = None, passed: int = 0
     ) -> tuple[list[Piece], int]:
-        """Enough pieces for the windows, in random order, and the number of rows in the data."""
+        """Enough pieces for the windows, in random order, and the number of rows in the data.
+
+        `seen` is left out, and may fill as many windows as `passed` says.
+        """
         if (size := sum(file.stat().st_size for file in data.files)) > _SLOW_BYTES:
             logger.info(f"Sampling {data.label}: all {size / 1e9:.1f} GB are read once, so a smaller file is quicker")
         chats = self.encoder.chats
-        chats.written_plainly = 0
-        passages, rows = sample_passages(data.rows(self._warn), windows, body, self._seed, chats.write)
+        chats.written_plainly, chats.left_out = 0, Counter()
+        passages, rows = sample_passages(data.rows(self._warn), passed + windows, body, self._seed, chats.write)
         unseen = (piece for piece in self.encoder.pieces(passages) if not seen or piece.text not in seen)
         pieces = take(unseen, windows * body)
         if chats.written_plainly and data.kind != "builtin":
@@ -118,24 +135,34 @@ class _Cutter:
                 f"{data.option}: {chats.written_plainly:,} sampled conversations of {data.label} were written as "
                 f'"User: ... Assistant: ...", since {reason}; for another form, give them as text rows'
             )
+        if chats.left_out and data.kind != "builtin":
+            listed = ", ".join(f"{what} in {count:,}" for what, count in chats.left_out.most_common())
+            self._warn(
+                f"{data.option}: of the conversations sampled from {data.label}, the model's chat template leaves "
+                f"out, as it will in service: {listed}"
+            )
         return pieces, rows
 
-    def cut(self, pieces: list[Piece], most: int, body: int) -> tuple[torch.Tensor, int]:
-        """Up to `most` windows, and the number of rows in them."""
+    def cut(self, pieces: list[Piece], most: int, body: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+        """Up to `most` windows, which of their tokens an assistant spoke, and the number of rows in them."""
         count = min(most, count_tokens(pieces) // body)
         stream, rows = self.encoder.join(take(pieces, count * body), count * body)
         windows = [self.encoder.start + stream[start : start + body] for start in range(0, len(stream), body)]
         random.Random(self._seed).shuffle(windows)  # so that any batch is a fair sample
-        return torch.tensor(windows, dtype=torch.int64).reshape(count, len(self.encoder.start) + body), rows
+        shape = count, len(self.encoder.start) + body
+        answers = torch.tensor(
+            [[isinstance(token, Answer) for token in window] for window in windows], dtype=torch.bool
+        )
+        return torch.tensor(windows, dtype=torch.int64).reshape(shape), answers.reshape(shape), rows
 
-    def cut_unseen(self, data: DataSource, most: int, body: int, seen: set[str]) -> torch.Tensor:
+    def cut_unseen(self, data: DataSource, most: int, body: int, seen: set[str]) -> tuple[torch.Tensor, torch.Tensor]:
         """Windows of evaluation data, less any passage that calibration uses."""
         pieces, _ = self.sample(data, most, body, seen)
         if (tokens := count_tokens(pieces)) < 2:
             raise data.error("it has no text that the calibration data lacks; name other text, or set eval_size=0")
         if tokens < most * body:
             self._warn(f"{data.option}: {data.label} gives only {tokens:,} tokens, so the quality figures are rough")
-        return self.cut(pieces, most, min(body, tokens))[0]
+        return self.cut(pieces, most, min(body, tokens))[:2]
 
 
 def _fit(tokens: int, size: int, to_hold: int, body: int) -> tuple[int, int]:

@@ -38,6 +38,7 @@ def build_checkpoints(
     batch_size: int | None = None,
     on_layer: Callable[[int, int, float], None] | None = None,
     trust_remote_code: bool = False,
+    answers: Tensor | None = None,
 ) -> list[dict[str, Any]]:
     """Writes each recipe's checkpoint into its empty folder, from one pass over the windows [n, T] for all of them.
 
@@ -75,7 +76,7 @@ def build_checkpoints(
                 log.info("Quantizing to %s on %d x %s.", methods, ranks.size, loop.arithmetic)
                 progress = Progress("Quantizing layer", len(model.layers))
                 loop.run(windows, batch_size, report)
-            qualities, sizes = _measure(loop, held_out), _finish(loop, writers, probes)
+            qualities, sizes = _measure(loop, held_out, answers), _finish(loop, writers, probes)
         except torch.OutOfMemoryError as error:
             raise NeoError(
                 "One layer does not fit in GPU memory even a window at a time; free the GPU, lower "
@@ -119,11 +120,12 @@ def _check_text(model: LazyModel, recipes: Sequence[Recipe], windows: Tensor, *o
         )
 
 
-def _measure(loop: LayerLoop, held_out: Tensor) -> Sequence[dict[str, Any] | None]:
+def _measure(loop: LayerLoop, held_out: Tensor, answers: Tensor | None) -> Sequence[dict[str, Any] | None]:
     if not len(held_out):
         return [None] * len(loop.tracks)
     head, losses = loop.head, [track.layer_losses for track in loop.tracks]
-    return measure(head, held_out, head.states(loop.reference), [head.states(t.held_out) for t in loop.tracks], losses)
+    quantized = [head.states(track.held_out) for track in loop.tracks]
+    return measure(head, held_out, head.states(loop.reference), quantized, losses, answers)
 
 
 def _finish(loop: LayerLoop, writers: Sequence[CheckpointWriter], probes: Tensor) -> list[int]:

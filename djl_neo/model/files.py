@@ -1,12 +1,15 @@
 """Which files of a model folder are its weights, and which are its companions."""
 
 import json
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from djl_neo.errors import InputError
 
+# For people to read. They travel with a model, and do not change what it computes.
+PROSE = ("README.md", "LICENSE*", "LICENCE*", "NOTICE*", "Notice*", "USE_POLICY*")
 # An allow-list: whatever else lies in the folder (old weights, data, credentials) must not reach a deployment.
 _TEXT_COMPANIONS = (
     "tokenizer*.json",
@@ -26,12 +29,7 @@ _TEXT_COMPANIONS = (
     "configuration_*.py",
     "modeling_*.py",
     "tokenization_*.py",
-    "README.md",
-    "LICENSE*",
-    "LICENCE*",
-    "NOTICE*",
-    "Notice*",
-    "USE_POLICY*",
+    *PROSE,
 )
 # Cache keys of format 1 were made without these, and are still looked up so.
 PROCESSOR_PATTERNS = (
@@ -72,6 +70,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold the weights, chosen in the order that `transformers` chooses them."""
     for name in _weight_names(folder):
+        refuse_dangling([folder / name, folder / f"{name}.index.json"])
         if (folder / name).is_file():
             files = [folder / name]
         elif (index := folder / f"{name}.index.json").is_file():
@@ -121,8 +120,19 @@ def _indexed_files(index: Path) -> list[Path]:
 def companion_files(folder: Path) -> list[Path]:
     """Tokenizer, generation settings, licence and the like: what travels with the weights, unchanged."""
     candidates = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
-    return sorted(
-        file
-        for file in candidates
-        if file.is_file() and any(fnmatch(file.relative_to(folder).as_posix(), glob) for glob in COMPANION_PATTERNS)
-    )
+    named = [file for file in candidates if is_named(file.relative_to(folder).as_posix(), COMPANION_PATTERNS)]
+    refuse_dangling(named)
+    return sorted(file for file in named if file.is_file())
+
+
+def is_named(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def refuse_dangling(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_symlink() and not path.exists():
+            raise InputError(
+                f"{path} is a link to {path.readlink()}, which is not there; copy the folder with its links followed "
+                "(cp -rL), or remove the link."
+            )

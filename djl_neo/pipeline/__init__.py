@@ -13,6 +13,7 @@ from djl_neo.pipeline.checkpoint import BuiltCheckpoint
 from djl_neo.pipeline.choice import first_that_passes
 from djl_neo.pipeline.deployment import deployed
 from djl_neo.pipeline.finished import check_deployment, export, finished_deployment
+from djl_neo.pipeline.intact import check_destination, require_intact
 from djl_neo.pipeline.marker import HERE, read_marker, reroot
 from djl_neo.planning.planner import make_plan
 from djl_neo.report import Report
@@ -20,7 +21,6 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import Settings
 from djl_neo.store.cache import open_cache
-from djl_neo.store.output import check_output
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +39,13 @@ class Build:
         return {**paths, "cached": self.cached, "report": self.report, **self.extras}
 
 
-def build(settings: Settings, output: Path | None = None, engine: bool = True) -> Build:
+def build(settings: Settings, output: Path | None = None, engine: bool = True, must_share: bool = False) -> Build:
     """A folder that is ready to serve: in the cache, or copied to `output`."""
-    if output:
-        check_output(output)
-    if folder := finished_deployment(settings):
+    folder = finished_deployment(settings)
+    if output and not (folder and output.resolve() == folder.resolve()):
+        check_destination(output, settings)
+    if folder:
+        require_intact(folder, settings)
         report = check_deployment(folder, settings)
         cached = {"checkpoint": True, "deployment": True}
         return Build(None, folder, export(folder, output, settings) if output else folder, cached, report, {})
@@ -55,7 +57,7 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True) -
         logger.warning("--no-engine has no effect on the %s runtime; did you mean -o runtime=trtllm?", plan.runtime)
         engine = True
 
-    cache = open_cache(settings.options.build_cache_dir, settings.home)
+    cache = open_cache(settings.options.build_cache_dir, settings.home, must_share)
     checkpoint = first_that_passes(plan, cache)
     deployment = deployed(checkpoint, cache, engine)
 
@@ -77,6 +79,7 @@ def build_checkpoint(plan: Plan) -> BuiltCheckpoint:
 def build_for_embedded(settings: Settings) -> Path:
     """A folder that the embedded runtime loads. Settings for a GPU runtime give their checkpoint, and no engine."""
     if folder := finished_deployment(settings):
+        require_intact(folder, settings)
         check_deployment(folder, settings)
         if BACKENDS[read_marker(folder).runtime].builds_engine:
             raise InputError(f"{folder} holds a TensorRT engine, which only a GPU runs; name the original model")

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError, NeoError
+from djl_neo.pipeline import reuse
 from djl_neo.pipeline.forecast import forecaster, loading_timeout
-from djl_neo.pipeline.inputs import as_first_released, checkpoint_inputs, model_digests, require_unchanged, text_inputs
+from djl_neo.pipeline.inputs import ModelFiles, as_first_released, checkpoint_inputs, text_inputs
+from djl_neo.pipeline.intact import require_intact
 from djl_neo.pipeline.reports import measured_report, source_report
+from djl_neo.pipeline.text import windows_for
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
 from djl_neo.report import Report, gate
@@ -20,6 +23,7 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.store.cache import Cache
 from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, Entry, make_key
+from djl_neo.store.files import place_files
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +31,12 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class BuiltCheckpoint:
     plan: Plan
-    folder: Path  # the user's own where there was nothing to quantize; after a failed gate, the report's alone
+    folder: Path  # the user's own where there was nothing to quantize
     files: dict[str, str]  # the digests of the model's files in it, which leaves out the reports
     report: Report
     cached: bool  # nothing had to be calibrated
     entry: Entry | None = None
+    source: ModelFiles | None = None  # where there is no entry
 
     @property
     def passed(self) -> bool:
@@ -41,20 +46,22 @@ class BuiltCheckpoint:
 def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The weights as they came: unquantized by request, already quantized, or left to TensorRT-LLM's quantizer."""
     folder = plan.source.folder()
-    files = model_digests(folder, cache.local)
+    source = ModelFiles.of(folder, cache.local)
+    if plan.prequantized:
+        require_intact(folder, plan.settings, cache.local)
+    files = source.digests
     report = source_report(plan, folder, sum((folder / name).stat().st_size for name in files))
     # A checkpoint of ours met the limit that it was built under, which stands until the user sets another.
     report = gate.judge(report, plan.settings.options, report.get("quality_limits", {}).get("max_kl"))
-    return BuiltCheckpoint(plan, folder, files, report, cached=True)
+    return BuiltCheckpoint(plan, folder, files, report, cached=True, source=source)
 
 
 def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
     """A checkpoint for each plan of one model and text. Those that the cache lacks share one calibration pass."""
     started = time.monotonic()
     text = text_inputs(plans[0], cache.local)  # first: data that cannot be reached should not wait for a download
-    source = plans[0].source.folder()
-    model = model_digests(source, cache.local)
-    requests = [_Request(plan, checkpoint_inputs(plan, model, text)) for plan in plans]
+    source = ModelFiles.of(plans[0].source.folder(), cache.local)
+    requests = [_Request(plan, checkpoint_inputs(plan, source.digests, text)) for plan in plans]
     for request in requests:
         request.look_up(cache, locked=False)
     with ExitStack() as locks:
@@ -62,13 +69,14 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
         for request in sorted(waiting, key=lambda request: request.key):  # one order, so that no two starts deadlock
             locks.enter_context(cache.building(request.key))
             request.look_up(cache, locked=True)
+            if not request.result:
+                request.reuse_weights(source, cache)
         if missing := [request for request in waiting if not request.result]:
             _calibrate(missing, source, cache, started)
-    results = [request.result for request in requests if request.result]
-    for result in results:
-        if result.entry:
-            cache.share(result.entry, fresh=not result.cached)
-    return results
+    for request in requests:
+        if request.result and request.result.entry:
+            cache.share(request.result.entry, fresh=request.is_new)
+    return [request.result for request in requests if request.result]
 
 
 def keep_report(checkpoint: BuiltCheckpoint, cache: Cache) -> Path:
@@ -78,7 +86,12 @@ def keep_report(checkpoint: BuiltCheckpoint, cache: Cache) -> Path:
     with cache.building(key):
         entry = cache.local.find(REJECTIONS, key, warn=False)
         if not entry or read_report(entry.folder) != checkpoint.report:
-            entry = _reject(checkpoint.report, inputs, cache)
+            with cache.local.staged(key) as staging:
+                known = entry.model_digests if entry else {}
+                if entry:
+                    place_files(entry.folder, known, staging, link=entry.folder.is_relative_to(cache.local.folder))
+                write_report(staging, checkpoint.report)
+                entry = cache.commit(staging, REJECTIONS, inputs, known)
     return entry.folder / REPORT_HTML
 
 
@@ -88,6 +101,7 @@ class _Request:
         self.inputs = inputs
         self.key = make_key(inputs)
         self.result: BuiltCheckpoint | None = None
+        self.is_new = False
 
     def look_up(self, cache: Cache, locked: bool) -> None:
         """Under today's key, and then under any other that an earlier release gave the same request."""
@@ -120,6 +134,24 @@ class _Request:
                     self.result = found
                     return
 
+    def reuse_weights(self, source: ModelFiles, cache: Cache) -> None:
+        """Those of an entry that differs only in its prose, its verdict or the text that it was scored on."""
+        relative = reuse.find_relative(self.inputs, cache)
+        if relative and (report := reuse.report_for(self.plan, self.inputs, relative)):
+            with cache.local.staged(self.key) as staging:
+                known = reuse.place_weights(relative, source.folder, source.digests, staging, cache)
+                source.require_unchanged(cache.local)
+                self.store(staging, report, cache, known)
+
+    def store(self, staging: Path, report: Report, cache: Cache, reused: dict[str, str] | None = None) -> None:
+        """A rejection keeps its weights, for a looser limit, but no deployment is ever made of it."""
+        report = _judged(report, self.plan)
+        kind = REJECTIONS if report["verdict"] == gate.FAILED else CHECKPOINTS
+        write_report(staging, report)
+        entry = cache.commit(staging, kind, self.inputs, reused)
+        logger.info("Stored the %s %s in %s", self.plan.method, kind.removesuffix("s"), entry.folder)
+        self.result, self.is_new = self.settle(entry, cached=reused is not None), True
+
     def settle(self, entry: Entry, cached: bool) -> BuiltCheckpoint:
         report = _judged(read_report(entry.folder), self.plan)
         return BuiltCheckpoint(self.plan, entry.folder, entry.model_digests, report, cached, entry)
@@ -142,7 +174,7 @@ def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None
     )
 
 
-def _calibrate(requests: list[_Request], source: Path, cache: Cache, started: float) -> None:
+def _calibrate(requests: list[_Request], source: ModelFiles, cache: Cache, started: float) -> None:
     for request in requests:
         reason = cache.explain_miss(CHECKPOINTS, request.inputs)
         refuse_calibration(request.plan, "checkpoint", reason, cache)
@@ -153,34 +185,26 @@ def _calibrate(requests: list[_Request], source: Path, cache: Cache, started: fl
     check_disk(plans[0], cache.local.folder, None if len(plans) == 1 else sum(map(weight_bytes, plans)))
     with ExitStack() as stack:
         folders = [stack.enter_context(cache.local.staged(request.key)) for request in requests]
-        reports = _quantize(plans, source, folders, started)
-        require_unchanged(source, requests[0].inputs["model"], cache.local)
+        reports = _quantize(plans, source.folder, folders, started)
+        source.require_unchanged(cache.local)
         for request, folder, report in zip(requests, folders, reports, strict=True):
-            report = _judged(report, request.plan)
-            if report["verdict"] == gate.FAILED:
-                entry = _reject(report, request.inputs, cache)
-            else:
-                write_report(folder, report)
-                entry = cache.commit(folder, CHECKPOINTS, request.inputs)
-                logger.info("Stored the %s checkpoint in %s", request.plan.method, entry.folder)
-            request.result = request.settle(entry, cached=False)
+            request.store(folder, report, cache)
 
 
 def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: float) -> list[Report]:
     import torch
 
-    from djl_neo.calibration.windows import make_windows, probe_prompts
+    from djl_neo.calibration.windows import probe_prompts
     from djl_neo.checkpoint.build import build_checkpoints
 
     plan = plans[0]
     sampling, tokenizer = plan.sampling, plan.source.tokenizer()
     if plan.data:
-        sizes = sampling.calib_size, sampling.window_length, sampling.random_seed, sampling.eval_size
-        windows = make_windows(plan.data, tokenizer, *sizes, plan.eval_data)
-        calibration, held_out, text = windows.calibration, windows.held_out, windows.report
+        windows = windows_for(plan)
+        calibration, held_out, answers, text = windows.calibration, windows.held_out, windows.answers, windows.report
     else:
         calibration = held_out = torch.empty(0, sampling.window_length, dtype=torch.int64)
-        text = None
+        answers, text = None, None
     results = build_checkpoints(
         source,
         [(plan.recipe, folder) for plan, folder in zip(plans, folders, strict=True) if plan.recipe],
@@ -190,13 +214,6 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         sampling.batch_size,
         forecaster(loading_timeout(plan.settings.properties), started, BACKENDS[plan.runtime].builds_engine),
         plan.source.trust_remote_code,
+        answers,
     )
     return [measured_report(plan, text, result) for plan, result in zip(plans, results, strict=True)]
-
-
-def _reject(report: Report, inputs: dict[str, Any], cache: Cache) -> Entry:
-    """Keep the report and none of the weights. The caller holds the key's lock."""
-    name = f"rejection-{make_key(inputs)}"
-    with cache.local.locked(name), cache.local.staged(name) as staging:
-        write_report(staging, report)
-        return cache.commit(staging, REJECTIONS, inputs)

@@ -11,9 +11,10 @@ from typing import Any
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.pipeline import marker as marker_format
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint, refuse_calibration
-from djl_neo.pipeline.inputs import require_unchanged, text_inputs
+from djl_neo.pipeline.inputs import text_inputs
 from djl_neo.pipeline.left_behind import mention_left_behind
 from djl_neo.pipeline.marker import HERE, MARKER, Marker, read_marker, reroot
+from djl_neo.pipeline.provenance import provenance, runtime_version
 from djl_neo.pipeline.reports import deployment_report
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
@@ -111,11 +112,13 @@ def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, 
             calibration=extras.pop("calibration", None),
             extras=extras,
             built_for=dict(backend.this_host()) if engine else {},
+            provenance=provenance(plan),
+            runtime_version=runtime_version(plan),
             seconds=round(time.monotonic() - started, 2),
             peak_memory_bytes=_peak_memory(),
         )
-        if not checkpoint.entry:
-            require_unchanged(checkpoint.folder, checkpoint.files, cache.local)
+        if checkpoint.source:
+            checkpoint.source.require_unchanged(cache.local)
         for name in (MARKER, *METADATA_FILES):
             delete(staging / name)  # if a runtime linked one in, writing to it would change the checkpoint's
         marker.write(staging)

@@ -1,20 +1,23 @@
 """A finished deployment outside the cache: writing one to `--output`, and checking one that is given as the model."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 from djl_neo.errors import InputError, QualityError
 from djl_neo.model.files import read_json
 from djl_neo.pipeline.marker import MARKER, Marker, read_marker
 from djl_neo.pipeline.server_files import add_server_files
+from djl_neo.planning.methods import requested_method
 from djl_neo.report import Report, gate
 from djl_neo.report.files import read_report
 from djl_neo.runtimes.registry import BACKENDS
-from djl_neo.settings.methods import family_of
+from djl_neo.settings.methods import METHODS, family_of
 from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import MANIFEST
 from djl_neo.store.files import list_files, place_files
-from djl_neo.store.output import INVENTORY, filled
+from djl_neo.store.inventory import INVENTORY
+from djl_neo.store.output import filled
 
 logger = logging.getLogger(__name__)
 
@@ -52,12 +55,48 @@ def check_deployment(folder: Path, settings: Settings) -> Report:
         built_for = marker.properties.get(f"option.{name}")
         if name in settings.written and str(getattr(options, name) or built_for) != built_for:
             raise InputError(f"{settings.spell(name)} cannot change {folder}, an engine for {built_for}; {again}")
+    for name in _contradicting(marker, report, settings):
+        raise InputError(f"{settings.spell(name)} cannot change {folder}, a {marker.method} deployment; {again}")
     _check_host(folder, marker, settings)
     judged = gate.judge(report | {"prequantized": True}, options)
     if judged["verdict"] == gate.FAILED:
         raise QualityError(gate.explain_failure(judged))
     logger.info("%s is a finished %s deployment for the %s runtime", folder, marker.method, marker.runtime)
     return report
+
+
+def _contradicting(marker: Marker, report: Report, settings: Settings) -> Iterator[str]:
+    """The options that ask for other weights than these. Those that made them may stay."""
+    options, made = settings.options, report["settings"]
+    if marker.method in METHODS and marker.method != "none":
+        asked = METHODS.get(requested_method(settings))
+        if asked and (asked.scheme.weights, asked.scheme.activations) != (made.get("weights"), made.get("activations")):
+            yield next(name for name in ("dtype", "q_format", "quantize") if name in settings.written)
+    elif options.dtype_is_a_format and marker.method == "none":
+        yield "dtype"
+    family = family_of(marker.method)
+    facts: dict[str, object] = (
+        {"kv_cache_quant_algo": made.get("kv_cache")} if "weights" in made or family == "none" else {}
+    )
+    if made.get("group_size") and family in ("awq", "gptq"):
+        facts |= {"awq_block_size": made["group_size"], "awq_zero_point": bool(made.get("zero_point"))}
+    if family == "smoothquant" and "per_token" in made:
+        facts |= {
+            "smoothquant_per_token": made["per_token"],
+            "smoothquant_per_channel": made["granularity"] == "channel",
+        }
+    if family == "fp8" and marker.method in METHODS:
+        facts["fp8_scheme"] = marker.method
+    if "rounding" in made:
+        facts["rounding"] = made["rounding"]
+        wanted = [f"{glob}:{name}" for glob, name in options.module_formats]
+        if wanted and wanted != made.get("module_formats"):
+            yield "module_formats"
+        if options.exclude_modules and set(options.exclude_modules) != set(made["exclude_modules"]):
+            yield "exclude_modules"
+        if family == "smoothquant" and isinstance(options.smoothquant_alpha, float):
+            facts["smoothquant_alpha"] = made["smoothing"]
+    yield from (name for name, fact in facts.items() if name in settings.written and getattr(options, name) != fact)
 
 
 def _check_host(folder: Path, marker: Marker, settings: Settings) -> None:

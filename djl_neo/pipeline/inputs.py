@@ -1,7 +1,6 @@
 """What a cache key is made from: content and settings, and never a path, a host's name or a file's time."""
 
-from dataclasses import replace
-from fnmatch import fnmatch
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,19 @@ from djl_neo.checkpoint.schema import MANIFEST
 from djl_neo.errors import InputError
 from djl_neo.formats.compressed_config import QUANT_METHOD
 from djl_neo.model.config import read_config
-from djl_neo.model.files import PROCESSOR_PATTERNS, QUANTIZER_FILES, companion_files, read_json, weight_files
+from djl_neo.model.files import (
+    PROCESSOR_PATTERNS,
+    QUANTIZER_FILES,
+    companion_files,
+    is_named,
+    read_json,
+    refuse_dangling,
+    weight_files,
+)
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.names import OURS
+from djl_neo.store.digests import signatures
 from djl_neo.store.local import LocalCache
 
 INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
@@ -29,22 +37,33 @@ def model_files(folder: Path) -> list[str]:
     if [path.name for path in weights] not in (["model.safetensors"], ["pytorch_model.bin"]):
         optional.append(str(read_json(folder / "config.json").get("transformers_weights") or MANIFEST))
         optional.append(INDEXES.get(weights[0].suffix, INDEXES[".safetensors"]))
+    refuse_dangling(folder / name for name in optional)
     paths += [folder / name for name in optional if (folder / name).is_file()]
     return sorted({path.relative_to(folder).as_posix() for path in paths})
 
 
-def model_digests(folder: Path, cache: LocalCache) -> dict[str, str]:
-    names = model_files(folder)
-    digests = cache.digests.of(folder / name for name in names)
-    cache.save_digests()
-    return {name: digests[folder / name] for name in names}
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's files at one moment."""
 
+    folder: Path
+    signatures: dict[Path, list[int] | None]
+    digests: dict[str, str]
 
-def require_unchanged(folder: Path, digests: dict[str, str], cache: LocalCache) -> None:
-    """A result made from other bytes than its key names would be a wrong hit for ever after."""
-    now = model_digests(folder, cache)
-    if changed := sorted(name for name in now.keys() | digests.keys() if now.get(name) != digests.get(name)):
-        raise InputError(f"{folder / changed[0]} changed during the build; start again once it is complete")
+    @classmethod
+    def of(cls, folder: Path, cache: LocalCache) -> "ModelFiles":
+        paths = {name: folder / name for name in model_files(folder)}
+        before, digests = signatures(paths.values()), cache.digests.of(paths.values())
+        cache.save_digests()
+        return cls(folder, before, {name: digests[path] for name, path in paths.items()})
+
+    def require_unchanged(self, cache: LocalCache) -> None:
+        """A result made from other bytes than its key names would be a wrong hit for ever after."""
+        now = ModelFiles.of(self.folder, cache)
+        for name in sorted(now.digests.keys() | self.digests.keys()):
+            path = self.folder / name
+            if (now.digests.get(name), now.signatures.get(path)) != (self.digests.get(name), self.signatures.get(path)):
+                raise InputError(f"{path} changed during the build; start again once it is complete")
 
 
 def checkpoint_inputs(plan: Plan, model: dict[str, str], text: dict[str, Any]) -> dict[str, Any]:
@@ -62,11 +81,7 @@ def as_first_released(plan: Plan, inputs: dict[str, Any]) -> tuple[Plan, dict[st
         recipe = replace(recipe, dtype="float16")
     if (cache := plan.settings.written.get("kv_cache_quant_algo")) and cache.name not in OURS:
         recipe = replace(recipe, scheme=replace(recipe.scheme, kv_cache=None))
-    model = {
-        name: digest
-        for name, digest in inputs["model"].items()
-        if not any(fnmatch(name, pattern) for pattern in PROCESSOR_PATTERNS)
-    }
+    model = {name: digest for name, digest in inputs["model"].items() if not is_named(name, PROCESSOR_PATTERNS)}
     earlier = replace(plan, dtype=recipe.dtype, scheme=recipe.scheme, recipe=recipe)
     return earlier, inputs | {"model": model, "recipe": recipe.key()}
 

@@ -1,12 +1,15 @@
 """djl_neo_deployment.json, which marks a folder as a finished deployment and tells the handler how to serve it."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from djl_neo.errors import InputError
 from djl_neo.runtimes.registry import BACKENDS
+from djl_neo.store.entry import first_fault
 
 FORMAT_VERSION = 1
 MARKER = "djl_neo_deployment.json"
@@ -25,6 +28,8 @@ class Marker:
     extras: dict[str, Any] = field(default_factory=dict)
     calibration: dict[str, Any] | None = None  # for the report, where the runtime itself calibrated
     built_for: dict[str, str | None] = field(default_factory=dict)  # what an engine is tied to
+    provenance: dict[str, Any] = field(default_factory=dict)  # for the report, where the checkpoint's has none
+    runtime_version: dict[str, str | None] = field(default_factory=dict)
     seconds: float = 0
     peak_memory_bytes: int = 0
 
@@ -39,15 +44,18 @@ def read_marker(folder: Path) -> Marker:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read ({error}); build the deployment again") from error
-    match stored:
-        case {"format_version": version} if version != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format {version!r}, and this djl_neo reads format {FORMAT_VERSION}; "
-                "use the release that wrote it, or build the deployment again"
-            )
-        case {"runtime": str(runtime), "method": str(), "smoothed": bool(), "probes": list()} if runtime in BACKENDS:
-            return Marker(**{known.name: stored[known.name] for known in fields(Marker) if known.name in stored})
-    raise InputError(f"{path} is not as djl_neo wrote it; build the deployment again")
+    if isinstance(stored, dict) and (version := stored.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {version!r}, and this djl_neo reads format {FORMAT_VERSION}; "
+            "use the release that wrote it, or build the deployment again"
+        )
+    try:
+        marker = TypeAdapter(Marker).validate_python(stored)
+    except ValidationError as error:
+        raise InputError(f"{path} {first_fault(error)}; build the deployment again") from None
+    if marker.runtime not in BACKENDS:
+        raise InputError(f"{path} is for the runtime {marker.runtime!r}, which this djl_neo lacks; build it again")
+    return marker
 
 
 def reroot(value: Any, old: str, new: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.pipeline.marker import Marker
+from djl_neo.pipeline.provenance import provenance
 from djl_neo.planning.estimates import bits_per_weight, format_shares
 from djl_neo.report import Report
 from djl_neo.report.files import FORMAT_VERSION, REPORT_JSON, plain, read_report
@@ -21,19 +22,30 @@ CARRIED_TOO = (
     "quality_limits",
     "bits_per_weight",
     "formats",
+    "provenance",
 )
+FAR_LONGER = 8  # times the scored length
 
 
 def measured_report(plan: Plan, calibration: dict[str, Any] | None, result: dict[str, Any]) -> Report:
     """For a checkpoint that we have just made. `result` is the quantizer's."""
     report = _outline(plan) | {"calibration": calibration} | result
     report |= {"bits_per_weight": bits_per_weight(plan), "formats": format_shares(plan)}
-    if result["quality"] is None:
+    return _with_evaluation(report, plan)
+
+
+def rescored_report(report: Report, plan: Plan, quality: dict[str, Any] | None, held_out_first: int) -> Report:
+    kept = {name: value for name, value in report.items() if name not in ("note", "evaluation")}
+    return _with_evaluation(kept | {"quality": quality, "held_out_first": held_out_first}, plan)
+
+
+def _with_evaluation(report: Report, plan: Plan) -> Report:
+    if report["quality"] is None:
         turned_off = plan.sampling.eval_size == 0
         report["note"] = f"Quality went unmeasured: {'option.eval_size is 0' if turned_off else 'too little text'}."
     else:
         report["evaluation"] = plan.eval_data.label if plan.eval_data else "held out from the calibration data"
-    return plain(report)
+    return plain(report | {"provenance": provenance(plan)})
 
 
 def source_report(plan: Plan, folder: Path, size_bytes: int) -> Report:
@@ -52,7 +64,7 @@ def source_report(plan: Plan, folder: Path, size_bytes: int) -> Report:
 
 
 def deployment_report(checkpoint_report: Report, plan: Plan, marker: Marker) -> Report:
-    report = checkpoint_report | {
+    report: Report = checkpoint_report | {
         "runtime": plan.runtime,
         "valid_tensor_parallel_degrees": plan.valid_tensor_parallel_degrees,
         "deployment_seconds": marker.seconds,
@@ -61,6 +73,15 @@ def deployment_report(checkpoint_report: Report, plan: Plan, marker: Marker) -> 
         report |= {"seconds": marker.seconds, "peak_memory_bytes": marker.peak_memory_bytes}
     if marker.calibration:
         report["calibration"] = marker.calibration
+    if made := report.get("provenance") or marker.provenance:
+        report["provenance"] = made | {"versions": made["versions"] | marker.runtime_version}
+    positions, context = (report["quality"] or {}).get("positions"), plan.limits.max_seq_len
+    if positions and context >= FAR_LONGER * positions[-1]["end"]:
+        report["notes"] = [
+            *report.get("notes", ()),
+            f"The endpoint takes {context:,} tokens, and the loss was measured on the first {positions[-1]['end']:,}. "
+            "Raise option.calib_max_seq_length to measure further.",
+        ]
     return plain(report)
 
 

@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from djl_neo.model.files import refuse_dangling
 from djl_neo.settings.model_py import MODEL_PY
 from djl_neo.settings.properties import PROPERTIES_FILE
 from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import MANIFEST, is_inside
 from djl_neo.store.files import place_files
+from djl_neo.store.inventory import INVENTORY
 from djl_neo.store.location import FOLDER_NAME
-from djl_neo.store.output import INVENTORY
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def add_server_files(folder: Path, settings: Settings) -> None:
     # The worker runs in the model's folder, so an option such as chat_template may name a file there.
     values = [value.strip().removeprefix("./") for value in settings.passthrough.values()]
     names |= {value for value in values if is_inside(value) and os.path.isfile(home / value)}
-    wanted = [name for name in names - {*NEVER_COPIED} if (home / name).exists() and not (folder / name).exists()]
+    wanted = [name for name in names - {*NEVER_COPIED} if os.path.lexists(home / name) and not (folder / name).exists()]
     copy_tree(home, wanted, folder)
     if "requirements.txt" in wanted and "requirements" not in wanted:
         logger.warning("The server installs requirements.txt from the network; put its wheels in requirements/")
@@ -40,11 +41,12 @@ def add_server_files(folder: Path, settings: Settings) -> None:
 
 def copy_tree(source: Path, names: Iterable[str], target: Path) -> None:
     """Files and whole folders. Links become copies, since what they lead to will not be in the container."""
-    files = []
+    files, names = [], list(names)
     for name in names:
         if (source / name).is_file():
             files.append(name)
         for parent, folders, found in os.walk(source / name, followlinks=True):
             folders[:] = [folder for folder in folders if folder not in ("__pycache__", ".git")]
             files += [os.path.relpath(Path(parent, file), source) for file in found]
+    refuse_dangling(source / name for name in (*names, *files))
     place_files(source, set(files), target)

@@ -20,7 +20,15 @@ from djl_neo.quantize.overlap import BackgroundQueue
 from djl_neo.quantize.quality import layer_loss
 from djl_neo.quantize.ranks import ONE_RANK, Ranks
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.simulation import Head, QuantizedLayer, advance, simulated_layer, start_scoring, unquantized_layer
+from djl_neo.quantize.simulation import (
+    Head,
+    QuantizedLayer,
+    advance,
+    as_served,
+    simulated_layer,
+    start_scoring,
+    unquantized_layer,
+)
 from djl_neo.quantize.statistics import CostlyStatistics
 
 
@@ -110,7 +118,9 @@ class LayerLoop:
             self._unfinished_writes.append(writing.start(partial(track.store, layer, quantized)))
             while len(self._unfinished_writes) > writing.overlaps:
                 self._unfinished_writes.pop(0)()
-            simulated = simulated_layer(layer, quantized, track.recipe.scheme, arithmetic)
+            simulated = as_served(
+                simulated_layer(layer, quantized, track.recipe.scheme, arithmetic), track.recipe.dtype
+            )
             advance([*track.held_out, *track.probes], layer, simulated, arithmetic)
             for batch in first_input:  # the original's, so that a layer is blamed for its own error alone
                 output = batch.fork().run(layer.number, simulated, arithmetic.device)
@@ -147,7 +157,7 @@ class LayerLoop:
 
 
 def _refuse_overflow(number: int, summary: LayerSummary, recipe: Recipe) -> None:
-    """We compute in a wider type than float16, so without this the overflow would first show in service."""
+    """Calibration computes in a wider type. The quality check would see this too, but later, and only if it runs."""
     peak = max(summary.output_maximum, summary.input_maximum if recipe.smoothing is None else 0)
     if recipe.dtype == "float16" and peak > torch.finfo(torch.float16).max:
         raise InputError(

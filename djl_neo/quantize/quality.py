@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from djl_neo.quantize.simulation import Head
 
 _LOGITS_AT_ONCE = 1 << 23
 _WORST_LAYERS = 3
+_FIRST_RANGE_BITS = 5
 # JSON has no infinity, and a broken model must still get figures that fail every limit.
 _WORST_NATS = 50.0
 
@@ -22,9 +24,17 @@ def layer_loss(original: Tensor, quantized: Tensor) -> Tensor:
 
 
 def measure(
-    head: Head, ids: Tensor, original: Tensor, quantized: Sequence[Tensor], layer_losses: Sequence[Sequence[float]]
+    head: Head,
+    ids: Tensor,
+    original: Tensor,
+    quantized: Sequence[Tensor],
+    layer_losses: Sequence[Sequence[float]],
+    answers: Tensor | None = None,
 ) -> list[dict[str, Any]]:
-    """The figures of each quantized model. Ids are [windows, T] and hidden states [windows, T, H]."""
+    """The figures of each quantized model. Ids are [windows, T] and hidden states [windows, T, H].
+
+    `answers` [windows, T] marks the tokens that an assistant spoke.
+    """
     device = head.device
     step = max(64, _LOGITS_AT_ONCE // head.vocab_size)
     following = ids.roll(-1, 1).flatten().to(device)[:, None]
@@ -41,7 +51,10 @@ def measure(
             reference_surprise.copy_(-reference.gather(1, following[tokens])[:, 0])
             kl.copy_(-predicted.sub_(reference).mul_(probabilities).sum(1))
     by_window = _bounded(figures).unflatten(2, ids.shape).cpu().double()
-    return [_summary(model, losses) for model, losses in zip(by_window, layer_losses, strict=True)]
+    return [
+        _summary(model, losses) | _of_assistant(model, answers)
+        for model, losses in zip(by_window, layer_losses, strict=True)
+    ]
 
 
 def _summary(figures: Tensor, losses: Sequence[float]) -> dict[str, Any]:
@@ -61,7 +74,26 @@ def _summary(figures: Tensor, losses: Sequence[float]) -> dict[str, Any]:
         "tokens": kl.numel(),
         "layers": [{"layer": layer, "loss": loss} for layer, loss in enumerate(losses)],
         "worst_layers": sorted(range(len(losses)), key=lambda layer: -losses[layer])[:_WORST_LAYERS],
+        "positions": _by_position(kl),
     }
+
+
+def _by_position(kl: Tensor) -> list[dict[str, Any]]:
+    """In ranges that double."""
+    length = kl.shape[1]
+    edges = [0, *(1 << power for power in range(_FIRST_RANGE_BITS, (length - 1).bit_length())), length]
+    return [
+        {"start": start, "end": end, "kl": max(0.0, float(kl[:, start:end].mean()))} for start, end in pairwise(edges)
+    ]
+
+
+def _of_assistant(figures: Tensor, answers: Tensor | None) -> dict[str, Any]:
+    """The figures at a position are about the token after it."""
+    if answers is None or not answers[:, 1:].any():
+        return {}
+    kl, agrees = figures[:2, :, :-1][:, answers[:, 1:]]
+    spoken = {"kl": max(0.0, float(kl.mean())), "kl_margin": margin(kl[None]), "top1": float(agrees.mean())}
+    return {"assistant": spoken | {"tokens": kl.numel()}}
 
 
 def margin(values: Tensor) -> float:

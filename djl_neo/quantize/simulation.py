@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -98,6 +99,25 @@ def simulated_layer(
         attention = module.get_submodule(layer.attention)
         set_kv_hook(attention, lambda key, value: (simulate(key, key_scale), simulate(value, value_scale)))
     return module.to(arithmetic.device)  # for the buffers that it makes itself
+
+
+def as_served(module: nn.Module, dtype: str) -> nn.Module:
+    """Has what passes between a layer's parts rounded as float16 holds it, infinities included.
+
+    bfloat16 has the range of float32, and the original is served with the same noise.
+    """
+
+    def narrowed(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(narrowed, value))
+        return value.half().to(value.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    for part in module.modules() if dtype == "float16" else ():
+        if isinstance(part, SimulatedLinear):
+            part.register_forward_pre_hook(lambda _, inputs: narrowed(inputs))
+        if isinstance(part, SimulatedLinear) or part is module:
+            part.register_forward_hook(lambda _, inputs, output: narrowed(output))
+    return module
 
 
 def start_scoring(outer: Outer, ids: Tensor, arithmetic: Arithmetic) -> list[Batch]:

@@ -5,13 +5,63 @@ import math
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict, ValidationError
+
 from djl_neo.errors import InputError
 from djl_neo.report import Report
 from djl_neo.report.page import render
+from djl_neo.store.entry import first_fault
 
 FORMAT_VERSION = 1
 REPORT_JSON, REPORT_HTML = "report.json", "report.html"
 MAX_REPORT_BYTES = 16 << 20
+
+
+class _Limits(BaseModel):
+    max_kl: float | None
+    max_perplexity_increase: float | None
+
+
+class _LayerLoss(BaseModel):
+    layer: int
+    loss: float | None
+
+
+class _Positions(BaseModel):
+    start: int
+    end: int
+    kl: float | None
+
+
+class _Quality(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float | None]
+
+    kl: float | None
+    layers: list[_LayerLoss]
+    worst_layers: list[int]
+    positions: list[_Positions] = []
+    assistant: dict[str, float | None] = {}
+
+
+class _Provenance(BaseModel):
+    versions: dict[str, str | None]
+
+
+class _Report(BaseModel):
+    """What the gate and the page compute with."""
+
+    method: str
+    model: dict[str, Any]
+    settings: dict[str, Any]
+    calibration: dict[str, Any] | None
+    quality_limits: _Limits
+    quality: _Quality | None
+    size_bytes: float | None
+    seconds: float | None
+    peak_memory_bytes: float | None
+    provenance: _Provenance | None = None
+    notes: list[str] = []
 
 
 def plain(value: Any) -> Any:
@@ -38,36 +88,8 @@ def read_report(folder: Path) -> Report:
         raise InputError(f"{path} cannot be read ({error}); restore it, or build the folder again") from error
     if not isinstance(report, dict) or report.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path} is not in format {FORMAT_VERSION}; use the djl_neo that wrote it, or build it again")
-    if not _is_sound(report):
-        raise InputError(f"{path} is not as djl_neo wrote it; restore it, or build the folder again")
+    try:
+        _Report.model_validate(report, strict=True)
+    except ValidationError as error:
+        raise InputError(f"{path} {first_fault(error)}; restore it, or build the folder again") from None
     return plain(report)
-
-
-def _is_sound(report: Report) -> bool:
-    """Whether everything that the gate and the page read is there, and is a number where they compute with it."""
-    match report:
-        case {
-            "method": str(),
-            "model": {},
-            "settings": {},
-            "calibration": None | {},
-            "quality_limits": {"max_kl": max_kl, "max_perplexity_increase": max_increase},
-            "quality": quality,
-            "size_bytes": size,
-            "seconds": seconds,
-            "peak_memory_bytes": memory,
-        }:
-            return _are_numbers(max_kl, max_increase, size, seconds, memory) and _is_sound_quality(quality)
-    return False
-
-
-def _is_sound_quality(quality: Any) -> bool:
-    match quality:
-        case {"kl": kl, "layers": list(layers), "worst_layers": list(worst), **others}:
-            rows = (isinstance(row, dict) and _are_numbers(row.get("layer", ""), row.get("loss", "")) for row in layers)
-            return all(rows) and _are_numbers(kl, *worst, *others.values())
-    return quality is None
-
-
-def _are_numbers(*values: Any) -> bool:
-    return all(isinstance(value, int | float | None) for value in values)

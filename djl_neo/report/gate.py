@@ -13,6 +13,8 @@ LIMITS = {"max_kl": "kl", "max_perplexity_increase": "perplexity_increase"}
 OUTSTANDING = 4
 # With fewer calibration tokens than this, more text is worth suggesting.
 AMPLE_TOKENS = 16_384
+# Rounding alone loses far less than this.
+BROKEN_KL = 5.0
 
 
 def judge(report: Report, options: Options, default_max_kl: float | None = None) -> Report:
@@ -65,7 +67,9 @@ def _remedies(report: Report) -> list[str]:
     narrow, static = weights is not None and weights.bits == 4, activations is not None and not recipe.get("per_token")
     integer = weights is not None and weights.is_integer
     smoothquant = family_of(report["method"]) == "smoothquant"
+    overflowed = recipe.get("dtype") == "float16" and (report["quality"]["kl"] or BROKEN_KL) >= BROKEN_KL
     candidates = [
+        (overflowed, "option.dtype=bf16, since float16 may have overflowed"),
         (_outstanding_layer(report) is not None, f"option.exclude_modules=*.layers.{_outstanding_layer(report)}.*"),
         (recipe.get("rounding") == "nearest", "option.rounding=compensated"),
         (recipe.get("kv_cache"), "option.kv_cache_quant_algo=none"),

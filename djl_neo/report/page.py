@@ -49,7 +49,7 @@ def _build(report: dict[str, Any]) -> list[str]:
     if isinstance(notes := report.get("notes"), list):
         parts += [_tag("p", str(note)) for note in notes]
     if quality:
-        parts += [_tag("h2", "Quality"), _quality(report), *_layers("Loss by layer", quality)]
+        parts += [_tag("h2", "Quality"), _quality(report), *_positions(quality), *_layers("Loss by layer", quality)]
     build = {
         "runtime": report.get("runtime"),
         "tensor parallel degrees that work": report.get("valid_tensor_parallel_degrees"),
@@ -64,6 +64,7 @@ def _build(report: dict[str, Any]) -> list[str]:
         *_section("Calibration", report["calibration"]),
         *_section("Model", report["model"]),
         *_section("Build", build),
+        *_section("Provenance", _flat(report.get("provenance") or {})),
     ]
 
 
@@ -99,7 +100,22 @@ def _quality(report: Mapping[str, Any]) -> str:
         ["perplexity change", figures.perplexity_increase(quality), limit("max_perplexity_increase", "%")],
         ["tokens", figures.number(quality.get("tokens"), ","), ""],
     ]
+    if spoken := quality.get("assistant"):
+        rows += [
+            ["KL on the assistant's tokens alone", figures.kl(spoken), ""],
+            ["top-1 agreement on them", figures.top1(spoken), ""],
+            ["their number", figures.number(spoken.get("tokens"), ","), ""],
+        ]
     return _table(rows, ["figure", "measured", "limit"]) + _tag("p", f"Text: {report.get('evaluation', 'held out')}.")
+
+
+def _positions(quality: Mapping[str, Any]) -> list[str]:
+    rows = [[f"{each['start']} to {each['end'] - 1}", figures.kl(each)] for each in quality.get("positions", ())]
+    return [_tag("h2", "Loss by position"), _table(rows, ["tokens", "KL"])] if rows else []
+
+
+def _flat(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in provenance.items() if name != "versions"} | provenance.get("versions", {})
 
 
 def _layers(heading: str, quality: Mapping[str, Any]) -> list[str]:

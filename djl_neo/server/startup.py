@@ -22,6 +22,7 @@ from djl_neo.server.selftest import SelfTestError, self_test
 from djl_neo.settings import names
 from djl_neo.settings.model_py import has_own_handle
 from djl_neo.settings.sources import PREFIX, Settings, load_settings, settings_from_server
+from djl_neo.store.holds import hold
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +120,8 @@ def _build(settings: Settings, backend: Backend) -> Built:
     """The embedded runtime reuses the build's imports and memory, so a child would only make it wait for them twice."""
     if finished_deployment(settings) or (not backend.needs_gpu and RANK_VARIABLE not in os.environ):
         return build_here(settings)
-    return build_in_child(settings)
+    built = build_in_child(settings)
+    return built if hold(built.deployment) else _build(settings, backend)  # the child's hold ended with it
 
 
 def _discard(deployment: Path, settings: Settings, error: SelfTestError) -> NeoError:

@@ -29,7 +29,8 @@ UNREACHABLE = {"ImportError", "ConnectionError", "NoCredentialsError"}
 
 
 class Cache:
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, must_share: bool = False) -> None:
+        self.must_share = must_share  # filling the bucket is the whole point, so its failure is ours
         self.local = LocalCache(location)
         self.bucket = Bucket(location.bucket) if location.bucket else None
         self.bucket_failure: BucketError | None = None
@@ -56,9 +57,14 @@ class Cache:
 
     def share(self, entry: Entry, fresh: bool) -> None:
         """Upload an entry. One that was not built just now goes up only if the bucket lacks it."""
-        if not self.bucket or not self._reachable or (not fresh and self._receipt(entry).exists()):
+        if self.must_share and self.bucket_failure and not self._reachable:
+            raise self.bucket_failure
+        if not self.bucket or not self._reachable or (not fresh and self._is_receipted(entry)):
             return
-        with self.local.locked(f"upload-{entry.key}", wait=False) as alone, self._tolerating_bucket():
+        with (
+            self.local.locked(f"upload-{entry.key}", wait=self.must_share) as alone,
+            self._tolerating_bucket(self.must_share),
+        ):
             if alone:
                 if fresh or entry.key not in {listed["key"] for listed in self._in_bucket(entry.kind)}:
                     self.bucket.upload(entry.kind, entry.key, entry.folder)
@@ -72,7 +78,7 @@ class Cache:
         key = _original_key(deployment.resolve())
         folders = [folder for folder in folders if _original_key(folder) == key]
         for folder in folders:
-            self.local.remove(DEPLOYMENTS, folder.name)
+            self.local.remove(DEPLOYMENTS, folder.name, even_in_use=True)
         if self.bucket:
             with self._tolerating_bucket():
                 self.bucket.remove(DEPLOYMENTS, key)
@@ -83,11 +89,7 @@ class Cache:
 
     def explain_miss(self, kind: str, inputs: dict[str, Any]) -> str:
         """How the nearest stored entry differs from the one that is wanted."""
-        stored = {}
-        if self.bucket and self._reachable:
-            with contextlib.suppress(BucketError):  # a role may be allowed to read objects but not to list them
-                stored = {listed["key"]: listed["inputs"] for listed in self._in_bucket(kind)}
-        stored |= {entry.key: entry.inputs for entry in self.local.entries(kind)}
+        stored = self.shared_inputs(kind) | {entry.key: entry.inputs for entry in self.local.entries(kind)}
         if make_key(inputs) in stored:
             return "the stored one cannot be used"
         if not stored:
@@ -95,6 +97,13 @@ class Cache:
         key, changes = min(((key, changed_inputs(old, inputs)) for key, old in stored.items()), key=lambda c: len(c[1]))
         more = f" and {len(changes) - CHANGES_SHOWN} more" if len(changes) > CHANGES_SHOWN else ""
         return f"the nearest, {key[:12]}, differs in {', '.join(changes[:CHANGES_SHOWN]) or 'its format'}{more}"
+
+    def shared_inputs(self, kind: str) -> dict[str, dict[str, Any]]:
+        """Of the bucket's entries, by key."""
+        if self._reachable:
+            with contextlib.suppress(BucketError):  # a role may be allowed to read objects but not to list them
+                return {listed["key"]: listed["inputs"] for listed in self._in_bucket(kind)}
+        return {}
 
     def _in_bucket(self, kind: str) -> list[dict[str, Any]]:
         listing = self.bucket.entries() if self.bucket else []
@@ -112,15 +121,20 @@ class Cache:
         url = self.bucket.url if self.bucket else ""
         return self.local.folder / "shared" / f"{entry.key}.{entry.kind}.{digest_of(url)[:16]}"
 
+    def _is_receipted(self, entry: Entry) -> bool:
+        return not self.must_share and self._receipt(entry).exists()
+
     def _note_shared(self, entry: Entry) -> None:
         self._receipt(entry).parent.mkdir(exist_ok=True)
         self._receipt(entry).touch()
 
     @contextlib.contextmanager
-    def _tolerating_bucket(self) -> Iterator[None]:
+    def _tolerating_bucket(self, required: bool = False) -> Iterator[None]:
         try:
             yield
         except (BucketError, DamagedEntry) as error:
+            if required:
+                raise
             logger.warning("%s. Going on without it", str(error).rstrip("."))
             self.bucket_failure = BucketError(str(error))
             # Every further request would wait as long again for the same answer.
@@ -128,14 +142,16 @@ class Cache:
                 self._reachable = False
 
 
-def open_cache(build_cache_dir: str | None, home: Path | None) -> Cache:
+def open_cache(build_cache_dir: str | None, home: Path | None, must_share: bool = False) -> Cache:
     """The cache that the option names, less what killed builds left in it."""
     location = locate(build_cache_dir, home)
     if location.read_only:
         # Beside a model that is the rule, as on SageMaker. A folder that the user named was meant to be written.
         level = logging.WARNING if build_cache_dir and not location.bucket else logging.INFO
         logger.log(level, "%s cannot be written, so new results go to %s", location.read_only, location.folder)
-    cache = Cache(location)
+    cache = Cache(location, must_share)
+    if must_share and cache.bucket:
+        cache.bucket.entries()  # a bucket that is not there is better found before a calibration
     cache.local.sweep()
     return cache
 

@@ -27,6 +27,11 @@ def signature(path: Path) -> list[int]:
     return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def signatures(paths: Iterable[Path]) -> dict[Path, list[int] | None]:
+    """Unlike digests, these also tell of a file or link that was replaced and then put back."""
+    return {path: [*signature(path), path.lstat().st_ctime_ns] if path.exists() else None for path in paths}
+
+
 def _is_settled(changed_ns: int) -> bool:
     """A second write within one tick of the file system's clock would leave the signature as it is."""
     tick = 2 * SECOND if changed_ns % SECOND == 0 else SECOND // 50

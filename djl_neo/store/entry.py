@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
+
 from djl_neo.errors import NeoError
 
 FORMAT_VERSION = 1
@@ -20,6 +22,19 @@ KEY_PATTERN = re.compile(r"[0-9a-f]{32}")
 
 class DamagedEntry(NeoError):
     """An entry is not what its manifest says."""
+
+
+class _File(BaseModel):
+    sha256: str
+    size: int
+
+
+class _Manifest(BaseModel):
+    format_version: int
+    kind: str
+    key: str
+    inputs: dict[str, Any]
+    files: dict[str, _File]
 
 
 @dataclass(frozen=True)
@@ -83,23 +98,20 @@ def read_entry(folder: Path) -> Entry:
             manifest = json.loads(file.read(MAX_MANIFEST_BYTES))
     except (OSError, ValueError, RecursionError) as error:
         raise DamagedEntry(f"{MANIFEST} cannot be read ({error})") from error
-    match manifest:
-        case {"format_version": version} if version != FORMAT_VERSION:
-            raise DamagedEntry(f"{MANIFEST} has format {version!r}, and this release reads format {FORMAT_VERSION}")
-        case {"format_version": _, "kind": str(kind), "key": str(key), "inputs": dict(inputs), "files": dict(files)}:
-            for name, listed in files.items():
-                _check_listing(name, listed)
-            return Entry(folder, kind, key, inputs, files)
-    raise DamagedEntry(f"{MANIFEST} lacks its format, kind, key, inputs or files")
+    if isinstance(manifest, dict) and (version := manifest.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise DamagedEntry(f"{MANIFEST} has format {version!r}, and this release reads format {FORMAT_VERSION}")
+    try:
+        read = _Manifest.model_validate(manifest, strict=True)
+    except ValidationError as error:
+        raise DamagedEntry(f"{MANIFEST} {first_fault(error)}") from None
+    if outside := [name for name in read.files if not is_inside(name)]:
+        raise DamagedEntry(f"{MANIFEST} names {outside[0]!r}, which is outside its folder")
+    return Entry(folder, read.kind, read.key, read.inputs, {name: dict(file) for name, file in read.files.items()})
 
 
-def _check_listing(name: str, listed: Any) -> None:
-    if not is_inside(name):
-        raise DamagedEntry(f"{MANIFEST} names {name!r}, which is outside its folder")
-    match listed:
-        case {"sha256": str(), "size": int()}:
-            return
-    raise DamagedEntry(f"{MANIFEST} gives no digest and size for {name!r}")
+def first_fault(error: ValidationError) -> str:
+    """Completes a sentence that begins with the record's name."""
+    return f"is not as djl_neo wrote it (at {'.'.join(map(str, error.errors()[0]['loc'][:3])) or 'its top'})"
 
 
 def changed_inputs(old: Any, new: Any, path: str = "") -> list[str]:

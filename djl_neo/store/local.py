@@ -12,6 +12,7 @@ from typing import Any
 from djl_neo.store.digests import Digests, hash_file
 from djl_neo.store.entry import KEY_PATTERN, MANIFEST, DamagedEntry, Entry, make_key, read_entry
 from djl_neo.store.files import delete, flush, list_files
+from djl_neo.store.holds import alone_with, hold
 from djl_neo.store.location import Location
 
 logger = logging.getLogger(__name__)
@@ -25,10 +26,10 @@ class LocalCache:
         self._mode = 0o700 if location.read_only else 0o777  # scratch space is shared with other users
 
     def find(self, kind: str, key: str, warn: bool = True) -> Entry | None:
-        """The entry, if it is there and every file has its digest."""
+        """The entry, if it is there and every file has its digest. It is then held against pruning."""
         for root in self.searched:
             folder = root / kind / key
-            if os.path.exists(folder):
+            if hold(folder):
                 try:
                     return self._verify(read_entry(folder), kind, key)
                 except (DamagedEntry, OSError) as damage:
@@ -102,6 +103,7 @@ class LocalCache:
         folder = self.folder / staged.kind / staged.key
         folder.parent.mkdir(exist_ok=True)
         self._retire(folder, staged.folder.with_suffix(".old.partial"))
+        hold(staged.folder)
         staged.folder.rename(folder)
         entry = replace(staged, folder=folder)
         self.remember(entry)
@@ -113,12 +115,18 @@ class LocalCache:
             self.digests.record(entry.folder / name, digest)
         self.save_digests()
 
-    def remove(self, kind: str, key: str) -> None:
-        with self.locked(key), self.staged(key) as staging:
-            self._retire(self.folder / kind / key, staging / "old")
+    def remove(self, kind: str, key: str, even_in_use: bool = False) -> bool:
+        """Whether it is gone. It stays while another process uses it."""
+        folder = self.folder / kind / key
+        with self.locked(key), self.staged(key) as staging, alone_with(folder) as unused:
+            if not (unused or even_in_use):
+                return False
+            self._retire(folder, staging / "old")
         self.forget_sharing(kind, key)
-        if not (self.folder / "current").exists():
-            delete(self.folder / "current")
+        with self.locked("current"):
+            if not (self.folder / "current").exists():
+                delete(self.folder / "current")
+        return True
 
     def forget_sharing(self, kind: str, key: str) -> None:
         """Drop the receipts which say that a bucket has this entry."""

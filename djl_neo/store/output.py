@@ -1,22 +1,17 @@
 """Filling a folder that the user named, all at once and never over their own files."""
 
 import contextlib
-import fcntl
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from djl_neo.errors import InputError
-from djl_neo.store.digests import hash_file
 from djl_neo.store.files import delete, list_files
+from djl_neo.store.inventory import INVENTORY, Listing, differences, read_inventory, write_inventory
 from djl_neo.store.location import FOLDER_NAME, is_writable
 
-FORMAT_VERSION = 1
-INVENTORY = "djl_neo_output.json"
 PARTIAL = ".djl_neo-partial"
 UNMOVED = {PARTIAL, "lost+found"}  # a folder that holds nothing else is empty
-EDITABLE_BYTES = 1 << 20  # smaller files are compared by content, larger ones by size
 
 
 def check_output(output: Path) -> None:
@@ -27,11 +22,12 @@ def check_output(output: Path) -> None:
         raise InputError(f"--output {output} cannot be written; name a folder that can")
     if not output.exists() or set(os.listdir(output)) <= UNMOVED:
         return
-    made = _read_inventory(output)
+    made = read_inventory(output)
     if made is None:
         raise InputError(f"--output {output} holds files that djl_neo did not put there; name a new or empty folder")
+    changed = {*differences(output, made), *_may_be_edited(output, made)}
     for name in list_files(output):
-        if not _is_disposable(name) and (name not in made or made[name] != _fingerprint(output / name)):
+        if not _is_disposable(name) and (name not in made or name in changed):
             raise InputError(
                 f"--output {output} holds {name}, which was {'changed' if name in made else 'added'} after djl_neo "
                 "wrote the folder and would be lost; move it away, or name a new folder"
@@ -50,8 +46,7 @@ def filled(output: Path) -> Iterator[Path]:
         new, old = work / "new", work / "old"
         new.mkdir()
         yield new
-        inventory = {name: _fingerprint(new / name) for name in list_files(new)}
-        (new / INVENTORY).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": inventory}, indent=2))
+        write_inventory(new)
         check_output(output)
         if in_place:
             old.mkdir()
@@ -66,12 +61,14 @@ def filled(output: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def _exclusive(work: Path, output: Path) -> Iterator[None]:
     """Own the working folder, which a killed command may have left full."""
+    import filelock
+
     work.mkdir(parents=True, exist_ok=True)
-    with open(work / "lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another process is writing --output {output}; wait, or name another folder") from None
+    try:
+        lock = filelock.FileLock(work / "lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"Another process is writing --output {output}; wait, or name another folder") from None
+    with lock:
         try:
             delete(work / "new")
             delete(work / "old")
@@ -94,16 +91,12 @@ def _is_disposable(name: str) -> bool:
     return name == INVENTORY or parts[0] in {*UNMOVED, FOLDER_NAME} or "__pycache__" in parts
 
 
-def _fingerprint(path: Path) -> str | int | None:
-    if path.is_symlink():
-        return None
-    size = path.stat().st_size
-    return hash_file(path) if size <= EDITABLE_BYTES else size
-
-
-def _read_inventory(folder: Path) -> dict | None:
-    with contextlib.suppress(OSError, ValueError):
-        match json.loads((folder / INVENTORY).read_bytes()):
-            case {"format_version": version, "files": dict(files)} if version == FORMAT_VERSION:
-                return files
-    return None
+def _may_be_edited(output: Path, made: Listing) -> list[str]:
+    """Links, and files that are known by size alone and were written after the inventory."""
+    written = (output / INVENTORY).stat().st_mtime_ns
+    return [
+        name
+        for name in made.keys() & set(list_files(output))
+        if (output / name).is_symlink()
+        or (isinstance(made[name], int) and (output / name).stat().st_mtime_ns > written)
+    ]

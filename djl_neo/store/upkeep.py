@@ -65,14 +65,17 @@ def choose(entries: Sequence[Stored], keys: Sequence[str], days: float | None, e
     return [entry for entry in entries if is_chosen(entry)]
 
 
-def remove(cache: Cache, entries: Sequence[Stored]) -> None:
+def remove(cache: Cache, entries: Sequence[Stored]) -> list[Stored]:
+    """Returns those that stay, because another process is using them."""
     cache.local.sweep()
+    in_use = []
     for entry in entries:
         if entry.where == "bucket" and cache.bucket:
             cache.bucket.remove(entry.kind, entry.key)
             cache.local.forget_sharing(entry.kind, entry.key)
-        else:
-            cache.local.remove(entry.kind, entry.key)
+        elif not cache.local.remove(entry.kind, entry.key):
+            in_use.append(entry)
+    return in_use
 
 
 def _on_disk(cache: Cache) -> list[Stored]:
@@ -85,7 +88,10 @@ def _on_disk(cache: Cache) -> list[Stored]:
                 inputs, size = entry.inputs, entry.size_bytes
                 complete = all((folder / name).stat().st_size == file["size"] for name, file in entry.files.items())
             where = "local" if folder.parent.parent == cache.local.folder else "read-only"
-            modified = (folder / MANIFEST if complete else folder).lstat().st_mtime
+            try:
+                modified = (folder / MANIFEST if complete else folder).lstat().st_mtime
+            except FileNotFoundError:  # another process has just removed it
+                continue
             facts = (*_purpose(inputs), size, modified, complete, folder.name in current)
             entries.append(Stored(kind, folder.name, str(folder), where, *facts))
     return entries

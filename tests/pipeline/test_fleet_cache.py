@@ -80,6 +80,21 @@ def test_an_unreachable_bucket_costs_one_warning_and_is_filled_later(run, model,
     assert run("build", model).json["cached"]["deployment"]
 
 
+def test_prebuild_succeeds_only_if_the_bucket_has_the_result(run, model, s3, calibrations, tmp_path):
+    (matrix := tmp_path / "matrix.json").write_text('{"model": [{}]}')
+    assert "absent" in run("prebuild", matrix, status=1, build_cache_dir="s3://absent/cache").last_line
+    assert not calibrations
+    run("prebuild", matrix)
+    filled = object_keys(s3)
+    for key in filled:
+        s3.delete_object(Bucket=BUCKET, Key=key)
+    run("prebuild", matrix)
+    assert object_keys(s3) == filled and len(calibrations) == 1
+
+    lose_the_disk(model)
+    run("build", model, eval_size=3, require_cached="true")
+
+
 def test_list_and_prune_cover_the_bucket(run, model, s3):
     old, new = run("build", model).checkpoint.name, run("build", model, calib_size=4).checkpoint.name
     s3.put_object(Bucket=BUCKET, Key="cache/checkpoints/notes.txt", Body=b"not ours")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.model.mistral_chat import formats_chats_itself
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.requests.job import Job
 from djl_neo.runtimes.requests.prompts import check_prompt, encode, encode_chat
@@ -26,7 +27,8 @@ def generate_text(
     except UnicodeEncodeError:
         raise InputError("--prompt holds bytes that are not UTF-8; convert it, or use a UTF-8 locale.") from None
     engine = Engine(deployment, options)
-    if chat and not engine.tokenizer.chat_template:
+    takes_chats = formats_chats_itself(engine.tokenizer) or engine.tokenizer.chat_template
+    if chat and not takes_chats:
         raise InputError("--chat needs a chat template, and this model has none; leave the flag out.")
     started = time.perf_counter()
     try:
@@ -39,7 +41,7 @@ def generate_text(
         raise InputError(error.message) from None
     tokens = list(engine.generate(Job(ids, max_new_tokens, stop_ids=engine.eos_ids)))
     text = "".join(token.text for token in tokens)
-    if not text and not chat and engine.tokenizer.chat_template:
+    if not text and not chat and takes_chats:
         logger.warning("The model added nothing to the prompt; to put a question to a chat model, pass --chat")
     return {
         "generated_text": text,

@@ -4,6 +4,7 @@ import json
 from dataclasses import fields
 from typing import Any
 
+from djl_neo.model.mistral_chat import chat_ids, formats_chats_itself
 from djl_neo.runtimes.requests.defaults import SamplingFields
 from djl_neo.runtimes.requests.job import Job, Sampling
 from djl_neo.runtimes.requests.schemas import (
@@ -75,6 +76,12 @@ def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
 
 
 def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
+    if formats_chats_itself(model.tokenizer):
+        try:
+            turns = [message.model_dump() for message in request.messages]
+            return chat_ids(model.tokenizer, turns, request.tools or None)
+        except Exception as error:  # its checks raise many kinds
+            raise bad_input(f"the model's tokenizer refused these messages: {error}") from None
     if not model.tokenizer.chat_template:
         raise bad_input("this model has no chat template; send inputs or prompt instead of messages")
     settings: dict[str, Any] = {

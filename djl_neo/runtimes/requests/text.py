@@ -33,7 +33,11 @@ class Transcript:
 
 
 class Detokenizer:
-    """Decodes new tokens behind a few earlier ones, since a token's leading space depends on what precedes it."""
+    """Decodes new tokens behind a few earlier ones, since a token's leading space depends on what precedes it.
+
+    `tokenizers`' DecodeStream cannot take its place: it gives no way to the bytes left at a reply's end, and some
+    models' tokenizers, such as Mistral's own, are not of that library.
+    """
 
     def __init__(self, tokenizer: Any, prompt_ids: Sequence[int]) -> None:
         self.tokenizer = tokenizer

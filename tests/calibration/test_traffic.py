@@ -1,0 +1,169 @@
+"""An endpoint's own traffic as calibration text, and the tokens that the server would make of it."""
+
+import base64
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from djl_neo.calibration.capture import read_capture
+from djl_neo.calibration.source import find_data
+from djl_neo.calibration.windows import make_windows
+from djl_neo.model.source import ModelSource
+from djl_neo.runtimes.requests.prompts import encode_chat
+from djl_neo.runtimes.requests.schemas import ChatRequest
+from djl_neo.runtimes.requests.served import ServedModel
+
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}[{{ m.role }}]"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}"
+    "{{ eos_token }}{% endfor %}"
+)
+ASKED = [{"role": "user", "content": " Where is it?\n"}]
+CALL = {"id": "c1", "type": "function", "function": {"name": "find", "arguments": '{"what": "keys"}'}}
+REPLY = {"role": "assistant", "content": "Let me look.", "reasoning_content": "Hmm, keys.", "tool_calls": [CALL]}
+TOOLS = [{"type": "function", "function": {"name": "find"}}]
+
+
+def captured(request, reply=None, encoding="JSON"):
+    def side(body):
+        text = body if isinstance(body, str) else json.dumps(body)
+        return {
+            "encoding": encoding,
+            "data": base64.b64encode(text.encode()).decode() if encoding == "BASE64" else text,
+        }
+
+    sides = {"endpointInput": side(request)} | ({} if reply is None else {"endpointOutput": side(reply)})
+    return {"captureData": sides, "eventMetadata": {"eventId": "a"}, "eventVersion": "0"}
+
+
+def data_of(folder, records, name="capture/AllTraffic/2026/01/02/03/a.jsonl"):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return find_data(name.partition("/")[0], folder, None)
+
+
+def lines(*values, prefix=""):
+    return "".join(f"{prefix}{json.dumps(value)}\n" for value in values)
+
+
+@pytest.fixture
+def tokenizer(tiny_model):
+    tokenizer = ModelSource(str(tiny_model)).tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+@pytest.mark.parametrize("encoding", ["JSON", "BASE64"])
+def test_a_capture_gives_each_request_with_its_reply(tmp_path, encoding):
+    deltas = [
+        {"reasoning_content": "Hmm, keys."},
+        {"content": "Let me"},
+        {"content": " look.", "tool_calls": [{"index": 0, "id": "c1", "function": {"name": "find"}}]},
+        {"tool_calls": [{"index": 0, "function": {"arguments": '{"what": "keys"}'}}]},
+    ]
+    events = lines(*({"choices": [{"delta": delta}]} for delta in deltas), prefix="data: ") + "data: [DONE]\n"
+    exchanges = [
+        ({"inputs": "One, two"}, {"generated_text": ", three"}),
+        ({"inputs": "One, two"}, [{"generated_text": "One, two, three"}]),
+        (
+            {"inputs": "One, two"},
+            lines({"token": {"text": ","}}, {"token": {"text": " three"}, "generated_text": ", three"}),
+        ),
+        ({"prompt": ["One,", "One"]}, {"choices": [{"text": " two, three"}, {"text": ", two, three"}]}),
+        ({"messages": ASKED}, {"choices": [{"message": REPLY}]}),
+        ({"messages": ASKED}, events),
+        ({"inputs": "Alone"}, {"error": "too long", "code": 424}),
+        ('{"inputs": "cut sh', None),
+    ]
+    warnings = []
+    rows = list(data_of(tmp_path, [captured(*each, encoding) for each in exchanges]).rows(warnings.append))
+    [chat] = data_of(tmp_path, [{"messages": [*ASKED, REPLY]}], "plain.jsonl").rows()
+    assert rows == ["One, two, three"] * 5 + [chat, chat, "Alone"]
+    assert "replies without generated text (1), requests that are not whole text (1)" in warnings[0]
+
+
+KEYS = st.sampled_from(["choices", "message", "delta", "token", "text", "tool_calls", "index", "function", "inputs"])
+VALUES = st.recursive(st.none() | st.integers() | st.text(max_size=3), lambda x: st.lists(x) | st.dictionaries(KEYS, x))
+
+
+@given(VALUES)
+def test_no_reply_costs_a_request_its_text(reply):
+    assert read_capture(captured({"inputs": "Asked"}, json.dumps(reply))["captureData"]).startswith("Asked")
+
+
+def test_a_conversation_has_the_servers_tokens_in_every_format(tiny_model, tokenizer, tmp_path):
+    import datasets
+
+    request = {"messages": [*ASKED, REPLY, {"role": "tool", "content": "here"}, REPLY], "tools": TOOLS}
+    served = ServedModel(tiny_model, False)
+    served.tokenizer, served.max_input_len = tokenizer, 10_000
+    expected = encode_chat(ChatRequest.model_validate(json.loads(json.dumps(request))), served)
+    data_of(tmp_path, [request], "rows.jsonl")
+    table = datasets.Dataset.from_json(str(tmp_path / "rows.jsonl"), cache_dir=str(tmp_path / "cache"))
+    table.to_parquet(tmp_path / "rows.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    for name in ("rows.jsonl", "rows.parquet", "saved"):
+        [found] = make_windows(find_data(name, tmp_path, None), tokenizer, 1, 4096, 0, 0).calibration.tolist()
+        assert found[-len(expected) :] == expected and len(found) <= len(expected) + 1, name
+
+
+def test_what_is_left_out_is_named(tokenizer, tmp_path):
+    picture = {
+        "role": "user",
+        "content": [{"type": "image_url", "image_url": {"url": "x"}}, {"type": "text", "text": "Hi"}],
+    }
+    data = data_of(tmp_path, [{"messages": [picture, REPLY | {"audio": {"id": "1"}}], "tools": TOOLS}], "rows.jsonl")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    said = " ".join(make_windows(data, tokenizer, 1, 512, 0, 0).warnings)
+    for name in ("type image_url (1)", "field audio (1)", "reasoning in 1", "tool calls in 1", "tools in 1"):
+        assert name in said
+
+
+def test_fences_are_no_rows(tmp_path):
+    (tmp_path / "notes.md").write_text("Intro\n\n```python\nx = 1\n\n```\n\n~~~\n\nEnd\n\n```")
+    assert list(find_data("notes.md", tmp_path, None).rows()) == ["Intro", "```python\nx = 1", "End"]
+    for name in ("pasted.jsonl", "pasted.txt"):
+        (tmp_path / name).write_text('```json\n{"text": "a"}\n{"text": "b"}\n```\n')
+        assert list(find_data(name, tmp_path, None).rows()) == ["a", "b"]
+
+
+@pytest.mark.parametrize("repeats", [3, 200])
+def test_the_assistants_tokens_are_marked_however_a_row_is_cut(tokenizer, tmp_path, repeats):
+    chats = [
+        [{"role": "user", "content": f"{row}" + "uv" * repeats}, {"role": "assistant", "content": "ZQ" * repeats}]
+        for row in range(60)
+    ]
+    windows = make_windows(data_of(tmp_path, chats, "rows.jsonl"), tokenizer, 4, 64, 0, 8)
+    theirs = torch.isin(windows.held_out, torch.tensor(tokenizer.encode("ZQ", add_special_tokens=False)))
+    assert theirs.any() and torch.equal(windows.answers, theirs)
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_more_held_out_text_for_a_stored_checkpoint_is_text_that_it_never_saw(tokenizer, tmp_path, first):
+    data = data_of(tmp_path, [{"text": f"<{row:04}>"} for row in range(900)], "rows.jsonl")
+    then, now = make_windows(data, tokenizer, 8, 64, 0, first), make_windows(data, tokenizer, 8, 64, 0, 6, None, first)
+    assert torch.equal(then.calibration, now.calibration) and len(now.held_out) == 6
+    seen, scored = (" ".join(tokenizer.batch_decode(ids)) for ids in (now.calibration, now.held_out))
+    names = [f"<{row:04}>" for row in range(900)]
+    assert any(name in scored for name in names) and not any(name in seen and name in scored for name in names)
+
+
+@pytest.mark.oracle
+def test_mistrals_own_tokenizer_formats_the_conversation(tiny_model, tmp_path):
+    for file in (*tiny_model.glob("tokenizer*"), *tiny_model.glob("chat_template*")):
+        file.unlink()
+    config = json.loads((tiny_model / "config.json").read_text()) | {"model_type": "mistral"}
+    (tiny_model / "config.json").write_text(json.dumps(config))
+    sizes = {"num_vocab_tokens": 256, "default_vocab_size": 356, "default_num_special_tokens": 100}
+    vocab = [{"rank": i, "token_bytes": base64.b64encode(bytes([i])).decode(), "token_str": None} for i in range(256)]
+    tekken = {"config": {"pattern": r"\s?\w+|\s?[^\s\w]+|\s+", "version": "v3", **sizes}, "vocab": vocab}
+    (tiny_model / "tekken.json").write_text(json.dumps(tekken))
+    tokenizer = ModelSource(str(tiny_model)).tokenizer()
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    [found] = make_windows(data_of(tmp_path, [chat], "rows.jsonl"), tokenizer, 1, 512, 0, 0).calibration.tolist()
+    prompt = tokenizer.apply_chat_template(chat[:1], return_dict=False)
+    assert found == [*prompt, *tokenizer.encode("Hi", add_special_tokens=False), tokenizer.eos_token_id]

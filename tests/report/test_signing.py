@@ -1,0 +1,57 @@
+"""What a report needs before someone can put their name to it."""
+
+import json
+import shlex
+from datetime import date
+
+import pytest
+import torch
+
+import djl_neo
+from djl_neo.pipeline.text import windows_for
+from djl_neo.planning.planner import make_plan
+from djl_neo.runtimes.embedded.model import load_model
+from djl_neo.settings.sources import load_settings
+from tests.command_line import calibrations, contents, model, run
+
+__all__ = ["calibrations", "model", "run"]
+
+
+def test_the_report_says_what_was_built_and_its_command_builds_the_same(run, model, calibrations, monkeypatch):
+    built = run("build", model, quantize="awq", exclude_modules="layers.0.*, *.down_proj", max_seq_len=400)
+    report = built.json["report"]
+    made = report["provenance"]
+    assert (made["model_id"], made["versions"]["djl_neo"]) == ("model", djl_neo.__version__)
+    assert abs((date.fromisoformat(made["date"]) - date.today()).days) <= 1 and str(model) not in json.dumps(report)
+    assert any("takes 400 tokens" in note and "first 48" in note for note in report["notes"])
+    assert "Loss by position" in (built.deployment / "report.html").read_text()
+
+    (model / "serving.properties").unlink()
+    monkeypatch.chdir(model.parent)
+    assert run(*shlex.split(made["command"])[1:]).checkpoint.name == built.checkpoint.name
+
+
+def test_the_loss_by_position_and_on_the_assistants_tokens(run, model):
+    chats = [[f"question {row} of the river", f"The answer is {row * 7919}."] for row in range(60)]
+    (model / "calibration.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    built = run("build", model, quantize="awq")
+    windows = windows_for(make_plan(load_settings(str(model))))
+    original, quantized = (
+        load_model(folder, torch.float32).logits(windows.held_out).cpu().log_softmax(-1)
+        for folder in (model, built.checkpoint)
+    )
+    kl, quality = (original.exp() * (original - quantized)).sum(-1), built.json["report"]["quality"]
+    spoken = kl[:, :-1][windows.answers[:, 1:]]
+    assert 0 < quality["assistant"]["tokens"] == len(spoken) < kl.numel() / 2
+    assert quality["assistant"]["kl"] == pytest.approx(float(spoken.mean()), rel=0.03)
+    assert [(each["start"], each["end"]) for each in quality["positions"]] == [(0, 32), (32, 48)]
+    assert quality["positions"][1]["kl"] == pytest.approx(float(kl[:, 32:].mean()), rel=0.03)
+
+
+def test_samples_are_shown_when_asked_for_and_never_stored(run, model):
+    assert "samples" not in run("build", model).json
+    stored = contents(model, but=["djl_neo_cache"]), sorted(model.rglob("*"))
+    samples = run("build", model, "--samples", 2).json["samples"]
+    assert [sorted(sample) for sample in samples] == [["original", "prompt", "quantized"]] * 2
+    assert all(sample["prompt"] and sample["original"] for sample in samples)
+    assert (contents(model, but=["djl_neo_cache"]), sorted(model.rglob("*"))) == stored
