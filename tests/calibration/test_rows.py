@@ -53,7 +53,7 @@ SHAPES = [
 @pytest.mark.parametrize(("record", "expected"), SHAPES)
 def test_shape(read, warnings, record, expected):
     assert read("a.jsonl", f"{json.dumps(record)}\n" * 2) == expected * 2
-    assert not warnings
+    assert bool(warnings) == ("image_url" in json.dumps(record))
 
 
 def test_shapes_may_mix_in_parquet_where_absent_cells_are_null(read, tmp_path):

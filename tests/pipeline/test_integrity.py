@@ -148,7 +148,7 @@ def test_attention_values_that_overflow_float16_fail_the_gate(run, model):
     for name in ("q_proj", "k_proj"):
         weights[f"model.layers.0.self_attn.{name}.weight"] *= 1e-3
     save_file(weights, model / "model.safetensors", {"format": "pt"})
-    options = {"quantize": "smoothquant", "smoothquant_alpha": 0}
+    options = {"quantize": "smoothquant", "exclude_modules": "self_attn"}
     run("build", model, dtype="bf16", **options)
     assert "option.dtype=bf16" in run("build", model, dtype="fp16", status=3, **options).last_line
 

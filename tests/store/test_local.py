@@ -58,8 +58,8 @@ DAMAGE = {
     "is not in entry.json": lambda entry, _: (entry.folder / "old.safetensors").touch(),
     "has format 2": lambda entry, _: edit(entry, format_version=2),
     "another entry": lambda entry, _: edit(entry, inputs={}),
-    "lacks its": lambda entry, _: edit(entry, files=[]),
-    "no digest": lambda entry, _: edit(entry, files={"inner/weights": 5}),
+    "(at files)": lambda entry, _: edit(entry, files=[]),
+    "(at files.inner/weights)": lambda entry, _: edit(entry, files={"inner/weights": 5}),
     "'../../../outside', which is outside": lambda entry, _: edit(
         entry, files={"../../../outside": entry.files["inner/weights"]}
     ),

@@ -15,7 +15,8 @@ QUICK = {"runtime": "vllm", "rounding": "nearest", "calib_size": "4", "calib_max
 PROMPTS = random_windows(2, 28, seed=1).tolist()  # longer than the sliding windows
 DECODED_TOKENS = 20
 NO_FINDINGS = {"unused": [], "unloaded": []}
-TOLERATED_NOISES = 3
+# Unquantized models lie at about 1, and vLLM's own INT4 kernel for dense linears takes that up to 4.7 on some CPUs.
+TOLERATED_NOISES = 6
 
 
 @dataclass(frozen=True)

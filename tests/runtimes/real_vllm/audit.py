@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 # Every attention has these, and they keep their defaults unless the KV cache is quantized.
-_OPTIONAL = re.compile(r"\.[qkv]_(scale|zero_point)$")
+# The experts' shapes are only room for a stored tensor, which no kernel reads.
+_OPTIONAL = re.compile(r"\.([qkv]_(scale|zero_point)|w(13|2)_weight_shape)$")
 
 
 class Audit(TorchDispatchMode):
