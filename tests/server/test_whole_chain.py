@@ -92,8 +92,7 @@ def test_an_adapter_changes_the_answer_of_an_unsmoothed_checkpoint(start_server,
 
 def test_rank_0_starts_tensorrt_llm_under_mpirun(python, installed_engine, tiny_model, tmp_path):
     image = Image(tmp_path / "image", "trtllm")
-    mpirun = shutil.which("mpirun", path=f"{os.path.dirname(python)}{os.pathsep}{os.environ['PATH']}")
-    launcher = [mpirun, "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,sm", "-np", "2"]
+    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "^tcp", "-np", "2"]
     environment = image.environment | {"PYTHON_EXECUTABLE": python, "STANDIN_JOINS_MPI": "1"}
     folder = configure(tiny_model, quantize="fp8", backend="pytorch", tensor_parallel_degree=2, **ASYNC, **SMALL)
     worker = Worker(installed_engine, folder, environment, launcher)
