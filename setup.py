@@ -4,7 +4,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
-(VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "djl_neo/__init__.py").read_text(encoding="utf-8"))
+(VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "djl_neo/version.py").read_text(encoding="utf-8"))
 
 # LMI's own handler modules, which the tests drive, import pillow, pyyaml and requests.
 TEST = ["hypothesis", "pillow", "psutil", "pytest", "pytest-xdist", "pyyaml", "requests", "setuptools>=70.1"]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-__version__ = "0.1.0"
+from djl_neo.version import __version__ as __version__
 
 
 def handle(inputs: Any) -> Any:

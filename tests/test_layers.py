@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 # From the top down. Whatever is not listed is a door, above them all.
 LAYERS = (
     *("server", "pipeline", "planning", "runtimes", "report", "settings", "checkpoint", "quantize", "calibration"),
-    *("store", "model", "formats", "host", "progress", "logs", "errors"),
+    *("store", "model", "formats", "host", "progress", "logs", "errors", "version"),
 )
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): list(
@@ -79,8 +79,8 @@ def test_only_runtimes_knows_a_runtime_by_name():
 
     folders = tuple(f"djl_neo.runtimes.{name}." for name in BACKENDS)
     reaching = {(module, other) for module in outside for other in imports(module) if f"{other}.".startswith(folders)}
-    # `generate` is that runtime's own command.
-    assert reaching == {("djl_neo.commands", "djl_neo.runtimes.embedded.generate")}
+    # `generate` and `--samples` are that runtime's own commands.
+    assert reaching == {(f"djl_neo.{door}", "djl_neo.runtimes.embedded.generate") for door in ("commands", "samples")}
 
 
 def test_only_formats_tests_a_formats_name():

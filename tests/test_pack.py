@@ -178,5 +178,5 @@ def test_a_refusal_leaves_nothing_behind_and_no_folder_is_overwritten(command, m
     assert "without --built" in command("pack", model, "--output", packed, "--built", *native, status=2)["error"]
     assert not packed.exists()
     before = list_files(model)
-    assert "did not put there" in command("pack", model, "--output", model, status=2)["error"]
+    assert "would destroy" in command("pack", model, "--output", model, status=2)["error"]
     assert list_files(model) == before

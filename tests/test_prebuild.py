@@ -91,10 +91,10 @@ def test_shapes_share_one_calibration_and_a_matching_start_is_a_hit(prebuild, mo
 def test_a_failed_build_does_not_stop_the_others(prebuild, model, monkeypatch):
     build = pipeline.build
 
-    def out_of_memory_for_batch_8(settings):
+    def out_of_memory_for_batch_8(settings, **how):
         if settings.options.max_rolling_batch_size == 8:
             raise MemoryError
-        return build(settings)
+        return build(settings, **how)
 
     monkeypatch.setattr(pipeline, "build", out_of_memory_for_batch_8)
     status, result = prebuild({"model": [{"batch_size": 8}, {"batch_size": 1}]}, "-o", "quantize=none")

@@ -164,7 +164,8 @@ class Mockup:
             first = next(iter((*args, *kwargs.values())), None)
             if not inner:
                 self._order.append(int(number))
-            elif isinstance(first, Tensor) and inner not in trace.inputs:
+            # transformers 4 also calls an expert that no token chose.
+            elif isinstance(first, Tensor) and first.numel() and inner not in trace.inputs:
                 trace.inputs[inner] = first.clone()
 
         def leave(number: int, module: nn.Module, args: Any, output: Any) -> None:

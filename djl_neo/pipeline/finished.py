@@ -12,7 +12,7 @@ from djl_neo.planning.methods import requested_method
 from djl_neo.report import Report, gate
 from djl_neo.report.files import read_report
 from djl_neo.runtimes.registry import BACKENDS
-from djl_neo.settings.methods import METHODS, family_of
+from djl_neo.settings.methods import METHODS, family_of, members
 from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import MANIFEST
 from djl_neo.store.files import list_files, place_files
@@ -85,7 +85,7 @@ def _contradicting(marker: Marker, report: Report, settings: Settings) -> Iterat
             "smoothquant_per_token": made["per_token"],
             "smoothquant_per_channel": made["granularity"] == "channel",
         }
-    if family == "fp8" and marker.method in METHODS:
+    if options.fp8_scheme in members(family):
         facts["fp8_scheme"] = marker.method
     if "rounding" in made:
         facts["rounding"] = made["rounding"]

@@ -32,6 +32,8 @@ def require_intact(folder: Path, settings: Settings, cache: LocalCache | None = 
     own = {name: listing[name] for name in listing if "/" not in name and is_named(name, _OF_THE_MODEL)}
     found = differences(folder, {name: own[name] for name in own if not is_named(name, PROSE)}, cache.digests.of)
     cache.save_digests()
+    # After --no-engine, the engine is the user's to add.
+    found = {name: fault for name, fault in found.items() if name in own or not name.endswith(".engine")}
     if damaged := [f"{name} is {fault}" for name, fault in found.items() if is_named(name, _NEVER_EDITED)]:
         raise InputError(
             f"{folder} is not the model that was built and measured: {', '.join(damaged[:5])}; copy it again, or "

@@ -4,10 +4,10 @@ import shlex
 from datetime import datetime, timezone
 from typing import Any
 
-from djl_neo import __version__
 from djl_neo.host.packages import release_of
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
+from djl_neo.version import __version__
 
 _NOT_THE_RESULTS = {"model_id", "revision", "build_cache_dir", "require_cached"}
 

@@ -73,6 +73,8 @@ def _check_agreement(plan: Plan) -> None:
     """The options that made a checkpoint may stay in place. Options that ask for something else may not."""
     settings, stored_as = plan.settings, plan.scheme or plan.foreign
     remedy = "Nothing is quantized twice: remove that option, or set option.model_id to the original model."
+    if is_fp8_source(plan.config):
+        remedy += " It can be taken to 4 bits, though, as with option.quantize=awq."
     asked = requested_method(settings)
     # Smoothing and granularity leave no choice at serving time, so a request is compared by its number formats alone.
     usual = METHODS[asked].scheme if asked in METHODS else None

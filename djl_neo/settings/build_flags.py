@@ -49,6 +49,6 @@ CHOICES = {
 }
 PATHS = ("input_timing_cache", "output_timing_cache")
 ALIASES = {"num_engine_workers": "workers", "max_multimodal_len": "max_prompt_embedding_table_size"}
-LAST_WITH = {"gpus_per_node": (1, 1), "cluster_key": (1, 1)}
+OF_THE_CLUSTER = ("gpus_per_node", "cluster_key")
 
-NAMES = frozenset({*FEATURES, *SWITCHES, *NUMBERS, *CHOICES, *PATHS, *ALIASES, *LAST_WITH})
+NAMES = frozenset({*FEATURES, *SWITCHES, *NUMBERS, *CHOICES, *PATHS, *ALIASES, *OF_THE_CLUSTER})

@@ -139,7 +139,11 @@ def build(model, folder, **options):
     return build_checkpoints(model, [(RECIPES["fp8"], folder)], random_windows(2), random_windows(0), **options)
 
 
-@pytest.mark.parametrize("pickled", [False, True])
+# Before 2.7, torch does not say where in a pickle a tensor lies, so each file is read whole.
+BY_OFFSET = pytest.mark.oracle
+
+
+@pytest.mark.parametrize("pickled", [False, pytest.param(True, marks=BY_OFFSET)])
 @pytest.mark.parametrize(
     ("mishap", "message"), [(lambda file: os.truncate(file, 1000), "was cut short"), (os.unlink, "no longer be read")]
 )
@@ -150,7 +154,7 @@ def test_a_file_that_is_lost_during_a_build_is_named(pickled, mishap, message, t
         build(model, tmp_path / "checkpoint", on_layer=lambda done, *_: done == 1 and mishap(file))
 
 
-@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("by_columns", [pytest.param(False, marks=BY_OFFSET), True])
 def test_a_pickle_is_not_read_again_for_each_layer(by_columns, tmp_path, monkeypatch):
     counts, load, read_pieces = Counter(), torch.load, weights_module._read_pieces
 

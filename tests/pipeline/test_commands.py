@@ -28,7 +28,7 @@ from tests.tiny_models import edit_config, make_model
         (["build", "{}", "-o", "build_cache_dir=gs://bucket"], "option.build_cache_dir"),
         (["build", "{}", "-o", "build_cache_dir={}/config.json"], "is a file"),
         (["build", "{}", "--output", ""], "--output"),
-        (["build", "{}", "--output", "{}"], "did not put there"),
+        (["build", "{}", "--output", "{}"], "would destroy"),
         (["build", "{}", "--output", "{}/config.json"], "not a folder"),
         (["generate", "{}", "--prompt", ""], "--prompt"),
         (["generate", "{}", "--prompt", "a", "--max-new-tokens", "0"], "--max-new-tokens"),

@@ -26,7 +26,7 @@ def test_a_spoiled_scale_is_stopped_and_traced_to_its_layer(run, model, monkeypa
     assert report["quality"]["worst_layers"][0] == 2
     assert f"KL {report['quality']['kl']:.4g}" in failed.last_line and "option.max_kl=0.1" in failed.last_line
     cache = model / "djl_neo_cache"
-    assert not list(cache.rglob("*.safetensors")) and not (cache / "current").exists()
+    assert not (cache / "checkpoints").exists() and not (cache / "current").exists()
 
     assert run("build", model, status=3).last_line == failed.last_line
     assert len(calibrations) == 1
@@ -44,9 +44,10 @@ def test_a_cached_checkpoint_is_judged_by_todays_limits(run, model, calibrations
     assert len(calibrations) == 1
 
 
-def test_a_raised_limit_overcomes_a_rejection(run, model):
+def test_a_raised_limit_overcomes_a_rejection(run, model, calibrations):
     run("build", model, status=3, max_kl=0)
-    assert run("build", model).json["cached"]["checkpoint"] is False
+    run("build", model, status=3, max_kl=1e-12)
+    assert run("build", model).json["report"]["verdict"] == "passed" and len(calibrations) == 1
 
 
 def test_an_unmeasured_checkpoint_cannot_satisfy_a_limit(run, model, tmp_path):

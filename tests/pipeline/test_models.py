@@ -87,7 +87,7 @@ def test_a_vision_model_keeps_all_but_its_decoder_byte_for_byte(name, run, archi
 
 
 def test_a_plain_model_has_nothing_to_remark(run, model):
-    built = run("build", model)
+    built = run("build", model, max_seq_len=128)
     assert (notes_of(built), warnings_of(built)) == ("", "")
 
 

@@ -32,8 +32,9 @@ def test_a_sequence_too_short_for_its_halves_is_refused(host):
 
 def test_a_limit_beyond_the_context_is_kept_where_the_runtime_allows_it(host):
     options = "max_input_len=2048 max_output_len=512"
-    assert host.plan(f"runtime=trtllm {options}").limits.max_seq_len == 2560
-    assert "the model knows 2048" in host.warning(f"runtime=trtllm {options}")
+    assert host.plan(f"runtime=embedded {options}").limits.max_seq_len == 2560
+    assert "the model knows 2048" in host.warning(f"runtime=embedded {options}")
+    assert "TensorRT-LLM refuses more than the model's 2048" in host.refusal(f"runtime=trtllm {options}")
     assert "vLLM refuses more than the model's 2048" in host.refusal(f"runtime=vllm {options}")
 
 
@@ -52,7 +53,9 @@ def test_no_limit_is_ever_shrunk(host, asked):
     try:
         limits = host.plan("runtime=trtllm " + " ".join(f"{name}={value}" for name, value in asked.items())).limits
     except InputError as error:
-        assert sum(f"option.{name}={value} " in str(error) for name, value in asked.items()) >= 2
+        assert sum(f"option.{name}={value} " in str(error) for name, value in asked.items()) >= (
+            1 if "the model's 2048" in str(error) else 2
+        )
         return
     got = vars(limits) | {"max_rolling_batch_size": limits.max_batch_size}
     assert all(got[name] == value for name, value in asked.items() if name != "max_output_len")

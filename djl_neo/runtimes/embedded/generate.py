@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.host.arithmetic import release_gpu_memory
 from djl_neo.model.mistral_chat import formats_chats_itself
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.requests.job import Job
@@ -48,3 +49,14 @@ def generate_text(
         "token_ids": [token.id for token in tokens],
         "seconds": time.perf_counter() - started,
     }
+
+
+def continuations(folder: Path, prompts: list[list[int]], new_tokens: int, trust_remote_code: bool) -> list[str]:
+    """The model is let go of afterwards, so that another fits."""
+    longest = max(map(len, prompts)) + new_tokens
+    engine = Engine(folder, Options.model_construct(max_seq_len=longest, trust_remote_code=trust_remote_code))
+    jobs = [Job(ids, new_tokens, stop_ids=engine.eos_ids) for ids in prompts]
+    texts = ["".join(token.text for token in engine.generate(job)) for job in jobs]
+    del engine
+    release_gpu_memory()
+    return texts

@@ -50,10 +50,6 @@ def user_flags(settings: Settings) -> Flags:
     return {name: value for name, value in sorted(flags.items()) if value is not False}
 
 
-def is_given(name: str, plan: Plan) -> bool:
-    return name in user_flags(plan.settings)
-
-
 def check_flags(plan: Plan) -> None:
     """Refuses now what the builder, or the handler after it, would refuse once the calibration is over."""
     flags, written = user_flags(plan.settings), plan.settings.passthrough

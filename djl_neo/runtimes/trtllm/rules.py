@@ -1,7 +1,6 @@
 """What a TensorRT-LLM engine can run. It drops most of what it cannot with a warning at best, so we refuse first."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
@@ -15,8 +14,7 @@ from djl_neo.runtimes.trtllm import algorithm, version
 from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
 from djl_neo.runtimes.trtllm.family import engine_family, inner_size, model_type, sliding_window
-from djl_neo.runtimes.trtllm.flags import check_flags, is_given
-from djl_neo.settings.build_flags import LAST_WITH
+from djl_neo.runtimes.trtllm.flags import check_flags
 
 # An engine sets aside memory for its longest prompt, so a context of 128,000 has to be asked for.
 LONGEST_DEFAULT_SEQUENCE = 8192
@@ -55,10 +53,6 @@ NEEDS = (
         lambda plan: rope_type(plan.config) == "dynamic" and "alpha" not in rope_settings(plan.config),
         "set option.runtime=vllm",
         until=(1, 0),
-    ),
-    *(
-        Need(f"take {name}, which is no flag of trtllm-build there", partial(is_given, name), "remove it", until=last)
-        for name, last in LAST_WITH.items()
     ),
 )
 

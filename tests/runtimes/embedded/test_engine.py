@@ -90,6 +90,7 @@ def test_a_real_model_equals_transformers_with_its_cache(smollm):
         (BUCKETS[3], [20] * 12, [20] * 12),
     ],
 )
+@pytest.mark.transformers5
 def test_steps_attend_over_whole_buckets(float_model, monkeypatch, buckets, spans, slots):
     engine, seen = Engine(float_model, Options(max_seq_len=20, **buckets)), []
     greedy(engine, [5] * 17, 2)

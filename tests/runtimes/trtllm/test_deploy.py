@@ -107,7 +107,7 @@ def test_no_engine_gives_a_command_that_completes_the_folder(tiny_model, builder
     assert (tmp_path / "out" / "rank0.engine").is_file()
 
 
-@pytest.mark.parametrize(("version", "parsed"), [("1.0.0", (1, 0)), ("1.2.0rc4", (1, 2))])
+@pytest.mark.parametrize(("version", "parsed"), [("1.0.0", (1, 0)), ("1.1.0rc4", (1, 1))])
 def test_lmi_036_keeps_our_entry_point(stored, builder, monkeypatch, tmp_path, version, parsed):
     trtllm_build.activate(monkeypatch, builder, version)
     assert installed_version() == parsed
@@ -133,6 +133,8 @@ def test_builder_takes_every_flag_that_we_pass_on(stored, builder, tmp_path):
     )
     given |= {name: choices[0] for name, choices in build_flags.CHOICES.items()} | {"cluster_key": "H100-SXM"}
     given |= dict.fromkeys(build_flags.PATHS, tmp_path / "timings")
+    at_odds = ("streamingllm", "pp_reduce_scatter", "multiple_profiles")  # with the model, or with other flags here
+    given |= dict.fromkeys(at_odds, "false") | {"max_draft_len": "0", "kv_cache_type": "paged"}
     deploy(stored("llama", "none"), tmp_path / "out", **given)
     assert {f"--{name}" for name in given} <= set(trtllm_build.calls(builder)[0]["arguments"])
 
@@ -146,11 +148,10 @@ def test_builder_takes_every_flag_that_we_pass_on(stored, builder, tmp_path):
         ("output_dir", "/tmp", "djl_neo chooses"),
         ("dry_run", "true", "no engine that can serve"),
         ("paged_kv_cache", "false", "kv_cache_type"),
-        ("cluster_key", "L4", "no flag of trtllm-build in TensorRT-LLM 1.2.0"),
     ],
 )
 def test_flags_that_cannot_work_are_refused_by_the_plan(stored, builder, monkeypatch, name, value, message):
-    trtllm_build.activate(monkeypatch, builder, "1.2.0")
+    trtllm_build.activate(monkeypatch, builder, "1.1.0")
     with pytest.raises(InputError, match=f"option.{name}=.*{message}"):
         make_plan(settings(stored("llama", "none"), **{name: value}))
 
@@ -189,7 +190,7 @@ def test_missing_builder_is_noticed_before_any_rank_file(stored, tmp_path, monke
 
 def test_engine_is_not_built_for_another_gpu(stored, builder, tmp_path, monkeypatch):
     monkeypatch.setattr(deployer, "local_gpu", lambda: Gpu("NVIDIA A10G", (8, 6), None, 1))
-    with pytest.raises(InputError, match=r"target_compute_capability=9.0.*A10G.*pack --built"):
+    with pytest.raises(InputError, match=r"compute capability 9.0.*A10G.*pack --built"):
         deploy(stored("llama", "none"), tmp_path / "out", target_compute_capability="9.0")
 
 
