@@ -18,6 +18,7 @@ from typing import Any
 
 from djl_neo import logs
 from djl_neo.errors import InputError, NeoError
+from djl_neo.host.gpus import local_gpu
 from djl_neo.host.processes import describe_exit, tethered
 from djl_neo.model.files import read_json
 from djl_neo.pipeline.finished import finished_deployment
@@ -120,7 +121,8 @@ def server_command(
         "PYTHONUNBUFFERED": "1",
         "SERVING_INFERENCE_ADDRESS": f"http://{HOST}:{port}",
         "SERVING_MANAGEMENT_ADDRESS": f"http://{HOST}:{port}",
-        "SERVING_LOAD_MODELS": f"model={model.as_uri()}",
+        # NAME:VERSION:ENGINE:DEVICES. With option.enable_lora, the server otherwise insists on GPU 0.
+        "SERVING_LOAD_MODELS": f"model{'' if local_gpu() else ':::-1'}={model.as_uri()}",
     }
     return command, environment
 

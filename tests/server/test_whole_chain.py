@@ -31,7 +31,6 @@ SERVED = {
     "enforce_eager": "true",
     "max_model_len": 128,
     "max_rolling_batch_size": 4,
-    "enable_stateful_sessions": "false",
 }
 
 
