@@ -13,7 +13,7 @@ from tests.server.real_server import free_port
 
 STANDIN_JAVA = """
 import json, os, pathlib, signal, sys
-model = pathlib.Path(os.environ["SERVING_LOAD_MODELS"].removeprefix("model=file://"))
+model = pathlib.Path(os.environ["SERVING_LOAD_MODELS"].partition("=file://")[2])
 seen = {"environment": dict(os.environ), "files": sorted(os.listdir(model)), "folder": str(model)}
 seen["properties"] = (model / "serving.properties").read_text().splitlines()
 pathlib.Path(__file__).with_name("seen.json").write_text(json.dumps(seen))
