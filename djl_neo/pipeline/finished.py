@@ -92,7 +92,7 @@ def _contradicting(marker: Marker, report: Report, settings: Settings) -> Iterat
         wanted = [f"{glob}:{name}" for glob, name in options.module_formats]
         if wanted and wanted != made.get("module_formats"):
             yield "module_formats"
-        if options.exclude_modules and set(options.exclude_modules) != set(made["exclude_modules"]):
+        if options.exclude_modules and set(options.exclude_modules) != set(made.get("exclude_modules", ())):
             yield "exclude_modules"
         if family == "smoothquant" and isinstance(options.smoothquant_alpha, float):
             facts["smoothquant_alpha"] = made["smoothing"]

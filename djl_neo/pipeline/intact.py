@@ -8,7 +8,7 @@ from djl_neo.errors import InputError
 from djl_neo.model.files import COMPANION_PATTERNS, PROSE, is_named
 from djl_neo.settings.sources import Settings
 from djl_neo.store.holds import hold
-from djl_neo.store.inventory import INVENTORY, WEIGHTS, differences, listing_of
+from djl_neo.store.inventory import INVENTORY, differences, listing_of
 from djl_neo.store.local import LocalCache
 from djl_neo.store.location import locate
 from djl_neo.store.output import check_output
@@ -16,7 +16,7 @@ from djl_neo.store.output import check_output
 logger = logging.getLogger(__name__)
 
 # Nobody edits these by hand. A chat template or config.json may be changed on purpose.
-_NEVER_EDITED = (*(f"*{suffix}" for suffix in WEIGHTS), "*.index.json", "tokenizer.json", "*.model", "tekken.json")
+_NEVER_EDITED = ("*.safetensors", "*.bin", "*.engine", "*.index.json", "tokenizer.json", "*.model", "tekken.json")
 _OF_THE_MODEL = (*_NEVER_EDITED, *COMPANION_PATTERNS, "config.json", "*quant*.json", "djl_neo*.json", "report.json")
 
 
@@ -32,8 +32,6 @@ def require_intact(folder: Path, settings: Settings, cache: LocalCache | None = 
     own = {name: listing[name] for name in listing if "/" not in name and is_named(name, _OF_THE_MODEL)}
     found = differences(folder, {name: own[name] for name in own if not is_named(name, PROSE)}, cache.digests.of)
     cache.save_digests()
-    # After --no-engine, the engine is the user's to add.
-    found = {name: fault for name, fault in found.items() if name in own or not name.endswith(".engine")}
     if damaged := [f"{name} is {fault}" for name, fault in found.items() if is_named(name, _NEVER_EDITED)]:
         raise InputError(
             f"{folder} is not the model that was built and measured: {', '.join(damaged[:5])}; copy it again, or "

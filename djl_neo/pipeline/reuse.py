@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def has_weights(entry: Entry) -> bool:
-    """A rejection of the first release holds only its report."""
+    """A rejection from a bucket, or of the first release, holds only its report."""
     return "config.json" in entry.files
 
 

@@ -10,6 +10,7 @@ from djl_neo.store.bucket import Bucket, BucketError
 from djl_neo.store.entry import (
     DEPLOYMENTS,
     MANIFEST,
+    REJECTIONS,
     DamagedEntry,
     Entry,
     changed_inputs,
@@ -67,8 +68,18 @@ class Cache:
         ):
             if alone:
                 if fresh or entry.key not in {listed["key"] for listed in self._in_bucket(entry.kind)}:
-                    self.bucket.upload(entry.kind, entry.key, entry.folder)
+                    self._upload(entry, self.bucket)
                 self._note_shared(entry)
+
+    def _upload(self, entry: Entry, bucket: Bucket) -> None:
+        """A rejection goes without its weights, which every host of a fleet would download only to pass them over."""
+        if entry.kind != REJECTIONS:
+            bucket.upload(entry.kind, entry.key, entry.folder)
+            return
+        with self.local.staged(f"upload-{entry.key}") as staging:
+            place_files(entry.folder, entry.files.keys() - entry.model_digests.keys(), staging)
+            self.local.seal(staging, entry.kind, entry.inputs, {})
+            bucket.upload(entry.kind, entry.key, staging)
 
     def discard(self, deployment: Path) -> Path | None:
         """Remove a deployment with every other that shares its engine. Returns one that is read-only, and so stays."""

@@ -13,7 +13,6 @@ from djl_neo.store.entry import DamagedEntry, is_inside, read_entry
 from djl_neo.store.files import list_files
 
 INVENTORY = "djl_neo_output.json"
-WEIGHTS = (".safetensors", ".bin", ".engine")
 
 # By relative path: a SHA-256. The first release gave only the size of a file above 1 MiB.
 Listing = Mapping[str, str | int | None]
@@ -57,7 +56,8 @@ def differences(folder: Path, listing: Listing, hasher: Hasher = hash_files) -> 
     digests = hasher(path for name, path in present.items() if isinstance(listing[name], str))
     found = dict.fromkeys(listing.keys() - present.keys(), "missing")
     found |= {name: "changed" for name, path in present.items() if listing[name] != (digests.get(path) or _size(path))}
-    found |= {path.name: "added" for path in folder.iterdir() if path.suffix in WEIGHTS and path.name not in listing}
+    weights = (path.name for path in folder.glob("*.safetensors") if not path.name.startswith("adapter_"))
+    found |= {name: "added" for name in weights if name not in listing}
     return dict(sorted(found.items()))
 
 

@@ -58,6 +58,9 @@ def test_a_flipped_byte_is_never_served(run, model, tmp_path, monkeypatch, comma
 
     (folder / "tokenizer_config.json").write_text((folder / "tokenizer_config.json").read_text() + "\n")
     assert "not what was measured: tokenizer_config.json" in run("build", folder).log
+    shutil.copyfile(largest(folder), folder / "stray.safetensors")
+    assert "stray.safetensors is added" in run("build", folder, status=2).last_line
+    (folder / "stray.safetensors").unlink()
     flip_byte(weights := largest(folder))
     for again in (["build"], ["generate", "--prompt", "a"], ["pack", "--output", tmp_path / "next"]):
         assert f"{weights.name} is changed" in run(*again, folder, status=2).last_line
