@@ -98,7 +98,7 @@ def _fp8(stored: Mapping[str, Any]) -> Foreign:
 
 def _integers(stored: Mapping[str, Any]) -> Foreign:
     """AutoAWQ's and GPTQ's. Both store zero points, even where they are all alike."""
-    bits, size = int(stored.get("bits") or stored.get("w_bit") or 4), int(stored.get("group_size") or -1)
+    bits, size = int(stored.get("bits") or stored["w_bit"]), int(stored.get("group_size") or -1)
     grouped = size > 0
     scheme = replace(schemes.INT4_WEIGHTS, group_size=size, zero_point=True) if bits == 4 and grouped else None
     storage = Storage(f"int{bits}", bits + grouped * (_SCALE_BITS + bits) / size, size if grouped else None, scheme)

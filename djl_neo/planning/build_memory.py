@@ -11,7 +11,7 @@ from djl_neo.quantize.recipe import Recipe
 from djl_neo.runtimes.plan import Sampling
 
 _LIBRARIES = 900_000_000  # Python, transformers, and torch as it is built for CUDA
-_FREED_BUT_KEPT = 300_000_000  # a build has the allocator keep small blocks for reuse
+_FREED_BUT_KEPT = 500_000_000  # a build has the allocator keep small blocks for reuse
 _FLOAT = 4
 _BATCH_TOKENS = 2048
 _GRAM_ROWS = 2048

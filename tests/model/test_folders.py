@@ -163,8 +163,14 @@ def small_vocabulary(model):
         (pickle_with_an_object, "could run code"),
         (config_with_a_byte_order_mark, "without a byte-order mark"),
         (small_vocabulary, "the model has only 64"),
-        (lambda model: edit_config(model, quantization_config={"quant_method": "gptq"}), "already quantized as gptq"),
-        (lambda model: edit_config(model, quantization_config={"quant_method": "awq"}), "already quantized as awq"),
+        (
+            lambda model: edit_config(model, quantization_config={"quant_method": "gptq", "bits": 4}),
+            "already quantized as gptq",
+        ),
+        (
+            lambda model: edit_config(model, quantization_config={"quant_method": "awq", "bits": 4}),
+            "already quantized as awq",
+        ),
         (lambda model: edit_config(model, intermediate_size=512), "where config.json implies [512, 256]"),
         (lambda model: edit_config(model, num_hidden_layers=1), "hold model.layers.1."),
         (lambda model: edit_config(model, hidden_size="256"), "hidden_size as '256'"),
