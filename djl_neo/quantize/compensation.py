@@ -11,6 +11,7 @@ from torch import Tensor
 
 from djl_neo.errors import NeoError
 from djl_neo.formats.numbers import Grid
+from djl_neo.host.arithmetic import release_host_memory
 
 # Columns are rounded several at a time, in about this many steps whatever the width. Columns of one step cannot
 # compensate each other, which costs about 1 / STEPS of the gain and keeps the loop, and a GPU's launches, short.
@@ -18,6 +19,7 @@ _STEPS = 192
 _STEPS_PER_PANEL = 16
 _LEAST_SHRINKAGE = 0.01
 _SHRINKAGE_PER_CHANNEL = 0.5
+_WIDE = 8192
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Compensation:
 def factorize(gram: Tensor, energy: Tensor, tokens: int) -> Compensation:
     """From the Gram matrix's mean [K, K], which is consumed, and its floored diagonal `energy` [K]."""
     channels = len(gram)
+    if channels >= _WIDE and not gram.is_cuda:  # two such matrices make a build's fullest moment
+        release_host_memory()
     step = max(size for size in range(1, max(1, channels // _STEPS) + 1) if channels % size == 0)
     order = _interleave(energy.argsort(stable=True), step)
     spread = energy[order].rsqrt()
