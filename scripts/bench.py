@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
-from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ import torch
 from djl_neo.calibration.source import find_data
 from djl_neo.calibration.windows import make_windows
 from djl_neo.checkpoint.replay import replay
-from djl_neo.host.arithmetic import allowed_cores, choose_arithmetic, using_the_hardware
+from djl_neo.host.arithmetic import choose_arithmetic, using_the_hardware
+from djl_neo.host.cores import allowed_cores
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.source import ModelSource
 from djl_neo.quantize.quality import measure
@@ -26,8 +27,6 @@ from djl_neo.quantize.simulation import Head
 from djl_neo.store.entry import digest_of
 
 SEED = 1234
-# A shared host's noise can decide between contenders that take up to this many passes, so those are timed repeatedly.
-CLOSE_RACE = 2
 # Everyone gets the same threads and one GPU at most, and the tuning of glibc that djl_neo does for itself.
 EQUAL_TERMS = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(allowed_cores())),
@@ -35,7 +34,7 @@ EQUAL_TERMS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
-TOOL_NAMES = {"ours": "djl_neo", "llm_compressor": "llm-compressor", "modelopt": "ModelOpt"}
+TOOL_NAMES = {"ours": "djl_neo", "llm_compressor": "llm-compressor", "modelopt": "ModelOpt", "auto_round": "AutoRound"}
 
 
 @dataclass(frozen=True)
@@ -44,53 +43,74 @@ class Contender:
     tool: str
     recipe: str
     options: dict[str, Any] = field(default_factory=dict)
-    slow: bool = False
+    optional: bool = False  # runs only with --slow
 
     @property
     def name(self) -> str:
         return f"{self.format}: {TOOL_NAMES[self.tool]} {self.recipe}"
 
+    @property
+    def is_quick(self) -> bool:
+        """About one pass or less. A shared host's noise can decide between these, so each round times them all."""
+        if self.tool == "ours":
+            return self.options.get("rounding") != "thorough" and "bits_per_weight" not in self.options
+        return self.recipe in ("FP8_DEFAULT_CFG", "FP8_DYNAMIC", "FP8_BLOCK")
 
-def ours(number_format: str, **options: str) -> list[Contender]:
+
+def ours(number_format: str, thorough: bool = False, **options: str) -> list[Contender]:
     return [
         Contender(number_format, "ours", "default", options),
-        Contender(number_format, "ours", "nearest", options | {"rounding": "nearest"}),
+        Contender(number_format, "ours", "thorough", options | {"rounding": "thorough"}, optional=not thorough),
+        Contender(number_format, "ours", "nearest", options | {"rounding": "nearest"}, optional=True),
     ]
 
 
-def gptq(number_format: str, scheme: str, observer: str, slow: bool = False) -> Contender:
-    options = {"scheme": scheme, "gptq": True, "observer": observer}
-    return Contender(number_format, "llm_compressor", f"GPTQ {observer}", options, slow)
+def compressor(number_format: str, recipe: str, scheme: str, optional: bool = False, **options: Any) -> Contender:
+    return Contender(number_format, "llm_compressor", recipe, {"scheme": scheme} | options, optional)
+
+
+def gptq(number_format: str, scheme: str, observer: str, optional: bool = False) -> Contender:
+    return compressor(number_format, f"GPTQ {observer}", scheme, optional, gptq=True, observer=observer)
+
+
+def modelopt(number_format: str, config: str, optional: bool = False) -> Contender:
+    return Contender(number_format, "modelopt", config, {"config": config}, optional)
 
 
 CONTENDERS = [
-    *ours("INT4", quantize="awq"),
+    *ours("INT4", thorough=True, quantize="awq"),
     gptq("INT4", "W4A16", "imatrix_mse"),
-    Contender("INT4", "llm_compressor", "GPTQ", {"scheme": "W4A16", "gptq": True}, slow=True),
-    Contender("INT4", "llm_compressor", "AWQ", {"scheme": "W4A16", "awq": True}, slow=True),
-    Contender("INT4", "modelopt", "AWQ", {"config": "INT4_AWQ_CFG"}, slow=True),
-    *ours("INT8", quantize="smoothquant"),
-    Contender("INT8", "llm_compressor", "SmoothQuant GPTQ", {"scheme": "W8A8", "alpha": 0.8, "gptq": True}),
-    Contender("INT8", "llm_compressor", "SmoothQuant", {"scheme": "W8A8", "alpha": 0.8}, slow=True),
-    *ours("FP8 static", quantize="fp8"),
-    Contender("FP8 static", "llm_compressor", "FP8", {"scheme": "FP8"}),
-    Contender("FP8 static", "modelopt", "FP8", {"config": "FP8_DEFAULT_CFG"}),
-    *ours("FP8 per token", quantize="smoothquant", dtype="fp8"),
-    Contender("FP8 per token", "llm_compressor", "FP8_DYNAMIC", {"scheme": "FP8_DYNAMIC"}),
-    *ours("FP8 blocks", quantize="fp8", fp8_scheme="FP8_BLOCK"),
-    gptq("FP8 blocks", "FP8_BLOCK", "memoryless_minmax"),
-    Contender("FP8 blocks", "llm_compressor", "FP8_BLOCK", {"scheme": "FP8_BLOCK"}, slow=True),
+    compressor("INT4", "GPTQ", "W4A16", optional=True, gptq=True),
+    compressor("INT4", "AWQ", "W4A16", optional=True, awq=True),
+    compressor("INT4", "AWQ GPTQ imatrix_mse", "W4A16", optional=True, awq=True, gptq=True, observer="imatrix_mse"),
+    modelopt("INT4", "INT4_AWQ_CFG", optional=True),
+    Contender("INT4", "auto_round", "200 steps", optional=True),
     *ours("INT4 zero points", quantize="awq", awq_zero_point="true"),
     gptq("INT4 zero points", "W4A16_ASYM", "imatrix_mse"),
+    Contender("INT4 and more", "ours", "budget of 4.75", {"quantize": "awq", "bits_per_weight": "4.75"}),
+    Contender("INT4 and more", "ours", "groups of 32", {"quantize": "awq", "awq_block_size": "32"}),
+    Contender("INT4 and more", "ours", "outer layers in INT8", {"quantize": "awq", "module_formats": "{outer}"}),
+    *ours("NVFP4 weights", thorough=True, quantize="nvfp4a16"),
+    gptq("NVFP4 weights", "NVFP4A16", "nvfp4_expanded_imatrix"),
+    gptq("NVFP4 weights", "NVFP4A16", "imatrix_mse", optional=True),
+    *ours("NVFP4 both", quantize="nvfp4"),
+    gptq("NVFP4 both", "NVFP4", "nvfp4_expanded_imatrix"),
+    gptq("NVFP4 both", "NVFP4", "imatrix_mse", optional=True),
+    modelopt("NVFP4 both", "NVFP4_AWQ_LITE_CFG", optional=True),
     *ours("MXFP4", quantize="mxfp4"),
     gptq("MXFP4", "MXFP4A16", "imatrix_mse"),
-    *ours("NVFP4 weights", quantize="nvfp4a16"),
-    gptq("NVFP4 weights", "NVFP4A16", "imatrix_mse"),
-    gptq("NVFP4 weights", "NVFP4A16", "nvfp4_expanded_imatrix"),
-    *ours("NVFP4 both", quantize="nvfp4"),
-    gptq("NVFP4 both", "NVFP4", "imatrix_mse"),
-    gptq("NVFP4 both", "NVFP4", "nvfp4_expanded_imatrix"),
-    Contender("NVFP4 both", "modelopt", "AWQ", {"config": "NVFP4_AWQ_LITE_CFG"}, slow=True),
+    *ours("INT8", quantize="smoothquant"),
+    compressor("INT8", "SmoothQuant GPTQ", "W8A8", alpha=0.8, gptq=True),
+    compressor("INT8", "SmoothQuant", "W8A8", optional=True, alpha=0.8),
+    *ours("FP8 static", quantize="fp8"),
+    modelopt("FP8 static", "FP8_DEFAULT_CFG"),
+    compressor("FP8 static", "FP8", "FP8", optional=True),
+    *ours("FP8 per token", quantize="fp8", fp8_scheme="FP8_DYNAMIC"),
+    Contender("FP8 per token", "ours", "SmoothQuant", {"quantize": "smoothquant", "dtype": "fp8"}),
+    compressor("FP8 per token", "FP8_DYNAMIC", "FP8_DYNAMIC"),
+    *ours("FP8 blocks", quantize="fp8", fp8_scheme="FP8_BLOCK"),
+    gptq("FP8 blocks", "FP8_BLOCK", "memoryless_minmax"),
+    compressor("FP8 blocks", "FP8_BLOCK", "FP8_BLOCK", optional=True),
 ]
 
 
@@ -104,9 +124,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--llm-compressor", default=".envs/llm-compressor/bin/python", help="its interpreter")
     parser.add_argument("--modelopt", default=".envs/modelopt/bin/python", help="its interpreter")
     parser.add_argument("--only", default="", help="a regular expression for the contenders to run")
-    parser.add_argument("--slow", action="store_true", help="also the peers' slower and weaker recipes")
+    parser.add_argument("--slow", action="store_true", help="also AutoRound, weaker recipes, and all our roundings")
     parser.add_argument("--rounds", type=int, default=2, help="timings of the pass and of the quick contenders")
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the peers' results for later runs")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the slow peers' results for later runs")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     return parser.parse_args()
 
@@ -149,10 +169,12 @@ def run(python: str, job: dict[str, Any], scratch: Path, folder: Path | None = N
     return json.loads((folder / "result.json").read_text()) | {"folder": folder}
 
 
-def run_peer(python: str, job: dict[str, Any], scratch: Path, keep: Path) -> dict[str, Any]:
-    """What an earlier run kept of the same job has no time, since that would not stand beside this run's pass."""
+def run_or_reuse(python: str, job: dict[str, Any], scratch: Path, keep: Path | None) -> dict[str, Any]:
+    """What an earlier run kept of the same job has no seconds, only its passes: a ratio measured in that run."""
+    if not keep:
+        return run(python, job, scratch)
     texts = {name: hashlib.sha256(torch.load(job[name]).numpy()).hexdigest() for name in ("windows", "evaluation")}
-    folder = keep.resolve() / digest_of(job | texts | {"best": None})
+    folder = keep.resolve() / digest_of(job | texts | {"best": None, "pass_seconds": None})
     if (folder / "result.json").exists():
         return json.loads((folder / "result.json").read_text()) | {"folder": folder, "seconds": None}
     folder.mkdir(parents=True, exist_ok=True)
@@ -160,52 +182,69 @@ def run_peer(python: str, job: dict[str, Any], scratch: Path, keep: Path) -> dic
 
 
 def hidden_states(result: dict[str, Any], evaluation: torch.Tensor) -> torch.Tensor:
-    """From the stored checkpoint. ModelOpt's simulated model exists only in its own process, which saved them."""
-    if "checkpoint" in result:
-        return replay(Path(result["checkpoint"]), evaluation)[1]
-    return torch.load(result["folder"] / "hidden.pt")
+    """From the stored checkpoint. A simulated model exists only in its own process, which saved them."""
+    if not (saved := result["folder"] / "hidden.pt").exists():
+        torch.save(replay(Path(result["checkpoint"]), evaluation)[1], saved)
+    return torch.load(saved)
+
+
+def with_outer_layers(options: dict[str, str], model: str) -> dict[str, str]:
+    """The obvious way to spend half a bit: an eighth of the layers in INT8, the first and the last."""
+    if options.get("module_formats") != "{outer}":
+        return options
+    layers = len(ModelSource(model).config().outline.layers)
+    each = max(1, round(layers / 16))
+    return options | {"module_formats": ",".join(f"layers.{n % layers}:int8" for n in range(-each, each))}
+
+
+def race(
+    chosen: list[Contender], job: dict[str, Any], our_options: dict[str, str], arguments: argparse.Namespace
+) -> list[list[dict[str, Any]]]:
+    """Each contender's results, by round. Each has its time in passes, against the pass of its own round."""
+    scratch, peers = Path(job["windows"]).parent, arguments.llm_compressor
+    pythons = {"ours": sys.executable, "llm_compressor": peers, "auto_round": peers, "modelopt": arguments.modelopt}
+    runs: list[list[dict[str, Any]]] = [[] for _ in chosen]
+    for _ in range(max(arguments.rounds, 1)):
+        one_pass = run(sys.executable, job | {"tool": "forward_pass"}, scratch)
+        print(f"One forward pass: {one_pass['seconds']:.1f} s with {one_pass['best']}", flush=True)
+        job = job | {"best": one_pass["best"], "pass_seconds": one_pass["seconds"]}
+        for contender, earlier in zip(chosen, runs, strict=True):
+            if earlier and not contender.is_quick:
+                continue
+            options, keep = contender.options, None if contender.is_quick else arguments.keep
+            if contender.tool == "ours":
+                options, keep = with_outer_layers(options, job["model"]) | our_options, None
+            task = job | {"tool": contender.tool, "options": options}
+            earlier.append(run_or_reuse(pythons[contender.tool], task, scratch, keep))
+            print(f"{contender.name}: {earlier[-1]['passes']:.2f} passes", file=sys.stderr, flush=True)
+    return runs
+
+
+def score(results: list[dict[str, Any]], job: dict[str, Any], keep: Path | None) -> list[dict[str, Any]]:
+    evaluation, scratch = torch.load(job["evaluation"]), Path(job["windows"]).parent
+    original = hidden_states(run_or_reuse(sys.executable, job | {"tool": "reference"}, scratch, keep), evaluation)
+    states = [hidden_states(result, evaluation) for result in results]
+    with using_the_hardware():
+        model, device = LazyModel(Path(job["model"])), choose_arithmetic().device
+        head = Head(model.outer(device), device, model.vocab_size)
+        return measure(head, evaluation, original, states, [[]] * len(states))
 
 
 def main() -> None:
     arguments = parse_arguments()
-    chosen = [c for c in CONTENDERS if (arguments.slow or not c.slow) and re.search(arguments.only, c.name)]
-    pythons = {"ours": sys.executable, "llm_compressor": arguments.llm_compressor, "modelopt": arguments.modelopt}
-    with tempfile.TemporaryDirectory(prefix="djl_neo-bench-") as name:
-        scratch = Path(name)
-        job, our_options = prepare(arguments, scratch)
-        passes: list[float] = []
-        runs: list[list[dict[str, Any]]] = [[] for _ in chosen]
-        for _ in range(max(arguments.rounds, 1)):
-            one_pass = run(sys.executable, job | {"tool": "forward_pass"}, scratch)
-            print(f"One forward pass: {one_pass['seconds']:.1f} s with {one_pass['best']}", flush=True)
-            job["best"] = one_pass["best"]
-            passes.append(one_pass["seconds"])
-            for contender, earlier in zip(chosen, runs, strict=True):
-                kept = arguments.keep and contender.tool != "ours"
-                if not earlier or (not kept and earlier[0]["seconds"] < CLOSE_RACE * passes[0]):
-                    options = contender.options | (our_options if contender.tool == "ours" else {})
-                    task = job | {"tool": contender.tool, "options": options}
-                    call = partial(run_peer, keep=arguments.keep) if kept else run
-                    earlier.append(call(pythons[contender.tool], task, scratch))
-                    print(f"{contender.name}: {shown(earlier[-1]['seconds'], '.1f')} s", file=sys.stderr, flush=True)
-        results = [min(each, key=lambda result: result["seconds"]) for each in runs]
-
+    chosen = [c for c in CONTENDERS if (arguments.slow or not c.optional) and re.search(arguments.only, c.name)]
+    with tempfile.TemporaryDirectory(prefix="djl_neo-bench-") as scratch:
+        job, our_options = prepare(arguments, Path(scratch))
+        runs = race(chosen, job, our_options, arguments)
         print("Scoring.", file=sys.stderr, flush=True)
-        evaluation = torch.load(job["evaluation"])
-        original = hidden_states(run(sys.executable, job | {"tool": "reference"}, scratch), evaluation)
-        states = [hidden_states(result, evaluation) for result in results]
-        with using_the_hardware():
-            model, device = LazyModel(Path(job["model"])), choose_arithmetic().device
-            head = Head(model.outer(device), device, model.vocab_size)
-            scores = measure(head, evaluation, original, states, [[]] * len(states))
-
+        scores = score([each[0] for each in runs], job, arguments.keep)
     rows = [
         {"format": contender.format, "tool": TOOL_NAMES[contender.tool], "recipe": contender.recipe}
-        | {"seconds": result["seconds"], "passes": result["seconds"] and result["seconds"] / min(passes)}
-        | {"seconds_by_round": [timing["seconds"] for timing in each]}
-        | {"peak_memory_bytes": result["peak_memory_bytes"]}
-        | {key: score[key] for key in ("kl", "kl_margin", "perplexity", "reference_perplexity")}
-        for contender, each, result, score in zip(chosen, runs, results, scores, strict=True)
+        | min(({key: result[key] for key in ("passes", "seconds")} for result in each), key=itemgetter("passes"))
+        | {"seconds_by_round": [result["seconds"] for result in each]}
+        | {key: each[0].get(key) for key in ("peak_memory_bytes", "bits_per_weight")}
+        | {key: scored[key] for key in ("kl", "kl_margin", "perplexity", "reference_perplexity")}
+        for contender, each, scored in zip(chosen, runs, scores, strict=True)
     ]
     print_table(rows)
     if arguments.json:
@@ -217,17 +256,15 @@ def shown(figure: float | None, spec: str) -> str:
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
-    print(
-        "\n| Format | Tool and recipe | Seconds, by round | x one pass | Peak GB | KL | x best peer's KL | Perplexity |"
-    )
+    print("\n| Format | Tool and recipe | Bits | Seconds, by round | x one pass | Peak GB | KL | x best peer's KL |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for row in rows:
         peers = [other["kl"] for other in rows if other["format"] == row["format"] and other["tool"] != "djl_neo"]
-        times = ", ".join(shown(seconds, ".1f") for seconds in row["seconds_by_round"])
+        times = ", ".join(shown(seconds, ".0f") for seconds in row["seconds_by_round"])
         print(
-            f"| {row['format']} | {row['tool']} {row['recipe']} | {times} | {shown(row['passes'], '.2f')} "
-            f"| {row['peak_memory_bytes'] / 1e9:.2f} | {row['kl']:.4f} "
-            f"| {format(row['kl'] / min(peers), '.2f') if peers else ''} | {row['perplexity']:.2f} |"
+            f"| {row['format']} | {row['tool']} {row['recipe']} | {shown(row['bits_per_weight'], '.2f')} | {times} "
+            f"| {row['passes']:.2f} | {row['peak_memory_bytes'] / 1e9:.2f} | {row['kl']:.4f} "
+            f"| {format(row['kl'] / min(peers), '.2f') if peers else ''} |"
         )
     if rows:
         print(f"\nThe original's perplexity is {rows[0]['reference_perplexity']:.2f}.")

@@ -85,7 +85,7 @@ def ours(job: Job) -> dict[str, Any]:
     options = job["options"] | {"runtime": "embedded", "eval_size": "0", "build_cache_dir": job["folder"] + "/cache"}
     builds = []
     result = timed(lambda: builds.append(pipeline.build(load_settings(job["model"], options))))
-    return result | {"checkpoint": str(builds[0].checkpoint)}
+    return result | {"checkpoint": str(builds[0].checkpoint), "bits_per_weight": builds[0].report["bits_per_weight"]}
 
 
 def llm_compressor(job: Job) -> dict[str, Any]:
@@ -142,7 +142,30 @@ def modelopt(job: Job) -> dict[str, Any]:
     return result
 
 
+def auto_round(job: Job) -> dict[str, Any]:
+    """At its defaults, but for the text and the groups."""
+    from auto_round import AutoRound
+
+    windows, model = torch.load(job["windows"]), load(job, job["best"]["dtype"], job["best"]["attention"])
+    tuner = AutoRound(
+        model,
+        transformers.AutoTokenizer.from_pretrained(job["model"]),
+        scheme="W4A16",
+        group_size=job["group_size"],
+        dataset=list(windows.split(1)),
+        nsamples=len(windows),
+        seqlen=windows.shape[1],
+        amp=job["best"]["dtype"] != "float32",
+    )
+    result = timed(tuner.quantize)
+    save_hidden_states(tuner.model.float(), job)
+    return result
+
+
 if __name__ == "__main__":
     job = json.load(sys.stdin)
-    tools = {tool.__name__: tool for tool in (forward_pass, reference, ours, llm_compressor, modelopt)}
-    Path(job["folder"], "result.json").write_text(json.dumps(tools[job["tool"]](job)))
+    tools = {tool.__name__: tool for tool in (forward_pass, reference, ours, llm_compressor, modelopt, auto_round)}
+    result = tools[job["tool"]](job)
+    if "pass_seconds" in job and "seconds" in result:
+        result["passes"] = result["seconds"] / job["pass_seconds"]
+    Path(job["folder"], "result.json").write_text(json.dumps(result))

@@ -21,7 +21,8 @@ import psutil
 import torch
 import transformers
 
-from djl_neo.host.arithmetic import allowed_cores, choose_arithmetic
+from djl_neo.host.arithmetic import choose_arithmetic
+from djl_neo.host.cores import allowed_cores
 from djl_neo.model.source import ModelSource
 from djl_neo.pipeline import build
 from djl_neo.runtimes.embedded.endpoint import Endpoint

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,13 +14,15 @@ from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.replay import replay
 from djl_neo.host.arithmetic import Arithmetic
+from djl_neo.model.lazy import LazyModel
+from djl_neo.quantize.sweep import reverse_sweep
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.requests.job import Job
 from djl_neo.settings.options import Options
 from tests.architectures import ARCHITECTURES, CURRENT, auto_class, save_architecture
 from tests.standins import unrounded
-from tests.tiny_models import RECIPES, random_windows
+from tests.tiny_models import RECIPES, random_windows, thorough
 
 METHODS = {"fp8": RECIPES["fp8"], "smoothquant": RECIPES["smoothquant_int8"], "awq": RECIPES["awq_w4a16"]}
 ON_THE_FLOOR = ("gemma-3-text", "olmo-2", "granite", "qwen3-moe")
@@ -129,6 +132,41 @@ def test_each_method_answers_with_the_loss_that_was_reported(subject, built):
         assert 0 < reported < (0.3 if method == "awq" else 0.1), method
         served = kl(subject.logits, load_model(folder, torch.float32).logits(HELD_OUT))
         assert served == pytest.approx(reported, rel=0.25), method
+
+
+def test_the_reverse_sweep_gives_the_gradients_of_the_whole_model(subject, monkeypatch):
+    """But for what layers hand each other beside the hidden state, of which the last layer has nothing to hand on."""
+    arithmetic, ids = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False), HELD_OUT[:1]
+    monkeypatch.setattr("djl_neo.quantize.sweep._signs", lambda shape, _: (-1) ** torch.arange(shape[1]).expand(shape))
+    model, expected = load(subject.name, subject.folder).requires_grad_(), {}
+
+    def watch(name, module, inputs, output):
+        output.register_hook(lambda gradient: expected.__setitem__(name, gradient.clone()))
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(partial(watch, name))
+    logits = model(input_ids=ids, use_cache=False).logits
+    pull = logits.detach().softmax(-1).sqrt() * (-1) ** torch.arange(logits.shape[2])
+    logits.backward(pull - logits.detach().softmax(-1) * pull.sum(-1, keepdim=True))
+
+    lazy, swept = LazyModel(subject.folder), {}
+    with torch.no_grad():
+        talks = lazy.outer(arithmetic.device).start(ids, torch.float32).carries_state
+        for step in reverse_sweep(lazy, ids, arithmetic, None):
+            for products in step.products:
+                if not talks or step.layer is lazy.layers[-1]:
+                    swept |= {step.layer.template.path + name: calls[0][1] for name, calls in products.items()}
+    assert swept
+    for name in (name for name in swept if name in expected and "experts." not in name):
+        assert (swept[name].flatten() - expected[name].flatten()).norm() <= 2e-3 * expected[name].norm() + 1e-6, name
+
+
+def test_thorough_rounding_works_whatever_the_architecture(subject, built, tmp_path):
+    """Random weights have little for it to find."""
+    (result,) = build_checkpoints(subject.folder, [(thorough(METHODS["awq"]), tmp_path)], random_windows(16), HELD_OUT)
+    assert 0 < result["quality"]["kl"] < 1.2 * built["awq"][1]
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(path.name for path in built["awq"][0].iterdir())
 
 
 @pytest.mark.oracle

@@ -42,6 +42,11 @@ FURTHER_RECIPES["mixed_int"] = replace(
 FURTHER_RECIPES["mixed_float"] = replace(FURTHER_RECIPES["nvfp4"], overrides=(("self_attn", RECIPES["fp8"].scheme),))
 EVERY_RECIPE = RECIPES | FURTHER_RECIPES
 
+
+def thorough(recipe):
+    return replace(recipe, rounding="thorough")
+
+
 _CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"

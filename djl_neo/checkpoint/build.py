@@ -23,6 +23,7 @@ from djl_neo.model.lazy import LazyModel
 from djl_neo.model.leftovers import leftover_tensors
 from djl_neo.progress import Progress
 from djl_neo.quantize.loop import LayerLoop, Track
+from djl_neo.quantize.prices import spend_budget
 from djl_neo.quantize.quality import measure
 from djl_neo.quantize.recipe import Recipe
 
@@ -43,8 +44,8 @@ def build_checkpoints(
     """Writes each recipe's checkpoint into its empty folder, from one pass over the windows [n, T] for all of them.
 
     `on_layer` is told the layers done, their total and the seconds so far. Each result has `quality` (None without
-    held-out windows), `size_bytes`, `seconds`, `peak_memory_bytes` and `device`, and may have `notes` and
-    `starved_experts`.
+    held-out windows), `size_bytes`, `seconds`, `peak_memory_bytes` and `device`, and may have `notes`,
+    `starved_experts` and `budget`.
     """
     started = time.monotonic()
     recipes, probes = [recipe for recipe, _ in targets], prompt_ids(probe_prompts)
@@ -55,10 +56,12 @@ def build_checkpoints(
         remarks = list(notes.source_warnings(model, leftovers))
         for warning in remarks:
             log.warning("%s", warning)
-        writers = [
-            stack.enter_context(CheckpointWriter(folder, model, recipe, leftovers.carried))
-            for recipe, folder in targets
-        ]
+        writers, choices = [], []
+        for recipe, folder in targets:
+            recipe, choice = spend_budget(model, recipe, windows, folder) if recipe.budget else (recipe, None)
+            writers.append(stack.enter_context(CheckpointWriter(folder, model, recipe, leftovers.carried)))
+            choices.append({} if choice is None else {"budget": choice})
+        recipes = [writer.recipe for writer in writers]
         for writer in writers:
             writer.copy_outside_layers()
         tracks = [Track(writer.recipe, writer.write_layer) for writer in writers]
@@ -74,8 +77,9 @@ def build_checkpoints(
                 loop.follow(held_out, probes)
                 methods = ", ".join(recipe.method for recipe in recipes)
                 log.info("Quantizing to %s on %d x %s.", methods, ranks.size, loop.arithmetic)
-                progress = Progress("Quantizing layer", len(model.layers))
-                loop.run(windows, batch_size, report)
+                with loop.prepared(windows, targets[0][1]):
+                    progress = Progress("Quantizing layer", len(model.layers))
+                    loop.run(windows, batch_size, report)
             qualities, sizes = _measure(loop, held_out, answers), _finish(loop, writers, probes)
         except torch.OutOfMemoryError as error:
             raise NeoError(
@@ -96,7 +100,8 @@ def build_checkpoints(
         remarks.append(notes.starvation_note(starved))
         log.info("%s", remarks[-1])
     shared |= {"notes": remarks} if remarks else {}
-    return [{"quality": quality, "size_bytes": size} | shared for quality, size in zip(qualities, sizes, strict=True)]
+    results = zip(qualities, sizes, choices, strict=True)
+    return [{"quality": quality, "size_bytes": size} | choice | shared for quality, size, choice in results]
 
 
 def _open_source(folder: Path, recipes: Sequence[Recipe], trust_remote_code: bool) -> LazyModel:

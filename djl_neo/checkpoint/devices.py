@@ -197,8 +197,9 @@ def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
                 return
             tracks = [Track(recipe) for recipe in job.recipes]
             with suppress(InputError):  # the leader meets it at the same point, and reports it
-                model = LazyModel(job.model_folder, job.trust_remote_code)
-                LayerLoop(model, tracks, Ranks(rank, size)).run(job.windows, job.batch_size, lambda _: None)
+                loop = LayerLoop(LazyModel(job.model_folder, job.trust_remote_code), tracks, Ranks(rank, size))
+                with loop.prepared(job.windows):
+                    loop.run(job.windows, job.batch_size, lambda _: None)
 
 
 def _exit_with_the_leader() -> None:

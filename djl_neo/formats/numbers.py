@@ -1,6 +1,7 @@
 """Rounding to a format's grid of codes, and the scales that can be stored."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +57,12 @@ GRIDS = {name: Grid(each) for name, each in FORMATS.items()}
 SCALE_GRID = GRIDS[FP8.name]  # of two-level scales, in units of the tensor's
 
 
+@cache
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Made once, since each copy to a GPU waits for all its work so far."""
+    return torch.tensor(values, device=device)
+
+
 def codes_to_float(codes: Tensor) -> Tensor:
     """Codes as a new float32 tensor."""
     if codes.dtype != torch.float8_e4m3fn or codes.is_cuda:
@@ -75,7 +82,7 @@ def covering_scale(maximum: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     """A storable scale under which nothing up to `maximum` is clipped."""
     exact = maximum.float() / grid.highest
     scale = storable_scale(exact, dtype)
-    above = torch.nextafter(scale.to(dtype), scale.new_tensor(torch.finfo(dtype).max, dtype=dtype)).float()
+    above = torch.nextafter(scale.to(dtype), scale.new_full((), torch.finfo(dtype).max, dtype=dtype)).float()
     return torch.where(scale < exact, above, scale)
 
 

@@ -48,6 +48,11 @@ class Scheme:
         return self.granularity == "group" and self.weight_format.group_size is None
 
     @property
+    def scales_are_powers_of_two(self) -> bool:
+        """Blackwell's kernels would round any other scale of a block again."""
+        return self.in_blocks or self.weight_format.scales is Scales.EXPONENTS
+
+    @property
     def static_activations(self) -> bool:
         return self.activations is not None and not self.per_token
 
@@ -62,6 +67,11 @@ class Scheme:
     def widens_weights(self) -> bool:
         """Whether a kernel first turns the weights into the wider format of the inputs."""
         return self.input_format is not None and self.input_format.bits > self.weight_format.bits
+
+    @property
+    def holds_scales_by_row(self) -> bool:
+        """Whether a kernel holds a row's group scales in FP8, under the largest of them."""
+        return self.widens_weights and self.per_token
 
     @property
     def arithmetic(self) -> str:

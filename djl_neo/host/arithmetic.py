@@ -2,17 +2,14 @@
 
 import ctypes
 import gc
-import math
-import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from djl_neo.errors import InputError
+from djl_neo.host.cores import allowed_cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -42,21 +39,6 @@ def choose_arithmetic() -> Arithmetic:
     bfloat16 = avx512 and torch.cpu._is_avx512_bf16_supported()
     vnni = avx512 and torch.cpu._is_vnni_supported()
     return Arithmetic(torch.device("cpu"), torch.bfloat16 if bfloat16 else torch.float32, fast_int8=vnni)
-
-
-def allowed_cores() -> int:
-    """The cores that this container may use, or DJL_NEO_THREADS. DJL's launcher sets OMP_NUM_THREADS to 1."""
-    if wanted := os.environ.get("DJL_NEO_THREADS", "").strip():
-        if not wanted.isdecimal() or int(wanted) < 1:
-            raise InputError(f"DJL_NEO_THREADS is {wanted!r}; give a whole number of 1 or more, or unset it.")
-        return int(wanted)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2, then 1
-        with suppress(OSError, ValueError):  # absent, or "max"
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 @contextmanager

@@ -153,7 +153,7 @@ def _attend_by_blocks(
         high = min(keys, low + reusable_size(own + rows - low, step=_QUERY_BLOCK))
         scores = query[:, start : start + rows].flatten(1, 2).bmm(key[:, low:high].mT)  # [.., rows * sharing, keys]
         if softcap is not None:
-            scores.div_(softcap).tanh_().mul_(softcap)
+            scores = scores.div_(softcap).tanh_() * softcap  # a copy, since a backward pass needs the tanh
         scores[..., own - low : own - low + rows].add_(future[: rows * sharing, :rows])
         if high > own + rows:
             scores[..., own - low + rows :] = -torch.inf
@@ -164,7 +164,7 @@ def _attend_by_blocks(
         mixed = scores.softmax(-1).bmm(value[:, low:high]).view(batch, kv_heads, rows, sharing, size)
         if sinks is not None:  # what is left of the attention once a sink has had its share
             totals = scores.float().logsumexp(-1).view(batch, kv_heads, rows, sharing)
-            mixed *= (totals - sinks.view(kv_heads, 1, sharing)).sigmoid_()[..., None]
+            mixed = mixed * (totals - sinks.view(kv_heads, 1, sharing)).sigmoid_()[..., None]
         output[:, start : start + rows] = mixed.transpose(1, 2)
     return output.flatten(2, 3)
 

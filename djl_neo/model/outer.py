@@ -41,7 +41,8 @@ class Batch:
             if isinstance(value, _PassedOn):
                 return self.passed_on[value]
             if isinstance(value, Tensor):
-                return value.to(device, self.hidden.dtype if value.is_floating_point() else value.dtype)
+                dtype = self.hidden.dtype if value.is_floating_point() else value.dtype
+                return value.to(device, dtype, non_blocking=True)
             return tuple(map(prepared, value)) if type(value) is tuple else value
 
         args, kwargs = self.calls[number]

@@ -5,18 +5,22 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError, NeoError
 from djl_neo.pipeline import reuse
-from djl_neo.pipeline.forecast import forecaster, loading_timeout
+from djl_neo.pipeline.forecast import forecaster
 from djl_neo.pipeline.inputs import ModelFiles, as_first_released, checkpoint_inputs, text_inputs
 from djl_neo.pipeline.intact import require_intact
 from djl_neo.pipeline.reports import measured_report, source_report
 from djl_neo.pipeline.text import windows_for
+from djl_neo.planning.budget import as_built
+from djl_neo.planning.build_time import loading_timeout
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
+from djl_neo.planning.planner import is_possible
 from djl_neo.report import Report, gate
 from djl_neo.report.files import REPORT_HTML, read_report, write_report
 from djl_neo.runtimes.plan import Plan
@@ -74,9 +78,22 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
         if missing := [request for request in waiting if not request.result]:
             _calibrate(missing, source, cache, started)
     for request in requests:
-        if request.result and request.result.entry:
-            cache.share(request.result.entry, fresh=request.is_new)
+        if entry := request.result and request.result.entry:
+            if not request.is_new:
+                logger.info("Found the %s %s in %s", request.plan.method, entry.kind.removesuffix("s"), entry.folder)
+            cache.share(entry, fresh=request.is_new)
     return [request.result for request in requests if request.result]
+
+
+def stored(plan: Plan, cache: Cache) -> BuiltCheckpoint | None:
+    """The plan's checkpoint or rejection, if the cache or its bucket has one. Nothing is built."""
+    text = text_inputs(plan, cache.local)
+    request = _Request(plan, checkpoint_inputs(plan, ModelFiles.of(plan.source.folder(), cache.local).digests, text))
+    request.look_up(cache, locked=False)
+    if not request.result:
+        with cache.building(request.key):
+            request.look_up(cache, locked=True)
+    return request.result
 
 
 def keep_report(checkpoint: BuiltCheckpoint, cache: Cache) -> Path:
@@ -130,7 +147,6 @@ class _Request:
             if entry:
                 found = self.settle(entry, cached=True)
                 if kind == CHECKPOINTS or not found.passed:
-                    logger.info("Found the %s %s in %s", self.plan.method, kind.removesuffix("s"), entry.folder)
                     self.result = found
                     return
 
@@ -145,7 +161,7 @@ class _Request:
 
     def store(self, staging: Path, report: Report, cache: Cache, reused: dict[str, str] | None = None) -> None:
         """A rejection keeps its weights, for a looser limit, but no deployment is ever made of it."""
-        report = _judged(report, self.plan)
+        report = with_advice(_judged(report, self.plan), self.plan)
         kind = REJECTIONS if report["verdict"] == gate.FAILED else CHECKPOINTS
         write_report(staging, report)
         entry = cache.commit(staging, kind, self.inputs, reused)
@@ -154,11 +170,18 @@ class _Request:
 
     def settle(self, entry: Entry, cached: bool) -> BuiltCheckpoint:
         report = _judged(read_report(entry.folder), self.plan)
-        return BuiltCheckpoint(self.plan, entry.folder, entry.model_digests, report, cached, entry)
+        plan = as_built(self.plan, report.get("budget", ()))
+        return BuiltCheckpoint(plan, entry.folder, entry.model_digests, report, cached, entry)
 
 
 def _judged(report: Report, plan: Plan) -> Report:
     return gate.judge(report, plan.settings.options, plan.max_kl)
+
+
+def with_advice(report: Report, plan: Plan) -> Report:
+    """A failure gets the remedies that this plan's runtime and GPU would take."""
+    failed = report["verdict"] == gate.FAILED and report["quality"] and plan.recipe
+    return report | {"advice": gate.remedies(report, partial(is_possible, plan))} if failed else report
 
 
 def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None:

@@ -88,7 +88,7 @@ def _contradicting(marker: Marker, report: Report, settings: Settings) -> Iterat
     if options.fp8_scheme in members(family):
         facts["fp8_scheme"] = marker.method
     if "rounding" in made:
-        facts["rounding"] = made["rounding"]
+        facts |= {"rounding": made["rounding"], "bits_per_weight": made.get("bits_per_weight")}
         wanted = [f"{glob}:{name}" for glob, name in options.module_formats]
         if wanted and wanted != made.get("module_formats"):
             yield "module_formats"

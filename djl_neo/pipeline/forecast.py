@@ -1,24 +1,12 @@
 """Warns, after the first layer, when a build will outlast the server's patience."""
 
 import logging
-import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 logger = logging.getLogger(__name__)
 
-IMAGE_TIMEOUT = 1200  # the LMI images' MODEL_LOADING_TIMEOUT
 SAGEMAKER_LIMIT = 3600  # the most that ContainerStartupHealthCheckTimeoutInSeconds can be
-
-
-def loading_timeout(properties: Mapping[str, str]) -> int:
-    """The seconds that DJL Serving gives a model to load, from the strongest place that names them."""
-    places = (
-        os.environ.get("SAGEMAKER_STARTUP_TIMEOUT"),
-        properties.get("option.model_loading_timeout"),
-        os.environ.get("MODEL_LOADING_TIMEOUT"),
-    )
-    return next((int(text) for text in places if text and text.strip().isdecimal()), IMAGE_TIMEOUT)
 
 
 def forecaster(timeout: int, started: float, builds_engine: bool) -> Callable[[int, int, float], None]:

@@ -5,6 +5,8 @@ from datetime import datetime, timezone
 from typing import Any
 
 from djl_neo.host.packages import release_of
+from djl_neo.planning.ladder import CHOSEN
+from djl_neo.planning.methods import method_options
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.version import __version__
@@ -38,6 +40,8 @@ def _flags(plan: Plan, revision: str | None) -> list[str]:
     data = {"calib_dataset": plan.data, "eval_dataset": plan.eval_data}
     options = {given.name: given.text for field, given in written.items() if field not in data and not given.secret}
     options |= {field: source.label for field, source in data.items() if source and source.kind != "builtin"}
+    if plan.rung and any(given.where == CHOSEN for given in written.values()):
+        options |= method_options(plan.method, plan.settings)  # `auto` with these would be another ladder
     options |= {"runtime": plan.runtime} | ({"revision": revision} if revision else {})
     if plan.settings.neo_job and "quantize" not in written and plan.method.startswith("awq"):
         options["quantize"] = "awq"

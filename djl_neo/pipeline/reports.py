@@ -7,6 +7,7 @@ from typing import Any
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.pipeline.marker import Marker
 from djl_neo.pipeline.provenance import provenance
+from djl_neo.planning.budget import as_built
 from djl_neo.planning.estimates import bits_per_weight, format_shares
 from djl_neo.report import Report
 from djl_neo.report.files import FORMAT_VERSION, REPORT_JSON, plain, read_report
@@ -22,6 +23,7 @@ CARRIED_TOO = (
     "quality_limits",
     "bits_per_weight",
     "formats",
+    "budget",
     "provenance",
 )
 FAR_LONGER = 8  # times the scored length
@@ -30,7 +32,8 @@ FAR_LONGER = 8  # times the scored length
 def measured_report(plan: Plan, calibration: dict[str, Any] | None, result: dict[str, Any]) -> Report:
     """For a checkpoint that we have just made. `result` is the quantizer's."""
     report = _outline(plan) | {"calibration": calibration} | result
-    report |= {"bits_per_weight": bits_per_weight(plan), "formats": format_shares(plan)}
+    built = as_built(plan, result.get("budget", ()))
+    report |= {"bits_per_weight": bits_per_weight(built), "formats": format_shares(built)}
     return _with_evaluation(report, plan)
 
 
@@ -107,6 +110,8 @@ def _settings(plan: Plan) -> dict[str, Any]:
         settings |= {"smoothing": recipe.smoothing, "exclude_modules": recipe.exclude}
     if plan.recipe:
         settings["rounding"] = plan.recipe.rounding
+    if plan.recipe and (budget := plan.recipe.budget):
+        settings |= {"bits_per_weight": budget.bits, "wider_format": budget.wider.weights if budget.wider else "none"}
     if plan.recipe and plan.recipe.overrides:
         settings["module_formats"] = [
             f"{glob}:{other.weights if other else 'none'}" for glob, other in plan.recipe.overrides

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from djl_neo.host.gpus import local_gpu
+from djl_neo.planning.build_time import estimated_seconds, loading_timeout
 from djl_neo.planning.checks import listed, serving_memory, unmet_needs, usable_bytes
 from djl_neo.planning.estimates import gpu_bytes
 from djl_neo.planning.image import lacking_lines
 from djl_neo.planning.target import spell_target
+from djl_neo.quantize.budget import Ledger
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
@@ -22,7 +24,7 @@ _CALIBRATION = (
 _QUALITY_LIMITS = ("max_kl", "max_perplexity_increase")
 _QUANTIZING = (
     *("fp8_scheme", "q_format", "awq_block_size", "awq_zero_point", "rounding", "exclude_modules", "module_formats"),
-    *("quantizer", "eval_dataset"),
+    *("bits_per_weight", "quantizer", "eval_dataset"),
     *_SMOOTHQUANT,
     *_CALIBRATION,
 )
@@ -124,6 +126,9 @@ def _surprises(plan: Plan) -> Iterator[str]:
             f"In option.module_formats, {glob!r} matches only some of the linears that runtimes fuse, so the rest, "
             f"such as {follower}, take the same format."
         )
+    if plan.recipe and plan.recipe.budget and not Ledger(config.outline, plan.recipe).example():
+        yield f"{settings.spell('bits_per_weight')} has no effect: it leaves too little to widen even one linear."
+    yield from _slowness(plan)
     window_length = plan.sampling.window_length
     if plan.data and "calib_max_seq_length" in settings.written and window_length < options.calib_max_seq_length:
         given = settings.spell("calib_max_seq_length")
@@ -146,6 +151,19 @@ def _surprises(plan: Plan) -> Iterator[str]:
     for unmet in unmet_needs(plan) if plan.version_assumed else ():
         yield f"{unmet} That is the default image's version; option.target_runtime_version names yours."
     yield from _hardware(plan)
+
+
+def _slowness(plan: Plan) -> Iterator[str]:
+    """Other builds say so themselves, after their first layer. These have done much of their work by then."""
+    if not plan.recipe or not (plan.recipe.is_thorough or plan.recipe.budget) or plan.rung or plan.settings.neo_job:
+        return
+    seconds, timeout = estimated_seconds(plan), loading_timeout(plan.settings.properties)
+    if seconds > timeout:
+        given = plan.settings.spell("rounding" if plan.recipe.is_thorough else "bits_per_weight")
+        yield (
+            f"With {given} a build takes roughly {seconds / 60:,.0f} minutes, and a server gives up after "
+            f"{timeout / 60:,.0f}; raise option.model_loading_timeout, or build ahead with djl-neo pack --built."
+        )
 
 
 def _hardware(plan: Plan) -> Iterator[str]:

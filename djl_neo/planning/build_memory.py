@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from djl_neo.model.outline import EXPERT, LayerOutline, Outline
-from djl_neo.quantize.recipe import Recipe
+from djl_neo.quantize.recipe import BAND_ROWS, SWEPT_LENGTH, Recipe, swept_tokens
 from djl_neo.runtimes.plan import Sampling
 
 _LIBRARIES = 900_000_000  # Python, transformers, and torch as it is built for CUDA
@@ -36,6 +36,18 @@ def build_bytes(outline: Outline, recipe: Recipe, sampling: Sampling, width: int
     return _LIBRARIES + _FREED_BUT_KEPT + max(states + layers, scoring)
 
 
+def scratch_bytes(outline: Outline, recipe: Recipe, sampling: Sampling) -> int:
+    """On disk, for a reverse sweep: each layer's input, whose place the correlations of its outputs then take."""
+    swept = swept_tokens(_tokens(recipe, sampling)) * (1.5 if recipe.budget else recipe.is_thorough)
+    kept = (2 * _band_elements(layer) * recipe.is_thorough for layer in outline.layers)
+    return sum(max(round(_FLOAT * swept * outline.hidden_size), size) for size in kept)
+
+
+def _band_elements(layer: LayerOutline) -> int:
+    rows = (sum(layer.shapes[name][0] for name in group) for group in layer.groups)
+    return sum(count * min(count, BAND_ROWS) for count in rows)
+
+
 def _tokens(recipe: Recipe, sampling: Sampling) -> int:
     return sampling.calib_size * sampling.window_length if recipe.needs_data else 0
 
@@ -46,7 +58,7 @@ def _batch_tokens(sampling: Sampling) -> int:
 
 def _stages(layer: LayerOutline, outline: Outline, recipe: Recipe, sampling: Sampling, width: int) -> Iterator[int]:
     """The bytes that one layer takes at the fullest moment of each stage."""
-    hidden, compensated = outline.hidden_size, recipe.rounding == "compensated"
+    hidden, compensated = outline.hidden_size, recipe.compensates
     dense = sum(math.prod(shape) for name, shape in layer.shapes.items() if EXPERT not in name)
     experts = layer.parameters - dense
     largest = max(map(math.prod, layer.shapes.values()), default=0)
@@ -72,6 +84,18 @@ def _stages(layer: LayerOutline, outline: Outline, recipe: Recipe, sampling: Sam
     fused = max((sum(math.prod(layer.shapes[name]) for name in group) for group in layer.groups), default=0)
     solving = 6 * _FLOAT * min(fused, _SOLVE_ELEMENTS) + 2 * fused  # and the codes, in blocks and joined
     held = width * layer.parameters + statistics(shared)
+    if recipe.is_thorough or recipe.budget:
+        length = min(sampling.window_length, SWEPT_LENGTH)
+        rows = max(_BATCH_TOKENS // 2, length)
+        backward = widened + 3 * activations(rows) + _FLOAT * rows * outline.heads * length
+        if recipe.budget:  # it holds the layer three times over: as it was, and in both formats
+            yield backward + held + 2 * width * layer.parameters
+        if recipe.is_thorough:
+            yield backward + width * layer.parameters + _FLOAT * _band_elements(layer)
+    if recipe.is_thorough:
+        further_factorizations = len(set(map(recipe.solved_group, recipe.schemes))) - 1
+        held += 2 * _band_elements(layer) + further_factorizations * sum(map(gram, shared))
+        solving = max(solving, 7 * _FLOAT * min(fused, BAND_ROWS * max(shared + inner, default=0)) + 2 * fused)
     kept = 2 * _tokens(recipe, sampling) * hidden if experts else 0  # the experts' inputs
 
     waiting = _FLOAT * _GRAM_ROWS * sum(shared)  # rows on their way into a Gram matrix

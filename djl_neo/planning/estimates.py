@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from djl_neo.errors import InputError
 from djl_neo.formats.catalog import FORMATS
 from djl_neo.model.files import weight_files
-from djl_neo.planning.build_memory import build_bytes
+from djl_neo.planning.build_memory import build_bytes, scratch_bytes
+from djl_neo.planning.build_time import estimated_seconds
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 
@@ -22,6 +23,7 @@ class Estimates:
     kv_bytes_per_token: int
     gpu_memory_bytes: int  # on each GPU: its share of the weights, and of one sequence of the greatest length
     build_memory_bytes: int
+    build_seconds: int  # roughly, for the checkpoint alone
     disk_bytes: int  # in the cache, at the fullest moment of a build
 
 
@@ -30,13 +32,15 @@ def estimate(plan: Plan) -> Estimates:
     # Rank files and engine stand side by side until the engine is complete.
     backend = BACKENDS[plan.runtime]
     copies = bool(plan.recipe) + (2 if backend.builds_engine else backend.rewrites_weights(plan))
+    scratch = scratch_bytes(plan.config.outline, plan.recipe, plan.sampling) if plan.recipe else 0
     return Estimates(
         parameters=plan.config.outline.parameters,
         size_bytes=size,
         kv_bytes_per_token=kv_bytes_per_token(plan),
         gpu_memory_bytes=gpu_bytes(plan, plan.tensor_parallel, plan.limits.max_seq_len),
         build_memory_bytes=_build_bytes(plan),
-        disk_bytes=copies * size,
+        build_seconds=round(estimated_seconds(plan)),
+        disk_bytes=max(copies * size, size + scratch if scratch else 0),
     )
 
 

@@ -6,8 +6,9 @@ from typing import Literal
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
+from djl_neo.quantize.assignment import Budget
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.settings.methods import METHODS, MODULE_FORMATS, Smoothing, family_of, members
+from djl_neo.settings.methods import METHODS, MODULE_FORMATS, Smoothing, family_of, members, wider_formats
 from djl_neo.settings.options import Options
 from djl_neo.settings.sources import Settings
 
@@ -43,6 +44,10 @@ def _contradiction(settings: Settings, field: str) -> InputError:
 
 
 def spell_method(method: str, settings: Settings | None = None) -> str:
+    return " with ".join(f"option.{name}={value}" for name, value in method_options(method, settings).items())
+
+
+def method_options(method: str, settings: Settings | None = None) -> dict[str, str]:
     """The options that select a method, with those that it takes to overrule the user's present ones."""
     options, kind = settings.options if settings else Options.model_construct(), METHODS[method]
     lines = {"quantize": kind.family, **kind.selected_by}
@@ -52,7 +57,7 @@ def spell_method(method: str, settings: Settings | None = None) -> str:
         lines["dtype"] = "auto"
     if options.q_format and kind.family == "awq":
         lines["q_format"] = "w4a8_awq" if method == "awq_w4a8" else "int4_awq"
-    return " with ".join(f"option.{name}={value}" for name, value in lines.items())
+    return lines
 
 
 def method_of(scheme: Scheme) -> str:
@@ -67,10 +72,13 @@ def method_of(scheme: Scheme) -> str:
     return max(alike, key=likeness, default="compressed-tensors")
 
 
-def make_recipe(
+def make_recipes(
     method: str, settings: Settings, config: ModelConfig, dtype: str, prefer_static: bool, w4a8_per_token: bool = False
-) -> Recipe:
-    """`prefer_static` says that the runtime cannot run this model per token, which decides what the user left unset."""
+) -> list[Recipe]:
+    """One; or with a budget, one for each wider format that it could buy, the best first.
+
+    `prefer_static` says that the runtime cannot run this model per token, which decides what the user left unset.
+    """
     options, scheme = settings.options, _scheme(method, settings, prefer_static)
     if scheme.widens_weights:
         scheme = replace(scheme, per_token=w4a8_per_token)
@@ -86,7 +94,10 @@ def make_recipe(
     )
     fitted = {each: _fitted(each, widths, settings) for each, widths in _quantized_widths(recipe, config).items()}
     overrides = tuple((glob, other and fitted.get(other, other)) for glob, other in overrides)
-    return replace(recipe, scheme=fitted.get(scheme, scheme), overrides=overrides)
+    recipe = replace(recipe, scheme=fitted.get(scheme, scheme), overrides=overrides)
+    if options.bits_per_weight is None:
+        return [recipe]
+    return [replace(recipe, budget=Budget(options.bits_per_weight, scheme_for(name))) for name in wider_formats(scheme)]
 
 
 def _smoothing(method: str, settings: Settings) -> Literal["search"] | float | None:

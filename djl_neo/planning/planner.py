@@ -1,6 +1,6 @@
 """Makes the plan: all that the options, config.json and the GPU decide, checked before a weight is read."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,10 +10,12 @@ from djl_neo.errors import InputError
 from djl_neo.host.gpus import local_gpu
 from djl_neo.model.config import ModelConfig
 from djl_neo.planning.advice import collect_warnings
+from djl_neo.planning.budget import with_recipe
 from djl_neo.planning.checks import check_plan, refusal, valid_degrees
 from djl_neo.planning.image import choose_backend, refuse_engine
+from djl_neo.planning.ladder import climb
 from djl_neo.planning.limits import make_limits
-from djl_neo.planning.methods import has_adapters, make_recipe, requested_method, spell_method
+from djl_neo.planning.methods import make_recipes, method_options, requested_method, spell_method
 from djl_neo.planning.outlines import with_known_outline
 from djl_neo.planning.prequantized import plan_checkpoint
 from djl_neo.planning.target import serving_gpu, stated_version
@@ -51,6 +53,19 @@ def make_plan(settings: Settings) -> Plan:
     return _finished(_with_data(plan))
 
 
+def is_possible(plan: Plan, changes: Mapping[str, str]) -> bool:
+    """Whether the plan's runtime and GPU would take its method with these options changed."""
+    own = method_options(plan.method, plan.settings)
+    try:
+        settings = plan.settings.changed(own, "advised").changed(changes, "advised")
+        base = _with_implied_kv_cache(_unquantized_plan(settings))
+        changed = _checked(base, requested_method(settings))
+    except InputError:
+        return False
+    capability = changed.gpu.compute_capability if changed.gpu else None
+    return not capability or len(changed.emulated_on(capability)) <= len(plan.emulated_on(capability))
+
+
 def comparable_plans(settings: Settings) -> list[Plan]:
     """One plan for each method that the model's shapes allow, whatever the runtime and the GPU would say to it."""
     base = replace(_unquantized_plan(settings), gpu=None)
@@ -60,11 +75,13 @@ def comparable_plans(settings: Settings) -> list[Plan]:
         raise InputError(f"{settings.spell('quantizer')} measures no quality, so it cannot compare; remove it.")
     _check_request(base, "auto")
     base = _with_implied_kv_cache(base)
-    simplest, *others = METHODS
-    plans = [_with_method(base, simplest)]  # What is wrong with the simplest method is wrong with all.
-    for method in others:
+    # What is wrong with the simplest method is wrong with all, but a budget suits only some.
+    simplest, plans = next(iter(METHODS)), []
+    _with_method(replace(base, settings=base.settings.changed({"bits_per_weight": "none"}, "")), simplest)
+    for method in METHODS:
         with suppress(InputError):
             plans.append(_with_method(base, method))
+    plans = plans or [_with_method(base, simplest)]
     first = _with_data(plans[0])
     warnings = (*settings.warnings, *(text for data in (first.data, first.eval_data) if data for text in data.warnings))
     return [replace(plan, data=first.data, eval_data=first.eval_data, warnings=warnings) for plan in plans]
@@ -151,12 +168,12 @@ def _with_method(base: Plan, method: str) -> Plan:
     # NVIDIA's quantizer has per-token SmoothQuant for a few families only, and static for all.
     backend = BACKENDS[base.runtime]
     prefer_static = native or not backend.runs_per_token(base.config, METHODS[method].scheme)
-    recipe = make_recipe(method, base.settings, base.config, base.dtype, prefer_static, backend.w4a8_per_token)
-    plan = replace(base, method=method, scheme=recipe.scheme, smoothed=recipe.smoothing is not None)
+    recipes = make_recipes(method, base.settings, base.config, base.dtype, prefer_static, backend.w4a8_per_token)
+    plan = replace(base, method=method, scheme=recipes[0].scheme, smoothed=recipes[0].smoothing is not None)
     if native:
-        return _with_degree(replace(plan, native_recipe=recipe))
-    assigned = recipe.assignment(base.config.outline)
-    return _with_degree(replace(plan, recipe=recipe, excluded=tuple(assigned.excluded), overridden=assigned.overridden))
+        return _with_degree(replace(plan, native_recipe=recipes[0]))
+    first, *others = (_with_degree(with_recipe(plan, recipe)) for recipe in recipes)
+    return next((each for each in (first, *others) if not refusal(check_plan, each)), first) if others else first
 
 
 def _with_degree(plan: Plan) -> Plan:
@@ -185,15 +202,18 @@ def _other_groups(base: Plan, method: str) -> str:
     return ""
 
 
+def _reads_text(plan: Plan) -> bool:
+    return bool(plan.native_recipe or (plan.recipe and (plan.recipe.needs_data or plan.settings.options.eval_size)))
+
+
 def _with_data(plan: Plan) -> Plan:
     settings, options = plan.settings, plan.settings.options
-    scored = plan.recipe is not None and options.eval_size > 0
-    if not (scored or plan.native_recipe or (plan.recipe and plan.recipe.needs_data)):
+    if not _reads_text(plan):
         return plan
     folders = settings.home, settings.source.local
     column, split, config = options.calib_column, options.calib_split, options.calib_config
     data = find_data(options.calib_dataset, *folders, "option.calib_dataset", column, split, config)
-    if scored and options.eval_dataset:
+    if plan.recipe and options.eval_size and options.eval_dataset:
         return replace(plan, data=data, eval_data=find_data(options.eval_dataset, *folders, "option.eval_dataset"))
     return replace(plan, data=data)
 
@@ -203,37 +223,21 @@ def _finished(plan: Plan) -> Plan:
 
 
 def _automatic(base: Plan) -> Plan:
-    """FP8, then INT8, then INT4, of those that can be served. The pipeline takes the first to meet its limit."""
-    outcomes = dict(_try_candidates(base))
-    plans = [outcome for outcome in outcomes.values() if isinstance(outcome, Plan)]
-    if not plans:
-        reasons = " ".join(dict.fromkeys(map(str, outcomes.values())))
-        raise InputError(f"{base.settings.spell('quantize')} finds no method that works here. {reasons}")
+    """The pipeline takes the first of the ladder to meet its limit."""
 
-    passed_over = []
-    chain: list[Plan] = []
-    for method, outcome in outcomes.items():
-        if isinstance(outcome, str):
-            passed_over.append(f"Not {method}: {outcome}")
-            continue
-        where = f"{base.runtime} runs" + (f" on {base.gpu}" if base.gpu else "")
-        reason = f"{method} is the {'next' if chain else 'first'} of FP8, INT8 and INT4 that {where}."
-        chain.append(replace(_with_data(outcome), reason=" ".join([reason, *passed_over])))
+    def planned(base: Plan, method: str) -> Plan:
+        try:
+            return _checked(base, method)
+        except InputError as error:
+            raise InputError(f"{error}{_other_groups(base, method)}") from None
+
+    ladder, released = climb(base, planned)
+    found = _with_data(next((plan for plan in ladder if plan.recipe and plan.recipe.needs_data), ladder[0]))
+
+    def with_data(plan: Plan) -> Plan:
+        return replace(plan, data=found.data, eval_data=found.eval_data) if _reads_text(plan) else plan
+
+    chain = list(map(with_data, ladder))
     for index in reversed(range(len(chain))):
         chain[index] = _finished(replace(chain[index], fallbacks=tuple(chain[index + 1 :])))
-    return chain[0]
-
-
-def _try_candidates(base: Plan) -> Iterator[tuple[str, Plan | str]]:
-    """Each candidate of `auto` with its plan, or with the reason why it has none."""
-    options = base.settings.options
-    capability = base.gpu.compute_capability if base.gpu else None
-    integers = "smoothquant_int8", "awq_w4a8" if options.q_format == "w4a8_awq" else "awq_w4a16"
-    for method in (options.fp8_scheme, *(("int8", "gptq_w4a16") if has_adapters(base.settings) else integers)):
-        try:
-            plan = _checked(base, method)
-        except InputError as error:
-            yield method, f"{error}{_other_groups(base, method)}"
-            continue
-        emulated = plan.emulated_on(capability) if capability else []
-        yield method, f"{base.gpu} has no {emulated[0].arithmetic} arithmetic." if emulated else plan
+    return replace(chain[0], released_ladder=tuple(map(with_data, released)))

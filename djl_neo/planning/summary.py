@@ -4,7 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from djl_neo.host.gpus import dotted
+from djl_neo.planning.build_time import loading_timeout
 from djl_neo.planning.estimates import bits_per_weight, estimate, format_shares
+from djl_neo.quantize.assignment import Budget
 from djl_neo.report import figures
 from djl_neo.runtimes.plan import Plan
 
@@ -47,6 +49,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "estimates": asdict(estimate(plan)),
         "reason": plan.reason,
         "fallbacks": [fallback.method for fallback in plan.fallbacks],
+        "ladder": [each.rung for each in (plan, *plan.fallbacks) if each.rung],
         "warnings": list(plan.warnings),
     }
 
@@ -56,12 +59,15 @@ def as_text(plan: Plan) -> str:
     options, limits, sizes = plan.settings.options, plan.limits, estimate(plan)
     formats = str(plan.scheme or plan.foreign or "not quantized")
     degrees = ", ".join(map(str, plan.valid_tensor_parallel_degrees))
+    budget, timeout = plan.recipe and plan.recipe.budget, loading_timeout(plan.settings.properties)
+    excluded = () if budget and budget.wider is None else plan.excluded  # a budget's are only an example
     rows = {
         "Model": f"{plan.config.architecture_name}, {sizes.parameters / 1e6:,.0f} million parameters, {plan.dtype}",
         "Method": f"{plan.method}: {formats}" + ("; already quantized" if plan.prequantized else ""),
         "Why": plan.reason,
-        "Mixed": plan.overridden and _mixture(plan),
-        "Excluded": plan.excluded and f"{len(plan.excluded)} linears, such as {plan.excluded[0]}",
+        "Then": ", ".join(str(each.rung) for each in plan.fallbacks),
+        "Mixed": _budget(budget) if budget else plan.overridden and _mixture(plan),
+        "Excluded": excluded and f"{len(excluded)} linears, such as {excluded[0]}",
         "Calibration": plan.data
         and f"{plan.data.label}, up to {options.calib_size} windows of {plan.sampling.window_length} tokens",
         "Quality": plan.recipe and _quality_check(plan),
@@ -72,9 +78,16 @@ def as_text(plan: Plan) -> str:
         "Size": f"about {figures.size(sizes.size_bytes)}",
         "Memory": f"about {figures.size(sizes.gpu_memory_bytes)} a device to serve one full sequence"
         + (f", {figures.size(sizes.build_memory_bytes)} to quantize" if plan.recipe else ""),
+        "Time": plan.recipe
+        and f"roughly {sizes.build_seconds:,} s to quantize, of the {timeout:,} that a start may take",
         "Disk": sizes.disk_bytes and f"about {figures.size(sizes.disk_bytes)} in the cache",
     }
     return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)
+
+
+def _budget(budget: Budget) -> str:
+    wider = f"get {budget.wider}" if budget.wider else "stay unquantized"
+    return f"the linears that lose most {wider}, up to {budget.bits:g} bits a weight in all"
 
 
 def _mixture(plan: Plan) -> str:

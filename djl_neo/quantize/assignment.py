@@ -7,9 +7,18 @@ from fnmatch import translate
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.outline import EXPERT, Outline
+from djl_neo.model.outline import EXPERT, LayerOutline, Outline
 
 Override = tuple[str, Scheme | None]  # a glob, and the scheme of what it matches; None leaves that unquantized
+
+
+@dataclass(frozen=True)
+class Budget:
+    bits: float  # for each weight of the layers' linears, scales included
+    wider: Scheme | None  # what the sites that lose most are given; None leaves them unquantized
+
+    def key(self) -> list[object]:
+        return [self.bits, self.wider and self.wider.key()]
 
 
 @dataclass(frozen=True)
@@ -33,12 +42,15 @@ def assign(outline: Outline, scheme: Scheme, exclude: Sequence[str], overrides: 
     groups = [group for layer in outline.layers for group in layer.full_groups()]
     names = [name for group in groups for name in group]
     chosen: dict[str, Override] = {}
+    exact = set(names)  # as a budget's many overrides are
     for glob, other in overrides:
         also = outline.unquantized if other is None else ()
-        chosen |= dict.fromkeys(_matches("module_formats", glob, names, also, outline), (glob, other))
+        found = [glob] if glob in exact else _matches("module_formats", glob, names, also, outline)
+        chosen |= dict.fromkeys(found, (glob, other))
     result = Assignment()
-    for unit in _units(outline) if overrides else ():
-        _settle(unit, chosen, scheme, result)
+    for layer in outline.layers if overrides else ():
+        for unit in units_of(layer):
+            _settle(unit, chosen, scheme, result)
     hit = {name for glob in exclude for name in _matches("exclude_modules", glob, names, outline.unquantized, outline)}
     result.departures.update((name, None) for group in groups if hit.intersection(group) for name in group)
     if len(result.excluded) == len(names):
@@ -47,14 +59,13 @@ def assign(outline: Outline, scheme: Scheme, exclude: Sequence[str], overrides: 
     return result
 
 
-def _units(outline: Outline) -> Iterator[list[str]]:
+def units_of(layer: LayerOutline) -> Iterator[list[str]]:
     """The linears that can have only one scheme between them. One kernel runs all of a layer's experts."""
-    for layer in outline.layers:
-        dense = [[layer.prefix + name for name in group] for group in layer.groups if EXPERT not in group[0]]
-        yield from dense
-        others = {name for unit in dense for name in unit}
-        if experts := [name for name in layer.linears() if name not in others]:
-            yield experts
+    dense = [[layer.prefix + name for name in group] for group in layer.groups if EXPERT not in group[0]]
+    yield from dense
+    others = {name for unit in dense for name in unit}
+    if experts := [name for name in layer.linears() if name not in others]:
+        yield experts
 
 
 def _settle(unit: list[str], chosen: dict[str, Override], usual: Scheme, result: Assignment) -> None:

@@ -17,6 +17,7 @@ from djl_neo.host.arithmetic import release_host_memory
 # compensate each other, which costs about 1 / STEPS of the gain and keeps the loop, and a GPU's launches, short.
 _STEPS = 192
 _STEPS_PER_PANEL = 16
+_STEPS_PER_GROUP = 16
 _LEAST_SHRINKAGE = 0.01
 _SHRINKAGE_PER_CHANNEL = 0.5
 _WIDE = 8192
@@ -31,19 +32,39 @@ class Compensation:
     uncompensated: Tensor  # [K] by channel: the share of a column's error that no later column can take up
     step: int
 
+    @property
+    def panel(self) -> int:
+        """A few whole steps that divide the width."""
+        return self.step * largest_divisor(len(self.order) // self.step, _STEPS_PER_PANEL)
 
-def factorize(gram: Tensor, energy: Tensor, tokens: int) -> Compensation:
-    """From the Gram matrix's mean [K, K], which is consumed, and its floored diagonal `energy` [K]."""
+
+def factorize(gram: Tensor, energy: Tensor, tokens: int, group_size: int | None = None) -> Compensation:
+    """From the Gram matrix's mean [K, K], which is consumed, and its floored diagonal `energy` [K].
+
+    With a `group_size`, each group's channels stay together, so that its scale can be chosen when its turn comes.
+    """
+    channels = len(gram)
+    if group_size:
+        step, groups = max(2, group_size // _STEPS_PER_GROUP), energy.view(-1, group_size)
+        within = interleave(groups.argsort(stable=True), step)
+        starts = torch.arange(0, channels, group_size, device=gram.device)[:, None]
+        order = (within + starts)[groups.sum(1).argsort(stable=True)].flatten()
+    else:
+        step = largest_divisor(channels, channels // _STEPS)
+        order = interleave(energy.argsort(stable=True), step)
+    # Correlations seen in few tokens are mostly noise, so they shrink toward none, which is nearest rounding.
+    return factorize_in(
+        order, step, gram, energy, _LEAST_SHRINKAGE + _SHRINKAGE_PER_CHANNEL * channels / max(tokens, 1)
+    )
+
+
+def factorize_in(order: Tensor, step: int, gram: Tensor, energy: Tensor, shrinkage: float) -> Compensation:
     channels = len(gram)
     if channels >= _WIDE and not gram.is_cuda:  # two such matrices make a build's fullest moment
         release_host_memory()
-    step = max(size for size in range(1, max(1, channels // _STEPS) + 1) if channels % size == 0)
-    order = _interleave(energy.argsort(stable=True), step)
     spread = energy[order].rsqrt()
     correlation = torch.index_select(gram.index_select(0, order), 1, order, out=gram)
     correlation.mul_(spread).mul_(spread[:, None])
-    # Correlations seen in few tokens are mostly noise, so they shrink toward none, which is nearest rounding.
-    shrinkage = _LEAST_SHRINKAGE + _SHRINKAGE_PER_CHANNEL * channels / max(tokens, 1)
     for _ in range(8):
         correlation.diagonal().fill_(1 + shrinkage)
         lower, failure = torch.linalg.cholesky_ex(correlation)
@@ -54,7 +75,7 @@ def factorize(gram: Tensor, energy: Tensor, tokens: int) -> Compensation:
     else:
         raise NeoError("A Gram matrix cannot be factored even when damped; set option.rounding=nearest.")
 
-    blocks = lower.unflatten(0, (-1, step)).unflatten(2, (-1, step)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    blocks = diagonal_blocks(lower, step)
     uncompensated = torch.empty_like(energy).scatter_(0, order, blocks.square().sum(2).flatten() / (1 + shrinkage))
     identity = torch.eye(step, device=gram.device)
     inverses = torch.linalg.solve_triangular(blocks, identity, upper=False)  # [steps, step, step]
@@ -63,10 +84,21 @@ def factorize(gram: Tensor, energy: Tensor, tokens: int) -> Compensation:
     return Compensation(order, gram.mT, uncompensated, step)
 
 
-def _interleave(order: Tensor, step: int) -> Tensor:
+def diagonal_blocks(matrix: Tensor, size: int) -> Tensor:
+    """A view [blocks, size, size]."""
+    return matrix.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return max(size for size in range(1, max(1, most) + 1) if number % size == 0)
+
+
+def interleave(order: Tensor, step: int) -> Tensor:
     """Channels of like energy are often near copies, which need each other most: put them in different steps."""
-    runs = order.split(step * 4)
-    return torch.cat([run.view(step, -1).T.flatten() for run in runs])
+    whole = order.shape[-1] // (4 * step) * 4 * step
+    runs = order[..., :whole].unflatten(-1, (whole // (4 * step), step, 4)).mT.flatten(-3)
+    rest = order[..., whole:].unflatten(-1, (step, (order.shape[-1] - whole) // step)).mT.flatten(-2)
+    return torch.cat([runs, rest], -1)
 
 
 def round_compensated(

@@ -11,7 +11,9 @@ from djl_neo.formats.numbers import GRIDS, covering_scale
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.sites import Fold, Site, Wiring
 from djl_neo.quantize import folding, scales, smoothing
+from djl_neo.quantize.alignment import align
 from djl_neo.quantize.calibrate import LayerSummary
+from djl_neo.quantize.outputs import OutputSummary
 from djl_neo.quantize.ranks import ONE_RANK, Ranks
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.rounding import Readers, round_fused, sensitivity_of
@@ -31,14 +33,20 @@ class LayerQuantizer:
         schemes: Mapping[str, Scheme | None],
         kept_wide: Collection[str] = (),
         ranks: Ranks = ONE_RANK,
+        outputs: Mapping[str, OutputSummary] | None = None,
     ) -> None:
-        """`schemes` has each linear's, or None to leave it unquantized. The tensors in `kept_wide` keep their type."""
+        """`schemes` has each linear's, or None to leave it unquantized. The tensors in `kept_wide` keep their type.
+
+        `outputs` is for thorough rounding, by the first name of fused linears.
+        """
         self.recipe, self.schemes = recipe, schemes
         self._original, self._wiring, self._summary = original, wiring, summary
         self._kept_wide, self._ranks = kept_wide, ranks
         self._dtype = getattr(torch, recipe.dtype)
         self._tensors = {name: tensor.to(self._dtype_of(name)) for name, tensor in original.tensors.items()}
+        self._outputs = outputs if outputs and recipe.is_thorough else {}
         self._divisors: dict[str, Tensor] = {}
+        self._factors: dict[str, Tensor] = {}
         # From last to first: a site that folds into another's rows must do so before those rows are looked at.
         self._readers = {site: self._prepare(site, summary.inputs[site], ranks) for site in reversed(wiring.sites)}
 
@@ -64,6 +72,10 @@ class LayerQuantizer:
             layer.kv_scales = self._kv_scales(self.recipe.scheme.kv_cache)
         return layer
 
+    def smoothing_of(self, name: str) -> tuple[Tensor, Tensor | float]:
+        """Of a linear that has been rounded: what its input and its output are divided by."""
+        return self._factors[name], self._divisors.get(name, 1.0)
+
     def _dtype_of(self, name: str) -> torch.dtype:
         tensor = self._original.tensors[name]
         return self._dtype if tensor.is_floating_point() and name not in self._kept_wide else tensor.dtype
@@ -76,7 +88,10 @@ class LayerQuantizer:
         readers = Readers(self._original.linears, self._divisors, torch.ones_like(inputs.maximum), {})
         if names and site.fold and self.recipe.smoothing is not None:
             narrowest = min(schemes, key=lambda scheme: scheme.weight_format.bits)  # it has the most to gain
-            factors = ranks.agree_(_smoothing_factors(readers, names, narrowest, inputs, site.fold, self.recipe))
+            weights = self._row_weights(site)
+            factors = ranks.agree_(
+                _smoothing_factors(readers, names, weights, narrowest, inputs, site.fold, self.recipe)
+            )
             readers = replace(readers, factors=self._fold(site, site.fold, factors))
         static = {
             scheme: GRIDS[scheme.activations] for scheme in schemes if scheme.activations and not scheme.per_token
@@ -89,6 +104,15 @@ class LayerQuantizer:
         seen = inputs.maximum / readers.factors, inputs.sample / readers.factors, columns
         found = {scheme: ranks.agree_(scales.input_scale(*seen, grid, self._dtype)) for scheme, grid in static.items()}
         return replace(readers, input_scales=found)
+
+    def _row_weights(self, site: Site) -> dict[str, Tensor]:
+        """By reader: how much an error in each row counts. Empty unless that is known of them all."""
+        fused = site.fused_readers
+        if site.routed or not all(names[0] in self._outputs for names in fused):
+            return {}
+        spread = torch.cat([self._outputs[names[0]].energy for names in fused]).sqrt()
+        sizes = {name: len(self._original.linears[name].weight) for names in fused for name in names}
+        return dict(zip(sizes, (spread / spread.mean())[:, None].split(list(sizes.values())), strict=True))
 
     def _fold(self, site: Site, fold: Fold, factors: Tensor) -> Tensor:
         """Divides the producer's output, and returns the factors that this really applies."""
@@ -108,9 +132,10 @@ class LayerQuantizer:
 
     def _round(self, site: Site, readers: Readers, inputs: InputSummary, ranks: Ranks) -> dict[str, StoredLinear]:
         linears: dict[str, StoredLinear] = {}
+        self._factors |= dict.fromkeys(site.readers, readers.factors)
         for names in site.fused_readers:
             if scheme := self.schemes[names[0]]:
-                linears |= round_fused(readers, names, scheme, inputs, self.recipe, ranks)
+                linears |= round_fused(readers, names, scheme, inputs, self._outputs.get(names[0]), self.recipe, ranks)
             else:
                 linears |= {name: StoredLinear(readers.weight(name).to(self._dtype)) for name in names}
         for name, linear in linears.items():
@@ -129,17 +154,29 @@ class LayerQuantizer:
 
 
 def _smoothing_factors(
-    readers: Readers, names: tuple[str, ...], scheme: Scheme, inputs: InputSummary, fold: Fold, recipe: Recipe
+    readers: Readers,
+    names: tuple[str, ...],
+    row_weights: Mapping[str, Tensor],
+    scheme: Scheme,
+    inputs: InputSummary,
+    fold: Fold,
+    recipe: Recipe,
 ) -> Tensor:
     maximum = smoothing.tie(inputs.maximum, fold.sharing, torch.amax)
     if recipe.smoothing == "search":
         stride = -(-sum(map(readers.rows, names)) // smoothing.SEARCH_ROWS)
         rows = torch.cat([readers.linears[name].weight[::stride].float() for name in names])
-        factors = smoothing.search(rows, inputs, sensitivity_of(inputs, recipe), scheme, fold.sharing)
+        if row_weights:
+            rows *= torch.cat([row_weights[name][::stride] for name in names])
+        factors = smoothing.search(rows, inputs, sensitivity_of(inputs, scheme, recipe), scheme, fold.sharing)
     else:
         weight_maximum = smoothing.tie(readers.column_maximum(names), fold.sharing, torch.amax)
         factors = smoothing.smoothquant(maximum, weight_maximum, float(recipe.smoothing or 0))
-    return folding.within_range(factors, maximum, getattr(torch, recipe.dtype))
+    factors = folding.within_range(factors, maximum, getattr(torch, recipe.dtype))
+    if not scheme.scales_are_powers_of_two:
+        return factors
+    blocks = (block for name in names for _, block in replace(readers, factors=factors).blocks((name,)))
+    return factors * align(blocks, sensitivity_of(inputs, scheme, recipe) / factors.square(), scheme, fold.sharing)
 
 
 def _share_input_scales(linears: dict[str, StoredLinear], names: list[str]) -> None:

@@ -1,8 +1,10 @@
 """The layer loop: read a layer, pass the windows through it once, quantize it by every recipe, hand it on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,9 +15,9 @@ from djl_neo.host.arithmetic import choose_arithmetic, release_host_memory
 from djl_neo.model.blueprint import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.outer import Batch
-from djl_neo.model.weights import checked_cast
 from djl_neo.quantize.calibrate import Calibration, LayerSummary
 from djl_neo.quantize.layer import LayerQuantizer
+from djl_neo.quantize.outputs import summarize_outputs
 from djl_neo.quantize.overlap import BackgroundQueue
 from djl_neo.quantize.quality import layer_loss
 from djl_neo.quantize.ranks import ONE_RANK, Ranks
@@ -25,11 +27,12 @@ from djl_neo.quantize.simulation import (
     QuantizedLayer,
     advance,
     as_served,
+    read_layer,
     simulated_layer,
     start_scoring,
-    unquantized_layer,
 )
 from djl_neo.quantize.statistics import CostlyStatistics
+from djl_neo.quantize.sweep import Shelf, gradient_windows, reverse_sweep
 
 
 @dataclass
@@ -51,6 +54,7 @@ class LayerLoop:
         self.reference: list[Batch] = []  # the original model's held-out hidden states
         self.starved: dict[int, dict[int, int]] = {}  # by layer and expert: the few tokens that it saw
         self._departures = [track.recipe.assignment(model.blueprint.outline).departures for track in tracks]
+        self._outputs: Shelf | None = None
         self._unfinished_writes: list[Callable[[], None]] = []
 
     def follow(self, held_out: Tensor, probes: Tensor) -> None:
@@ -61,20 +65,30 @@ class LayerLoop:
         for track in self.tracks:
             track.held_out, track.probes = ([batch.fork() for batch in each] for each in (self.reference, first_probes))
 
+    @contextmanager
+    def prepared(self, windows: Tensor, scratch: Path | None = None) -> Iterator[None]:
+        """Finds what thorough rounding must know before the first layer, and keeps it in `scratch` for `run`."""
+        if not any(track.recipe.is_thorough for track in self.tracks):
+            yield
+            return
+        with Shelf(scratch, self.arithmetic.device) as self._outputs:
+            own = self.ranks.share(gradient_windows(windows))
+            for step in reverse_sweep(self.model, own, self.arithmetic, scratch):
+                self._outputs.put(step.layer.number, summarize_outputs(step, self.ranks))
+            del step
+            yield
+
     def run(self, windows: Tensor, batch_size: int | None, on_layer: Callable[[int], None]) -> None:
         recipes, layers = [track.recipe for track in self.tracks], self.model.layers
-        wanted = CostlyStatistics(
-            gram=any(recipe.rounding == "compensated" for recipe in recipes),
-            maxima=any(recipe.needs_maxima for recipe in recipes),
-        )
+        wanted, read = CostlyStatistics.read_by(recipes), partial(read_layer, self.model, self.arithmetic.device)
         windows = windows if any(recipe.needs_data for recipe in recipes) else windows[:0]
         calibration = Calibration(self.head.outer, windows, batch_size, wanted, self.arithmetic, self.ranks)
         with BackgroundQueue(self.arithmetic.device) as reading, BackgroundQueue(self.arithmetic.device) as writing:
-            read_next = reading.start(partial(self._read, layers[0]))
+            read_next = reading.start(partial(read, layers[0]))
             for done, layer in enumerate(layers, 1):
                 original = read_next()
                 if done < len(layers):
-                    read_next = reading.start(partial(self._read, layers[done]))
+                    read_next = reading.start(partial(read, layers[done]))
                 wiring = self.model.blueprint.folded_wirings[layer.number]
                 summary = calibration.observe(layer, wiring, original, last=done == len(layers))
                 if summary.starved and len(windows):
@@ -87,15 +101,6 @@ class LayerLoop:
         del calibration
         release_host_memory()  # the head is read next, and may be as large as a layer
 
-    def _read(self, layer: Layer) -> QuantizedLayer:
-        device, tensors = self.arithmetic.device, {}
-        for name, stored in self.model.read(layer.origins.items()):
-            tensor = tensors[name] = stored.to(device)
-            checked_cast(layer.origins[name].sources[0], tensor, tensor.dtype, may_be_table=True)
-            if tensor.is_cuda:  # allocated on the reading stream, and used on the default one
-                tensor.record_stream(torch.cuda.default_stream(device))
-        return unquantized_layer(tensors, self.model.blueprint.linears(layer))
-
     def _quantize(
         self, layer: Layer, original: QuantizedLayer, summary: LayerSummary, writing: BackgroundQueue
     ) -> None:
@@ -104,11 +109,13 @@ class LayerLoop:
         if self.reference:
             advance(self.reference, layer, simulated_layer(layer, original, None, arithmetic), arithmetic)
         kept_wide = {name for name in original.tensors if self.model.is_kept_wide(layer.origins[name])}
-        quantizers = []
+        quantizers, outputs = [], self._outputs and self._outputs.take(layer.number)
         for track, departures in zip(self.tracks, self._departures, strict=True):
             _refuse_overflow(layer.number, summary, track.recipe)
             schemes = {name: departures.get(layer.stored_name(name), track.recipe.scheme) for name in original.linears}
-            quantizers.append(LayerQuantizer(original, wiring, summary, track.recipe, schemes, kept_wide, self.ranks))
+            quantizers.append(
+                LayerQuantizer(original, wiring, summary, track.recipe, schemes, kept_wide, self.ranks, outputs)
+            )
         experts = self._round_experts(original, summary, quantizers)
 
         for track in self.tracks:

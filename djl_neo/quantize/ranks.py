@@ -23,6 +23,9 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def total(self, count: int, device: torch.device) -> int:
+        return int(self.sum_(torch.tensor(count, device=device))) if self.size > 1 else count
+
     def max_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)

@@ -1,7 +1,9 @@
 """Rounding the linears of one site to a scheme."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,9 +15,11 @@ from djl_neo.formats.numbers import GRIDS, covering_scale
 from djl_neo.formats.scheme import Scheme
 from djl_neo.quantize import scales
 from djl_neo.quantize.compensation import round_compensated
+from djl_neo.quantize.outputs import OutputSummary, band_of
 from djl_neo.quantize.ranks import ONE_RANK, Ranks
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.statistics import InputSummary
+from djl_neo.quantize.two_sided import Side, choose_and_round, round_two_sided
 
 _SOLVE_ELEMENTS = 1 << 24  # of the weights in one solve on a CPU, which needs about five float32 copies of them
 _CUDA_SOLVE_ELEMENTS = 1 << 26
@@ -54,49 +58,105 @@ class Readers:
         return torch.stack([block.abs_().amax(0) for name in names for _, block in self.blocks((name,))]).amax(0)
 
 
-def sensitivity_of(inputs: InputSummary, recipe: Recipe) -> Tensor:
+def sensitivity_of(inputs: InputSummary, scheme: Scheme, recipe: Recipe) -> Tensor:
     """[K]: what a squared error in each weight column costs the output, once rounding has done what it can."""
-    if recipe.rounding == "compensated" and inputs.compensation:
-        return inputs.energy * inputs.compensation.uncompensated
+    if recipe.compensates:
+        return inputs.energy * inputs.compensation(recipe.solved_group(scheme)).uncompensated
     return inputs.energy
 
 
 def round_fused(
-    readers: Readers, names: tuple[str, ...], scheme: Scheme, inputs: InputSummary, recipe: Recipe, ranks: Ranks
+    readers: Readers,
+    names: tuple[str, ...],
+    scheme: Scheme,
+    inputs: InputSummary,
+    outputs: OutputSummary | None,
+    recipe: Recipe,
+    ranks: Ranks,
 ) -> dict[str, StoredLinear]:
-    """Linears that runtimes fuse, solved as one, so that they share every scale of a whole tensor.
-
-    The ranks share out the rows.
-    """
-    grid, dtype, factors = GRIDS[scheme.weights], getattr(torch, recipe.dtype), readers.factors
-    sensitivity, sizes = sensitivity_of(inputs, recipe) / factors.square(), [readers.rows(name) for name in names]
-    shared, tensor_scale = _scales_across_rows(readers, names, scheme, dtype), None
-    if grid.format.scales is Scales.TWO_LEVEL:
-        tensor_scale = scales.weight_tensor_scale(readers.column_maximum(names).max(), grid)
-    solved: list[tuple[Tensor, ...]] = []
-    for place, weight in readers.blocks(names, ranks):
-        if shared is None:
-            scale, zero = scales.weight_scale(weight, sensitivity, scheme, dtype, tensor_scale)
-        else:
-            scale, zero = shared[place], None
-        if recipe.rounding == "compensated" and inputs.compensation:
-            codes = round_compensated(weight, scale, inputs.energy.sqrt() / factors, inputs.compensation, grid, zero)
-        else:
-            groups = weight.unflatten(1, (scale.shape[1], -1)).div_(scale[..., None])
-            codes = grid.round_around_(groups, None if zero is None else zero[..., None]).flatten(1)
-        solved.append((codes.to(grid.storage).contiguous(), scale, *(() if zero is None else (zero.to(torch.int8),))))
-    parts = (ranks.join(torch.cat(blocks)).split(sizes) for blocks in zip(*solved, strict=True))
+    """Linears that runtimes fuse, solved as one, so that they share every scale of a whole tensor."""
+    solver = _Solver(readers, names, scheme, inputs, recipe)
+    solved = solver.by_bands(outputs, ranks) if outputs else solver.by_blocks(ranks)
+    parts = (tensor.split([readers.rows(name) for name in names]) for tensor in solved)
     return {
         name: StoredLinear(
             codes,
             scale[:1] if scheme.granularity == "tensor" else scale,
             readers.input_scales.get(scheme),
             zero=next(iter(zeros), None),
-            tensor_scale=tensor_scale,
+            tensor_scale=solver.tensor_scale,
             scheme=scheme,
         )
         for name, codes, scale, *zeros in zip(names, *parts, strict=True)
     }
+
+
+class _Solver:
+    """Gives the stacked rows' codes, their scales, and their zero points if they have any. Ranks share out the rows."""
+
+    def __init__(
+        self, readers: Readers, names: tuple[str, ...], scheme: Scheme, inputs: InputSummary, recipe: Recipe
+    ) -> None:
+        self._readers, self._names, self._scheme, self._inputs, self._recipe = readers, names, scheme, inputs, recipe
+        self._grid, self._dtype = GRIDS[scheme.weights], getattr(torch, recipe.dtype)
+        self._sensitivity = sensitivity_of(inputs, scheme, recipe) / readers.factors.square()
+        self._shared, self.tensor_scale = _scales_across_rows(readers, names, scheme, self._dtype), None
+        if self._grid.format.scales is Scales.TWO_LEVEL:
+            self.tensor_scale = scales.weight_tensor_scale(readers.column_maximum(names).max(), self._grid)
+
+    def by_blocks(self, ranks: Ranks) -> list[Tensor]:
+        solved = [self._solve(place, weight, None) for place, weight in self._readers.blocks(self._names, ranks)]
+        return [ranks.join(torch.cat(blocks)) for blocks in zip(*solved, strict=True)]
+
+    def by_bands(self, outputs: OutputSummary, ranks: Ranks) -> list[Tensor]:
+        readers, names, like = self._readers, self._names, self._sensitivity
+        sizes, channels = [readers.rows(name) for name in names], len(like)
+        width = self._scheme.group_size or channels
+        shape = sum(sizes), channels // math.gcd(channels, width)
+        whole = [like.new_zeros(shape[0], channels, dtype=self._grid.storage), like.new_zeros(shape)]
+        whole += [like.new_zeros(shape, dtype=torch.int8)] if self._scheme.zero_point else []
+        places = torch.arange(shape[0], device=like.device).split(sizes)
+        # Rows that smoothing has divided give outputs that are so much smaller, and that count for so much more.
+        divisors = torch.cat([readers.divisors.get(name, like.new_ones(readers.rows(name))) for name in names])
+        spread = outputs.energy.sqrt() * divisors
+        for number in range(ranks.rank, len(outputs.bands), ranks.size):
+            parts = [band_of(size, number, len(outputs.bands)) for size in sizes]
+            place = torch.cat([rows[part] for rows, part in zip(places, parts, strict=True)])
+            weight = torch.cat([readers.weight(name, part) for name, part in zip(names, parts, strict=True)])
+            solved = self._solve(place, weight, Side(outputs.bands[number], spread[place]))
+            for tensor, part in zip(whole, solved, strict=True):
+                tensor.view(torch.uint8)[place] = part.view(torch.uint8)  # not every torch indexes FP8
+        for tensor in whole:
+            ranks.sum_(tensor.view(torch.uint8))
+        return whole
+
+    def _solve(self, place: slice | Tensor, weight: Tensor, rows: Side | None) -> list[Tensor]:
+        scheme, recipe, grid = self._scheme, self._recipe, self._grid
+        spread = self._inputs.energy.sqrt() / self._readers.factors
+        if recipe.is_thorough:
+            columns = Side(self._inputs.compensation(recipe.solved_group(scheme)), spread)
+            if scheme.granularity == "group" and not scheme.holds_scales_by_row:
+                offer = partial(
+                    scales.candidate_scales, scheme=scheme, dtype=self._dtype, tensor_scale=self.tensor_scale, many=True
+                )
+                codes, scale, zero = choose_and_round(weight, offer, scheme.group_size or 0, columns, rows, grid)
+            else:
+                scale, zero = self._scales(place, weight)
+                codes = round_two_sided(weight, scale, columns, rows, grid)
+        elif recipe.compensates:
+            scale, zero = self._scales(place, weight)
+            codes = round_compensated(weight, scale, spread, self._inputs.compensation(), grid, zero)
+        else:
+            scale, zero = self._scales(place, weight)
+            groups = weight.unflatten(1, (scale.shape[1], -1)).div_(scale[..., None])
+            codes = grid.round_around_(groups, None if zero is None else zero[..., None]).flatten(1)
+        solved = codes.to(grid.storage), scale, *(() if zero is None else (zero.to(torch.int8),))
+        return [tensor.contiguous() for tensor in solved]
+
+    def _scales(self, place: slice | Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self._shared is not None:
+            return self._shared[place], None
+        return scales.weight_scale(weight, self._sensitivity, self._scheme, self._dtype, self.tensor_scale)
 
 
 def _scales_across_rows(readers: Readers, names: tuple[str, ...], scheme: Scheme, dtype: torch.dtype) -> Tensor | None:

@@ -8,6 +8,7 @@ from djl_neo.formats.catalog import FP8, Scales
 from djl_neo.formats.numbers import (
     GRIDS,
     Grid,
+    constant,
     covering_scale,
     covering_tensor_scale,
     power_of_two_above,
@@ -19,10 +20,15 @@ from djl_neo.formats.scheme import Scheme
 # Candidates, as multiples of the scale that just covers the values.
 _INTEGER_RATIOS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.78, 0.72)
 # FP4's codes are 2 apart at the top and 1 below 4, so a scale that leaves the top code unused can be the finer one.
-_TWO_LEVEL_RATIOS = tuple(2 ** (eighth / 8) for eighth in range(-1, 7))
+# These are FP8 numbers, counted from the one nearest to that scale. Eight make an octave.
+_TWO_LEVEL_PLACES = tuple(range(-1, 7))
 _EXPONENT_RATIOS = (1.0, 0.5)
+# Thorough rounding tries each one out. Neighbours then differ by luck too, so more of them are worth having.
+_MANY_INTEGER_RATIOS = tuple(1.05 * 0.98**number for number in range(16))
+_MANY_TWO_LEVEL_PLACES = tuple(range(-2, 8))
 # FP8's grid repeats every octave, and has range to spare: a larger scale clips nothing and shifts the grid.
 _FP8_RATIOS = tuple(2 ** (sixteenth / 16) for sixteenth in range(16))
+_FP8_PLACE = 1 << 20  # its last mantissa bit, within a float32
 _FP8_SMALLEST = 2.0**-9
 _MOST_HEADROOM = 4
 _ELEMENTS_IN_CACHE = 1 << 17
@@ -38,51 +44,60 @@ def weight_scale(
     grid = GRIDS[scheme.weights]
     if scheme.granularity != "group":
         return covering_scale(weight.abs().amax(1, keepdim=True), grid, dtype), None
-    rows = len(weight) if weight.is_cuda else max(1, _ELEMENTS_IN_CACHE // weight.shape[1])
     groups = weight.unflatten(1, (-1, scheme.group_size))  # [N, groups, G]
-    candidates, zeros = _candidates(groups.amin(2), groups.amax(2), scheme, dtype, tensor_scale)
-    errors = torch.empty_like(candidates)
-    root = sensitivity.sqrt().view(-1, groups.shape[2])
-    for start in range(0, len(weight), rows):
+    candidates, zeros = candidate_scales(groups.amin(2), groups.amax(2), scheme, dtype, tensor_scale)
+    best = candidate_errors(groups, candidates, zeros, sensitivity, grid).min(0, keepdim=True).indices
+    scale = candidates.gather(0, best)[0]
+    if scheme.holds_scales_by_row:  # rounding them now lets the codes make up for it
+        scale = storable_scale(two_level_scale(scale, scale.amax(1, keepdim=True) / FP8.highest), dtype)
+    return scale, None if zeros is None else zeros.gather(0, best)[0]
+
+
+def candidate_errors(groups: Tensor, scales: Tensor, zeros: Tensor | None, sensitivity: Tensor, grid: Grid) -> Tensor:
+    """[candidates, N, groups]: the size of nearest rounding's error in each of groups [N, groups, G]."""
+    errors, root, rows = torch.empty_like(scales), sensitivity.sqrt().view(groups.shape[1:]), rows_in_cache(groups)
+    for start in range(0, len(groups), rows):
         now = slice(start, start + rows)
-        for number, scale in enumerate(candidates[:, now]):
+        for number, scale in enumerate(scales[:, now]):
             scaled = groups[now] / scale[..., None]
             if zeros is not None:
                 scaled += zeros[number, now, :, None]
             missed = grid.round_(scaled.clone()).sub_(scaled)
             torch.linalg.vector_norm(missed.mul_(root), dim=2, out=errors[number, now])
-    best = errors.mul_(candidates).min(0, keepdim=True).indices
-    scale = candidates.gather(0, best)[0]
-    if scheme.widens_weights and scheme.per_token:
-        # Such a kernel holds a row's scales in FP8. Rounding them now lets the codes make up for it.
-        scale = storable_scale(two_level_scale(scale, scale.amax(1, keepdim=True) / FP8.highest), dtype)
-    return scale, None if zeros is None else zeros.gather(0, best)[0]
+    return errors.mul_(scales)
 
 
-def _candidates(
-    least: Tensor, most: Tensor, scheme: Scheme, dtype: torch.dtype, tensor_scale: Tensor | None
+def rows_in_cache(weight: Tensor) -> int:
+    """How many to try candidates on at once."""
+    return len(weight) if weight.is_cuda else max(1, _ELEMENTS_IN_CACHE // weight.shape[1:].numel())
+
+
+def candidate_scales(
+    least: Tensor, most: Tensor, scheme: Scheme, dtype: torch.dtype, tensor_scale: Tensor | None, many: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """Scales and zero points [candidates, N, groups], for groups whose values lie between `least` and `most`."""
-    own = scheme.weight_format
+    own, integer_ratios = scheme.weight_format, _MANY_INTEGER_RATIOS if many else _INTEGER_RATIOS
 
     def times(scale: Tensor, ratios: tuple[float, ...]) -> Tensor:
-        return scale * scale.new_tensor(ratios)[:, None, None]
+        return scale * constant(ratios, scale.device)[:, None, None]
 
     if scheme.zero_point:
         least, most = least.clamp(max=0), most.clamp(min=0)
-        scales = storable_scale(times((most - least) / (own.highest - own.lowest), _INTEGER_RATIOS), dtype)
+        scales = storable_scale(times((most - least) / (own.highest - own.lowest), integer_ratios), dtype)
         return scales, GRIDS[own.name].round_((own.highest + own.lowest - (most + least) / scales) / 2)
     cover = torch.maximum(most / own.highest, least / own.lowest)
     if tensor_scale is not None:
-        return two_level_scale(times(cover, _TWO_LEVEL_RATIOS), tensor_scale), None
+        places = constant(_MANY_TWO_LEVEL_PLACES if many else _TWO_LEVEL_PLACES, cover.device).int()[:, None, None]
+        neighbours = two_level_scale(cover, tensor_scale).view(torch.int32) + places * _FP8_PLACE
+        return two_level_scale(neighbours.view(torch.float32), tensor_scale), None
     if own.scales is Scales.EXPONENTS:
         return times(power_of_two_above(cover), _EXPONENT_RATIOS), None
-    return storable_scale(times(cover, _INTEGER_RATIOS), dtype), None
+    return storable_scale(times(cover, integer_ratios), dtype), None
 
 
 def weight_tensor_scale(maximum: Tensor, grid: Grid) -> Tensor:
     """The upper of two levels [1], which leaves room for every candidate of the group with the largest weight."""
-    return covering_tensor_scale(maximum.reshape(1) * max(_TWO_LEVEL_RATIOS), grid)
+    return covering_tensor_scale(maximum.reshape(1) * 2 ** (max(_TWO_LEVEL_PLACES) / 8), grid)
 
 
 def block_scale(rows: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
@@ -103,7 +118,7 @@ def input_scale(maximum: Tensor, sample: Tensor, columns: Tensor, grid: Grid, dt
     # massive activation, by sinking into the subnormal range, whose even spacing adds the same noise to each.
     loudest = (sample.square().sum(0) * columns).topk(min(16, len(columns))).indices
     sample = sample[:, loudest]
-    candidates = storable_scale(cover * cover.new_tensor(_FP8_RATIOS), dtype)
+    candidates = storable_scale(cover * constant(_FP8_RATIOS, cover.device), dtype)
     missed = grid.simulate(sample, candidates[:, None, None]).sub_(sample)
     underflow = (candidates * _FP8_SMALLEST).square() / 12 * columns.sum()
     return candidates[(missed.square_().mean(1) @ columns[loudest] + underflow).argmin(0, keepdim=True)]

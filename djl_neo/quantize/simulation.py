@@ -14,9 +14,11 @@ from djl_neo.formats.scheme import Scheme
 from djl_neo.host.arithmetic import Arithmetic, reusable_size
 from djl_neo.model.attention import set_kv_hook
 from djl_neo.model.blueprint import Layer
+from djl_neo.model.lazy import LazyModel
 from djl_neo.model.outer import Batch, Outer
 from djl_neo.model.sites import expert_lists
 from djl_neo.model.skeleton import fill, put
+from djl_neo.model.weights import checked_cast
 
 # Experts with more weights than this in all are widened for each product, so that no second copy of them exists.
 _WIDENED_ONCE = 1 << 26
@@ -43,6 +45,16 @@ def unquantized_layer(tensors: Mapping[str, Tensor], linears: Collection[str]) -
     return QuantizedLayer(stored, {name: t for name, t in tensors.items() if name.rpartition(".")[0] not in stored})
 
 
+def read_layer(model: LazyModel, device: torch.device, layer: Layer) -> QuantizedLayer:
+    tensors = {}
+    for name, stored in model.read(layer.origins.items()):
+        tensor = tensors[name] = stored.to(device)
+        checked_cast(layer.origins[name].sources[0], tensor, tensor.dtype, may_be_table=True)
+        if tensor.is_cuda:  # perhaps allocated on the reading stream, and used on the default one
+            tensor.record_stream(torch.cuda.default_stream(device))
+    return unquantized_layer(tensors, model.blueprint.linears(layer))
+
+
 class SimulatedLinear(nn.Module):
     """A stored linear's numerics, in the type of its inputs. Only the product is in `dtype`, far finer than 8 bits."""
 
@@ -56,6 +68,9 @@ class SimulatedLinear(nn.Module):
         self._pads = routed and dtype != torch.float32 and not stored.weight.is_cuda
         self.weight, self.bias = torch.empty(0, device=stored.weight.device), stored.bias
 
+    def widened(self) -> Tensor:
+        return self._widen() if self._widened is None else self._widened
+
     def _widen(self) -> Tensor:
         if self.stored.scale is None:
             return self.stored.weight.to(self.dtype)
@@ -64,7 +79,7 @@ class SimulatedLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = quantize_activations(inputs, self.scheme, self.stored.input_scale) if self.scheme else inputs
-        rows, weight = rows.to(self.dtype), self._widen() if self._widened is None else self._widened
+        rows, weight = rows.to(self.dtype), self.widened()
         if self._pads and rows.dim() == 2:  # an expert gets another number of rows each time
             output = F.linear(F.pad(rows, (0, 0, 0, reusable_size(len(rows), step=16) - len(rows))), weight)[
                 : len(rows)

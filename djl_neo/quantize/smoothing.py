@@ -31,6 +31,8 @@ def tie(values: Tensor, shared: Sharing, reduce: Callable[..., Tensor]) -> Tenso
 def search(weight: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
     """The factors under which the scheme loses least. `sensitivity` [K] is the cost of a squared weight error."""
     columns = weight.square().mean(0)  # [K]
+    if scheme.in_blocks:  # a group's largest input is exact, and among columns of one size it is the one that matters
+        return _floored(tie(columns, shared, torch.mean).sqrt()).reciprocal()
     if scheme.weight_format.has_range_to_spare:
         return _best_alpha(columns, inputs, scheme, shared)
     rows = weight.abs().amax(0, keepdim=True) if scheme.granularity == "tensor" else weight.abs()

@@ -1,23 +1,23 @@
 """What one pass remembers of the input that a site's linears share."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.host.arithmetic import reusable_size
 from djl_neo.model.sites import Site
 from djl_neo.quantize.compensation import Compensation, factorize
+from djl_neo.quantize.gram import add_rows_, floored, mirror_lower_
 from djl_neo.quantize.ranks import Ranks
+from djl_neo.quantize.recipe import Recipe
 
 # Correlations have settled by this many tokens a channel, and cost the most.
 _TOKENS_PER_CHANNEL = 12
+_THOROUGH_TOKENS_PER_CHANNEL = 32
 _FEWEST_POSITIONS = 32  # of a window, however many there are: the first token must remain a small share
 _SAMPLE_ROWS = 1024
 _GRAM_ROWS = 2048  # in one product: fewer are slow, and more lose precision where the result is bfloat16
-_GRAM_STRIPES = 8
-_ENERGY_FLOOR = 0.01
 _OPENING_ROWS = 128
 
 
@@ -35,7 +35,8 @@ def opening_weight(site: Site, first: bool) -> float:
 
 def settled_rows(channels: int, wanted: "CostlyStatistics") -> int:
     """How many rows of an input are worth looking at."""
-    return max(_TOKENS_PER_CHANNEL * channels if wanted.gram else 0, 4 * _SAMPLE_ROWS)
+    per_channel = _THOROUGH_TOKENS_PER_CHANNEL if wanted.thorough else _TOKENS_PER_CHANNEL
+    return max(per_channel * channels if wanted.gram else 0, 4 * _SAMPLE_ROWS)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,14 @@ class CostlyStatistics:
 
     gram: bool
     maxima: bool  # over every token
+    thorough: bool = False
+    groups: frozenset[int | None] = frozenset({None})  # each `group_size` that the Gram matrix is factorized for
+
+    @classmethod
+    def read_by(cls, recipes: Collection[Recipe]) -> "CostlyStatistics":
+        groups = frozenset(each.solved_group(scheme) for each in recipes if each.compensates for scheme in each.schemes)
+        thorough = any(recipe.is_thorough for recipe in recipes)
+        return cls(bool(groups), any(recipe.needs_maxima for recipe in recipes), thorough, groups)
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,10 @@ class InputSummary:
     sample: Tensor  # [rows, K]
     openings: Tensor  # [rows, K] the first tokens of windows
     opening_weight: float
-    compensation: Compensation | None
+    compensations: Mapping[int | None, Compensation]  # by the size of the groups that stay together
+
+    def compensation(self, group_size: int | None = None) -> Compensation:
+        return self.compensations[_dividing(group_size, len(self.energy))]
 
 
 class _FirstRows:
@@ -101,7 +113,7 @@ class InputStatistics:
         # The first is always among them: its activations are like no other's.
         shuffled = 1 + torch.randperm(length - 1, generator=torch.Generator().manual_seed(0))
         used = max(_FEWEST_POSITIONS, -(-settled_rows(channels, wanted) // count))
-        self._positions = torch.cat([shuffled.new_zeros(1), shuffled])[:used].to(device)
+        self._positions = torch.cat([shuffled.new_zeros(1), shuffled])[:used].to(device, non_blocking=True)
         self._sampled = -(-_SAMPLE_ROWS // count)
         self._sample = _FirstRows(_SAMPLE_ROWS, channels, device)
         self._openings = _FirstRows(_OPENING_ROWS if opening_weight else 0, channels, device)
@@ -126,23 +138,18 @@ class InputStatistics:
     def summarize(self, ranks: Ranks) -> InputSummary:
         """Ends the collection."""
         self._absorb_waiting_rows()
-        tokens = int(ranks.sum_(torch.tensor(self.tokens, device=self.maximum.device)))
+        tokens = ranks.total(self.tokens, self.maximum.device)
         sample, openings = self._sample.of_all_ranks(ranks), self._openings.of_all_ranks(ranks)
         weighted = openings * (self.opening_weight / max(len(openings), 1))
         gram, self.gram = self.gram, None
         if gram is not None:
             self.squares = gram.diagonal().clone()
-            _mirror_lower_(ranks.sum_(gram).div_(max(tokens, 1)))
+            mirror_lower_(ranks.sum_(gram).div_(max(tokens, 1)))
             if len(openings):
                 gram.addmm_(weighted.T, openings)
-        energy = ranks.sum_(self.squares) / max(tokens, 1) + (weighted * openings).sum(0)
-        # A channel that was silent here may not be in service, so its weights must not be treated as free.
-        typical = torch.maximum(energy.median(), energy.mean() * 1e-6).clamp(min=1e-20)
-        energy += _ENERGY_FLOOR * typical
-        compensation = None
-        if gram is not None:
-            compensation = factorize(gram, energy, tokens)
-        return InputSummary(ranks.max_(self.maximum), energy, sample, openings, self.opening_weight, compensation)
+        energy = floored(ranks.sum_(self.squares) / max(tokens, 1) + (weighted * openings).sum(0))
+        compensations = {} if gram is None else _factorize(gram, energy, tokens, self.wanted.groups)
+        return InputSummary(ranks.max_(self.maximum), energy, sample, openings, self.opening_weight, compensations)
 
     def _absorb_waiting_rows(self) -> None:
         if not self._waiting:
@@ -152,11 +159,21 @@ class InputStatistics:
         self.tokens += len(rows)
         if self.gram is None:
             self.squares += torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32).square_()
-            return
-        if spare := reusable_size(len(rows), step=128) - len(rows):
-            rows = F.pad(rows, (0, 0, 0, spare))
-        for stripe in _stripes(len(self.gram)):  # the matrix is symmetric, so only the lower stripes are computed
-            _add_product_(self.gram[stripe, : stripe.stop], rows[:, stripe].T, rows[:, : stripe.stop])
+        else:
+            add_rows_(self.gram, rows)
+
+
+def _factorize(
+    gram: Tensor, energy: Tensor, tokens: int, groups: Collection[int | None]
+) -> dict[int | None, Compensation]:
+    *sizes, last = {_dividing(size, len(gram)) for size in groups}
+    found = {size: factorize(gram.clone(), energy, tokens, size) for size in sizes}
+    return found | {last: factorize(gram, energy, tokens, last)}
+
+
+def _dividing(group_size: int | None, channels: int) -> int | None:
+    """A site that the groups do not divide has a scheme without them."""
+    return group_size if group_size and channels % group_size == 0 else None
 
 
 def raise_maximum_(maximum: Tensor, inputs: Tensor) -> None:
@@ -165,25 +182,3 @@ def raise_maximum_(maximum: Tensor, inputs: Tensor) -> None:
     bits = inputs.flatten(0, -2).abs().view(torch.int32 if inputs.dtype == torch.float32 else torch.int16)
     if len(bits):
         torch.maximum(maximum, bits.amax(0).view(inputs.dtype), out=maximum)
-
-
-def _stripes(channels: int) -> list[slice]:
-    height = max(192, -(-channels // (_GRAM_STRIPES * 64)) * 64)
-    return [slice(start, min(start + height, channels)) for start in range(0, channels, height)]
-
-
-def _mirror_lower_(gram: Tensor) -> None:
-    for stripe in _stripes(len(gram)):
-        gram[: stripe.start, stripe] = gram[stripe, : stripe.start].T
-
-
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Adds left @ right to a float32 total, with no rounding to half precision on the way where the device can."""
-    if left.dtype == torch.float32:
-        total.addmm_(left, right)
-    elif not left.is_cuda:
-        total.add_(left @ right)
-    elif hasattr(torch.ops.aten.mm, "dtype"):  # torch 2.8 and later
-        total.add_(torch.mm(left, right, out_dtype=torch.float32))
-    else:
-        total.addmm_(left.float(), right.float())  # in TF32, which holds bfloat16 exactly

@@ -44,6 +44,14 @@ class _Quality(BaseModel):
     assistant: dict[str, float | None] = {}
 
 
+class _Unit(BaseModel):
+    layer: int
+    first_linear: str
+    widened: bool
+    kl: float | None
+    wider_kl: float | None
+
+
 class _Provenance(BaseModel):
     versions: dict[str, str | None]
 
@@ -62,6 +70,8 @@ class _Report(BaseModel):
     peak_memory_bytes: float | None
     provenance: _Provenance | None = None
     notes: list[str] = []
+    advice: list[str] = []
+    budget: list[_Unit] = []
 
 
 def plain(value: Any) -> Any:

@@ -1,5 +1,8 @@
 """The quality gate. Limits are no part of a cache key, so every start judges the stored figures by its own."""
 
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+
 from djl_neo.formats.catalog import FORMATS
 from djl_neo.report import Report, figures
 from djl_neo.settings.methods import family_of
@@ -20,7 +23,8 @@ BROKEN_KL = 5.0
 def judge(report: Report, options: Options, default_max_kl: float | None = None) -> Report:
     """The report with the limits that apply now, and the verdict under them."""
     given = {name: limit for name in LIMITS if (limit := getattr(options, name)) is not None}
-    report = report | {"quality_limits": dict.fromkeys(LIMITS) | {"max_kl": default_max_kl} | given}
+    report = {name: value for name, value in report.items() if name != "advice"}  # it was for another start
+    report |= {"quality_limits": dict.fromkeys(LIMITS) | {"max_kl": default_max_kl} | given}
     if report["method"] == "none":
         verdict = UNQUANTIZED
     elif report["quality"] is None:
@@ -52,38 +56,56 @@ def explain_failure(report: Report) -> str:
             f"option.max_perplexity_increase; {remedy}, or remove the limit"
         )
     layers = ", ".join(map(str, quality["worst_layers"]))
-    remedies = _remedies(report) if rebuildable else ["another build from the original weights"]
+    advice = (report.get("advice") or remedies(report)) if rebuildable else ["another build from the original weights"]
     return (
         f"{method} misses the quality limit {' and '.join(exceeded(report))}: {figures.summary(quality)}. "
-        f"The layers that lose most: {layers}. Try {', or '.join(remedies)}; "
+        f"The layers that lose most: {layers}. Try {', or '.join(advice)}; "
         "if this loss is acceptable, raise the limit"
     )
 
 
-def _remedies(report: Report) -> list[str]:
-    """At most two changes, the likeliest to help first."""
-    recipe, calibration = report["settings"], report["calibration"]
+def remedies(report: Report, is_possible: Callable[[Mapping[str, str]], bool] = lambda _: True) -> list[str]:
+    """At most two changes, the likeliest to help first. `is_possible` says which options the target would take."""
+    advised = (
+        " with ".join(f"option.{name}={value}" for name, value in changes.items()) + reason
+        for changes, reason in _changes(report)
+        if is_possible(changes)
+    )
+    calibration = report["calibration"]
+    more_text = ["more calibration text"] if calibration and calibration["tokens"] < AMPLE_TOKENS else []
+    return [*islice(advised, 2), *more_text, "djl-neo compare, which measures every method"][:2]
+
+
+def _changes(report: Report) -> Iterator[tuple[dict[str, str], str]]:
+    recipe = report["settings"]
     weights, activations = FORMATS.get(recipe.get("weights")), FORMATS.get(recipe.get("activations"))
     narrow, static = weights is not None and weights.bits == 4, activations is not None and not recipe.get("per_token")
     integer = weights is not None and weights.is_integer
     smoothquant = family_of(report["method"]) == "smoothquant"
-    overflowed = recipe.get("dtype") == "float16" and (report["quality"]["kl"] or BROKEN_KL) >= BROKEN_KL
-    candidates = [
-        (overflowed, "option.dtype=bf16, since float16 may have overflowed"),
-        (_outstanding_layer(report) is not None, f"option.exclude_modules=*.layers.{_outstanding_layer(report)}.*"),
-        (recipe.get("rounding") == "nearest", "option.rounding=compensated"),
-        (recipe.get("kv_cache"), "option.kv_cache_quant_algo=none"),
-        (isinstance(recipe.get("smoothing"), int | float), "option.smoothquant_alpha=auto"),
-        (smoothquant and not recipe.get("per_token"), "option.smoothquant_per_token=true"),
-        (smoothquant and recipe.get("granularity") == "tensor", "option.smoothquant_per_channel=true"),
-        (static and not narrow and not smoothquant, "option.fp8_scheme=FP8_DYNAMIC"),
-        (narrow and activations, "awq without FP8 activations" if integer else "option.quantize=nvfp4a16"),
-        (integer and recipe.get("smoothing") is None, f"option.quantize={'awq' if narrow else 'smoothquant'}"),
-        (calibration and calibration["tokens"] < AMPLE_TOKENS, "more calibration text"),
-        (narrow, "8-bit weights (option.quantize=fp8 or smoothquant)"),
-        (True, "djl-neo compare, which measures every method"),
+    if recipe.get("dtype") == "float16" and (report["quality"]["kl"] or BROKEN_KL) >= BROKEN_KL:
+        yield {"dtype": "bf16"}, ", since float16 may have overflowed"
+    layer, bits = _outstanding_layer(report), report.get("bits_per_weight") or 0
+    excluded = ",".join([*recipe.get("exclude_modules", ()), f"*.layers.{layer}.*"])
+    # A change of method must also undo the options that chose the present one.
+    plain = {"dtype": "auto"} if activations and weights and activations.bits > weights.bits else {}
+    candidates: list[tuple[object, dict[str, str]]] = [
+        (layer is not None, {"exclude_modules": excluded}),
+        (recipe.get("rounding") == "nearest", {"rounding": "compensated"}),
+        (recipe.get("kv_cache"), {"kv_cache_quant_algo": "none"}),
+        (isinstance(recipe.get("smoothing"), int | float), {"smoothquant_alpha": "auto"}),
+        (smoothquant and not recipe.get("per_token"), {"smoothquant_per_token": "true"}),
+        (smoothquant and recipe.get("granularity") == "tensor", {"smoothquant_per_channel": "true"}),
+        (static and not narrow and not smoothquant, {"fp8_scheme": "FP8_DYNAMIC"}),
+        (plain, plain | {"q_format": "int4_awq"}),
+        (narrow and activations and not plain, {"quantize": "nvfp4a16"}),
+        (integer and recipe.get("smoothing") is None, {"quantize": "awq" if narrow else "smoothquant"}),
+        (narrow and recipe.get("rounding") == "compensated", {"rounding": "thorough"}),
+        (narrow and bits, {"bits_per_weight": f"{bits + 0.75:.1f}"}),
+        (narrow or (not integer and not smoothquant), {"quantize": "smoothquant"} | plain),
+        (narrow, {"quantize": "fp8"}),
+        (not narrow and recipe.get("rounding") == "compensated", {"rounding": "thorough"}),
     ]
-    return [remedy for applies, remedy in candidates if applies][:2]
+    yield from ((changes, "") for applies, changes in candidates if applies)
 
 
 def _outstanding_layer(report: Report) -> int | None:

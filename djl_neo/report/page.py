@@ -60,6 +60,7 @@ def _build(report: dict[str, Any]) -> list[str]:
     }
     return [
         *parts,
+        *_budget(report),
         *_section("Settings", report["settings"]),
         *_section("Calibration", report["calibration"]),
         *_section("Model", report["model"]),
@@ -112,6 +113,20 @@ def _quality(report: Mapping[str, Any]) -> str:
 def _positions(quality: Mapping[str, Any]) -> list[str]:
     rows = [[f"{each['start']} to {each['end'] - 1}", figures.kl(each)] for each in quality.get("positions", ())]
     return [_tag("h2", "Loss by position"), _table(rows, ["tokens", "KL"])] if rows else []
+
+
+def _budget(report: Mapping[str, Any]) -> list[str]:
+    """A row for each layer, and a column for each kind of fused linears."""
+    formats = {False: report["settings"].get("weights"), True: report["settings"].get("wider_format")}
+    layers: dict[int, dict[str, str]] = {}
+    for unit in report.get("budget", ()):
+        kind = unit["first_linear"].split(f".{unit['layer']}.", 1)[-1]
+        loss = unit["wider_kl" if unit["widened"] else "kl"]
+        layers.setdefault(unit["layer"], {})[kind] = f"{formats[unit['widened']]}, {figures.number(loss, '.5f')}"
+    kinds = list(dict.fromkeys(kind for cells in layers.values() for kind in cells))
+    rows = [[str(layer), *(cells.get(kind, "") for kind in kinds)] for layer, cells in layers.items()]
+    caption = "The format of each linear and those fused with it, and the KL that they were estimated to add."
+    return [_tag("h2", "Where the bits went"), _tag("p", caption), _table(rows, ["layer", *kinds])] if rows else []
 
 
 def _flat(provenance: Mapping[str, Any]) -> dict[str, Any]:

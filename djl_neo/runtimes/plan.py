@@ -58,6 +58,9 @@ class Plan:
     eval_data: DataSource | None = None
     warnings: tuple[str, ...] = ()
     fallbacks: tuple[Plan, ...] = ()  # what `quantize=auto` tries next if this one misses its quality limit
+    released_ladder: tuple[Plan, ...] = ()  # what it tried in the first release, whose caches must still hit
+    rung: str | None = None  # the method, with the options that `quantize=auto` added to it
+    usual_max_kl: float | None = None  # in place of the format's default
     reason: str | None = None  # why `quantize=auto` came to this one
 
     @property
@@ -140,7 +143,8 @@ class Plan:
         if self.recipe is None:
             return None
         given = self.settings.options.max_kl
-        return max(DEFAULT_MAX_KL[each.weight_format.bits] for each in self.schemes) if given is None else given
+        usual = self.usual_max_kl or max(DEFAULT_MAX_KL[each.weight_format.bits] for each in self.schemes)
+        return usual if given is None else given
 
     @property
     def max_perplexity_increase(self) -> float | None:

@@ -42,6 +42,13 @@ METHODS = {
 MODULE_FORMATS = {"none": None, "int8": "int8", "fp8": "fp8", "int4": "gptq", "nvfp4": "nvfp4"}
 
 
+def wider_formats(scheme: Scheme) -> tuple[str, ...]:
+    """Those of `MODULE_FORMATS` that a budget can buy. INT8 loses less, but is gone from the GPUs that multiply FP4."""
+    if not scheme.is_4_bit:
+        return ("none",)
+    return ("fp8", "int8") if scheme.activations else ("int8", "fp8")
+
+
 def family_of(method: str) -> str:
     """`none` and `compressed-tensors` are values of option.quantize as they stand."""
     return METHODS[method].family if method in METHODS else method

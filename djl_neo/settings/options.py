@@ -151,8 +151,8 @@ class Options(BaseModel):
         None, description="32, 64, 128 or 256"
     )
     awq_zero_point: bool = _switch(False)
-    rounding: Annotated[Literal["compensated", "nearest"], Keyword] = Field(
-        "compensated", description="compensated or nearest"
+    rounding: Annotated[Literal["compensated", "thorough", "nearest"], Keyword] = Field(
+        "compensated", description="compensated, thorough or nearest"
     )
     kv_cache_quant_algo: Annotated[Literal["fp8", "int8"] | None, _unless("none")] = Field(
         None, description="fp8, int8 or none"
@@ -161,6 +161,9 @@ class Options(BaseModel):
     module_formats: Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)] = Field(
         (),
         description=f"a list of GLOB:FORMAT, such as *.down_proj:int8, with formats among {', '.join(MODULE_FORMATS)}",
+    )
+    bits_per_weight: Annotated[Annotated[float, Field(ge=4, le=32)] | None, _unless("none")] = Field(
+        None, description="a number from 4 to 32, such as 4.75, or none"
     )
     quantizer: Annotated[Literal["djl_neo", "tensorrt_llm"], Keyword] = Field(
         "djl_neo", description="djl_neo or tensorrt_llm"

@@ -40,6 +40,13 @@ class Settings:
             raise InputError(f"{self.spell('model_id')} is neither a folder nor a Hub id; correct the path.")
         return ModelSource(self.location, self.options.revision, self.options.trust_remote_code)
 
+    def changed(self, options: Mapping[str, str], where: str) -> "Settings":
+        """With other values for some fields of Options."""
+        if not options:
+            return self
+        written = {**self.written, **{name: Written(name, text, where, text) for name, text in options.items()}}
+        return replace(self, options=parse_options(written), written=written)
+
     def spell(self, field: str) -> str:
         """An option as a message should name it: in the user's own spelling, if they wrote it."""
         return str(self.written.get(field, PREFIX + field))

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import psutil
@@ -12,10 +13,11 @@ import torch
 from djl_neo.checkpoint import devices
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import NeoError
+from djl_neo.quantize.assignment import Budget
 from djl_neo.quantize.calibrate import Calibration
 from djl_neo.quantize.layer import LayerQuantizer
 from tests.architectures import save_architecture
-from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_windows
+from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_windows, thorough
 
 
 @pytest.fixture
@@ -84,6 +86,17 @@ def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, buil
             torch.testing.assert_close(found.input_scale, expected.input_scale)
         assert two["quality"]["kl"] == pytest.approx(one["quality"]["kl"], rel=0.2)
         assert two.get("starved_experts") == one.get("starved_experts")
+
+
+def test_two_processes_share_thorough_rounding_and_a_budget(tiny_model, build, use_two_processes):
+    usual = RECIPES["awq_w4a16"]
+    recipes = thorough(usual), replace(usual, budget=Budget(5, RECIPES["smoothquant_int8"].scheme))
+    options = {"windows": random_windows(17), "held_out": random_windows(8, seed=1)}
+    alone = build(tiny_model, *recipes, **options)
+    use_two_processes()
+    for one, two in zip(alone, build(tiny_model, *recipes, **options), strict=True):
+        assert two["quality"]["kl"] == pytest.approx(one["quality"]["kl"], rel=0.1)
+        assert two["size_bytes"] == one["size_bytes"]
 
 
 def test_the_build_fails_when_a_process_dies(tiny_model, build, use_two_processes):

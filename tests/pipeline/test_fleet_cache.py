@@ -47,7 +47,7 @@ def test_a_second_host_skips_the_methods_that_failed_on_the_first(run, model, s3
     run("build", model, quantize="auto")
     lose_the_disk(model)
 
-    assert run("build", model, quantize="auto").json["report"]["method"] == "smoothquant_int8"
+    assert run("build", model, quantize="auto").json["report"]["method"] == "fp8_dynamic"
     assert len(calibrations) == 2
     assert len(object_keys(s3, "cache/rejections")) == 3  # its manifest and two reports
     assert not object_keys(s3, "cache/deployments")  # they would hold the same weights again

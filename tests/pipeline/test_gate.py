@@ -92,13 +92,53 @@ def test_auto_takes_the_first_method_that_passes_and_remembers_the_failures(run,
     run("cache", "prune", model)
     second = run("build", model, quantize="auto", require_cached="true")
 
-    assert first.json["report"]["method"] == second.json["report"]["method"] == "smoothquant_int8"
-    assert "fp8 misses option.max_kl=0.1" in first.log and "auto chose smoothquant_int8" in first.log
-    assert calibrations == [["fp8"], ["smoothquant_int8"]]
+    assert first.json["report"]["method"] == second.json["report"]["method"] == "fp8_dynamic"
+    assert "fp8 misses option.max_kl=0.1" in first.log and "auto chose fp8_dynamic" in first.log
+    assert calibrations == [["fp8"], ["fp8_dynamic"]]
 
     failed = run("build", model, status=3, quantize="auto", max_kl=0)
-    assert all(method in failed.last_line for method in ("fp8 misses", "smoothquant_int8 misses", "awq_w4a16 misses"))
-    assert calibrations[2:] == [["awq_w4a16"]]
+    assert all(f"{rung} misses" in failed.last_line for rung in ("fp8", "smoothquant_fp8", "smoothquant_int8"))
+    assert calibrations[2:] == [["smoothquant_fp8"], ["smoothquant_int8"], ["smoothquant_int8"]]
+
+
+def test_auto_keeps_to_what_the_first_releases_order_has_stored(run, model, monkeypatch, calibrations):
+    spoiled_scale.install(monkeypatch.setattr, layer=1, methods=["fp8"])
+    run("build", model, status=3)
+    chosen = run("build", model, quantize="smoothquant").checkpoint
+
+    assert run("build", model, quantize="auto", require_cached="true").checkpoint == chosen
+    assert len(calibrations) == 2
+
+
+def test_auto_ends_in_mixed_precision_and_says_how_to_repeat_it(run, model):
+    limit = 0.97 * run("build", model, quantize="smoothquant").json["report"]["quality"]["kl"]
+    built = run("build", model, quantize="auto", max_kl=limit, target_compute_capability="8.0")
+    report = built.json["report"]
+
+    assert 8.5 < report["bits_per_weight"] <= 10 and report["verdict"] == "passed"
+    options = re.findall(r"-o (?:option[.])?(\w+)=(\S+)", report["provenance"]["command"])
+    assert run("build", model, require_cached="true", **dict(options)).checkpoint == built.checkpoint
+
+
+def test_a_budget_is_reported_layer_by_layer_and_kept_in_the_cache(run, model, calibrations):
+    built, again = (run("build", model, quantize="awq", bits_per_weight=5.5) for _ in range(2))
+    report = built.json["report"]
+
+    assert (again.json["report"], len(calibrations)) == (report, 1)
+    assert 5.2 < report["bits_per_weight"] <= 5.5 and len(report["formats"]) == 2
+    assert [unit["layer"] for unit in report["budget"]] == [0] * 4 + [1] * 4
+    table = (built.checkpoint / "report.html").read_text().partition("Where the bits went")[2].partition("</table>")[0]
+    assert table.count("int8, ") == sum(unit["widened"] for unit in report["budget"]) == 8 - table.count("int4, ")
+    assert run("build", model, quantize="awq", bits_per_weight=6.5).checkpoint != built.checkpoint
+    assert run("generate", model, "--prompt", "the", quantize="awq", bits_per_weight=5.5).json
+
+
+def test_the_advice_names_only_what_the_runtime_can_run(run, model):
+    def advice(**options):
+        return run("build", model, status=3, max_kl=0, runtime="vllm", **options).last_line.partition("Try ")[2]
+
+    assert "option.quantize=smoothquant" in advice(quantize="int8")
+    assert "option.quantize=smoothquant" not in advice(quantize="int8", enable_lora="true")
 
 
 def test_compare_measures_every_method_in_one_pass_and_keeps_what_passes(run, model, monkeypatch, calibrations):

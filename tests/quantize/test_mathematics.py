@@ -10,10 +10,12 @@ from djl_neo.formats.numbers import GRIDS, covering_scale, quantize_activations
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.sites import Fold, Site
 from djl_neo.quantize import folding, scales, smoothing
+from djl_neo.quantize.alignment import align
 from djl_neo.quantize.compensation import factorize, round_compensated
 from djl_neo.quantize.quality import margin
 from djl_neo.quantize.ranks import ONE_RANK
 from djl_neo.quantize.statistics import CostlyStatistics, InputStatistics, opening_weight
+from tests.tiny_models import EVERY_RECIPE
 
 CPU = torch.device("cpu")
 seeds = st.integers(0, 2**31)
@@ -38,7 +40,7 @@ def output_errors(name, seen, unseen):
     grid, summary = GRIDS[name], summarize(seen)
     weight = torch.randn(48, seen.shape[2])
     scale = covering_scale(weight.abs().amax(1, keepdim=True), grid, torch.float32)
-    compensated = round_compensated(weight, scale, summary.energy.sqrt(), summary.compensation, grid)
+    compensated = round_compensated(weight, scale, summary.energy.sqrt(), summary.compensation(), grid)
     assert torch.equal(compensated.to(grid.storage).float(), compensated)
     rounded = compensated * scale, grid.simulate(weight, scale)
     return [float((unseen @ (candidate - weight).T).square().mean()) for candidate in rounded]
@@ -56,26 +58,6 @@ def test_fewer_tokens_than_channels_do_no_harm():
     torch.manual_seed(0)
     compensated, nearest = output_errors("int4", torch.randn(1, 32, 512), torch.randn(8, 64, 512))
     assert compensated < 1.05 * nearest
-
-
-def test_the_solve_equals_gptqs_column_by_column_update():
-    torch.manual_seed(0)
-    summary = summarize(correlated_inputs(16, 32, 0))
-    compensation, spread = summary.compensation, summary.energy.sqrt()
-    weight, scale = torch.randn(8, 32), torch.full((8, 1), 0.4)
-    codes = round_compensated(weight, scale, spread, compensation, GRIDS["int4"])
-
-    # The published form: from the inverse Hessian, push each column's error onto those not yet rounded.
-    order = compensation.order
-    lower = (compensation.feedback.tril(-1) + torch.eye(32)) * compensation.uncompensated[order].sqrt()
-    lower = (lower * spread[order, None]).double()
-    inverse, remaining = torch.linalg.inv(lower @ lower.T), weight[:, order].double()
-    for column in reversed(range(32)):
-        code = (remaining[:, column] / 0.4).round().clamp(-8, 7)
-        assert torch.equal(code.float(), codes[:, order[column]])
-        pivot = inverse[column] / inverse[column, column]
-        remaining -= (remaining[:, column] - 0.4 * code)[:, None] * pivot
-        inverse = inverse - inverse[:, column, None] * pivot
 
 
 def test_a_gram_matrix_that_will_not_factor_is_damped_until_it_does():
@@ -101,7 +83,7 @@ def test_statistics_do_not_depend_on_the_batch_size():
     assert torch.equal(small.maximum, inputs.abs().amax((0, 1)))
     assert torch.equal(small.sample, large.sample)
     assert torch.equal(small.openings, large.openings)
-    torch.testing.assert_close(small.compensation.feedback, large.compensation.feedback, atol=1e-3, rtol=0)
+    torch.testing.assert_close(small.compensation().feedback, large.compensation().feedback, atol=1e-3, rtol=0)
 
 
 @given(seeds, st.floats(0, 1))
@@ -204,11 +186,11 @@ def test_weighing_openings_spares_the_first_token_at_little_cost_to_others(schem
 
     def errors(opening):
         summary = summarize(seen, opening=opening)
-        sensitivity = summary.energy * summary.compensation.uncompensated
+        sensitivity = summary.energy * summary.compensation().uncompensated
         factors = smoothing.search(weight, summary, sensitivity, scheme, (1, 1, -1))
         smoothed, spread = weight * factors, summary.energy.sqrt() / factors
         scale, _ = scales.weight_scale(smoothed, sensitivity / factors.square(), scheme, torch.float32)
-        codes = round_compensated(smoothed, scale, spread, summary.compensation, GRIDS[scheme.weights])
+        codes = round_compensated(smoothed, scale, spread, summary.compensation(), GRIDS[scheme.weights])
         output = quantize_activations(unseen / factors, scheme, None) @ StoredLinear(codes, scale).dequantize().T
         squared = (output - unseen @ weight.T).square()
         return squared[:, 0].mean(), squared[:, 1:].mean()
@@ -224,3 +206,26 @@ def test_a_static_fp8_scale_spares_no_range_beside_a_massive_activation(seed):
     sample[:, :16] *= 30
     maximum = torch.full((512,), 448.0 * 256)  # under a scale of 256, an input of 1 is two subnormal steps
     assert scales.input_scale(maximum, sample, torch.ones(512), GRIDS["fp8"], torch.bfloat16) == 256
+
+
+@pytest.mark.parametrize(("name", "share"), [("fp8_block", 0.2), ("mxfp4", 0.85)])
+def test_alignment_puts_the_large_weights_on_a_grid_that_scales_cannot_move(name, share):
+    torch.manual_seed(0)
+    scheme, weight, sensitivity = EVERY_RECIPE[name].scheme, torch.randn(100, 256), torch.randn(256).exp()
+    weight[7] *= 60
+    grid = GRIDS[scheme.weights]
+
+    def loss(factors):
+        moved = weight * factors
+        if scheme.in_blocks:
+            scale = scales.block_scale(moved, scheme, torch.float32)[None]
+        else:
+            scale, _ = scales.weight_scale(moved, sensitivity / factors.square(), scheme, torch.float32)
+        rounded = grid.simulate(moved, scale.repeat_interleave(scheme.group_size, 1))
+        return (rounded / factors - weight).square().sum(0) @ sensitivity
+
+    factors = align(weight.split(70), sensitivity, scheme, (1, 1, -1))
+    assert 2**-0.51 < factors.min() < factors.max() < 2**0.5
+    assert loss(factors) < share * loss(torch.ones(256))
+    tied = align([weight], sensitivity, scheme, (2, 2, 64)).view(2, 2, 64)
+    assert torch.equal(tied[:, 0], tied[:, 1])

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from djl_neo.pipeline.forecast import loading_timeout
+from djl_neo.planning.build_time import loading_timeout
 from djl_neo.report import gate
 from djl_neo.report.files import plain, read_report, write_report
 from djl_neo.report.page import render
@@ -58,10 +58,10 @@ def test_the_verdict(figures, options, exceeded):
 @pytest.mark.parametrize(
     ("changes", "advice"),
     [
-        ({"losses": (0.01, 0.01, 0.9)}, "option.exclude_modules=*.layers.2.*"),
+        ({"losses": (0.01, 0.01, 0.9)}, "option.exclude_modules=calibration.jsonl,*.layers.2.*"),
         ({"settings": {"rounding": "nearest"}}, "option.rounding=compensated"),
         ({"settings": {"kv_cache": "int8"}}, "option.kv_cache_quant_algo=none"),
-        ({}, "8-bit weights"),
+        ({}, "option.rounding=thorough"),
     ],
 )
 def test_the_next_thing_to_try_fits_the_failure(changes, advice):

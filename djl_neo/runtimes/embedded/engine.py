@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError, NeoError
-from djl_neo.host.arithmetic import allowed_cores
+from djl_neo.host.cores import allowed_cores
 from djl_neo.model.weights import is_finite
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.embedded.model import load_model

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from djl_neo.errors import NeoError
-from djl_neo.host.arithmetic import allowed_cores
+from djl_neo.host.cores import allowed_cores
 from djl_neo.host.processes import describe_exit, rankless_environment, tethered
 
 logger = logging.getLogger(__name__)

@@ -83,6 +83,11 @@ def check(plan: Plan) -> None:
     _check_shapes(plan)
     if plan.dtype == "float32":
         raise InputError("TensorRT-LLM checkpoints are float16 or bfloat16; set option.dtype=bf16 or fp16.")
+    if plan.settings.options.bits_per_weight and not plan.prequantized and plan.scheme:
+        raise InputError(
+            f"A TensorRT-LLM engine has one scheme for the whole model; remove {plan.settings.spell('bits_per_weight')}"
+            ", or set option.runtime=vllm or trtllm_pytorch."
+        )
     if plan.overridden:
         name, other = next(iter(plan.overridden.items()))
         raise InputError(

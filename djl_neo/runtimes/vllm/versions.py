@@ -58,7 +58,9 @@ def _has_scales(plan: Plan, scales: Scales) -> bool:
 NEEDS = (
     Need("run NVFP4", lambda plan: _has_scales(plan, Scales.TWO_LEVEL), "set option.quantize=awq", (0, 10)),
     Need("run MXFP4", lambda plan: _has_scales(plan, Scales.EXPONENTS), "set option.quantize=awq", (0, 15)),
-    Need("mix formats", lambda plan: plan.overridden, "remove option.module_formats", (0, 10)),
+    Need(
+        "mix formats", lambda plan: plan.overridden, "remove option.module_formats and option.bits_per_weight", (0, 10)
+    ),
     Need(
         "run INT4 weights with FP8 activations",
         lambda plan: any(scheme.widens_weights for scheme in plan.schemes),

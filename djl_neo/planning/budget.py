@@ -1,0 +1,43 @@
+"""Plans with option.bits_per_weight, whose wider linears are known only once they are built."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from djl_neo.errors import InputError
+from djl_neo.quantize.budget import Ledger
+from djl_neo.quantize.recipe import Recipe
+from djl_neo.runtimes.plan import Plan
+
+
+def with_recipe(plan: Plan, recipe: Recipe) -> Plan:
+    """A budget is spent on an example, so that sizes are right and the runtime's rules see both formats."""
+    plan = replace(plan, recipe=recipe)
+    if not recipe.budget:
+        return _assigned(plan, recipe)
+    ledger, given = Ledger(plan.config.outline, recipe), plan.settings.spell("bits_per_weight")
+    if recipe.budget.bits < ledger.least:
+        raise InputError(
+            f"{given} is less than the {ledger.least:.3f} that {plan.method} takes, scales included; raise it, or "
+            "choose a narrower format or larger groups."
+        )
+    if recipe.budget.bits >= ledger.most:
+        wider = recipe.budget.wider
+        raise InputError(
+            f"{given} leaves nothing to {plan.method}, since {ledger.most:.3f} bits pay for "
+            f"{wider.weight_format if wider else 'the original weights'} everywhere; lower it, or choose "
+            "a wider method."
+        )
+    return _assigned(plan, ledger.spent_on(ledger.example()))
+
+
+def as_built(plan: Plan, choice: Iterable[dict[str, object]]) -> Plan:
+    """`choice` is a report's `budget`."""
+    if not plan.recipe or not plan.recipe.budget:
+        return plan
+    widened = (str(unit["first_linear"]) for unit in choice if unit["widened"])
+    return _assigned(plan, Ledger(plan.config.outline, plan.recipe).spent_on(widened))
+
+
+def _assigned(plan: Plan, recipe: Recipe) -> Plan:
+    assigned = recipe.assignment(plan.config.outline)
+    return replace(plan, excluded=tuple(assigned.excluded), overridden=assigned.overridden)

@@ -1,0 +1,55 @@
+"""Where scales are powers of two, they cannot move the grid of codes. Smoothing factors can move the weights instead.
+
+That matters because a few large weights, on loud channels, make much of a model's loss.
+"""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from djl_neo.formats.numbers import GRIDS, constant, power_of_two_above
+from djl_neo.formats.scheme import Scheme
+from djl_neo.model.sites import Sharing
+from djl_neo.quantize.scales import candidate_errors, candidate_scales, rows_in_cache
+from djl_neo.quantize.smoothing import tie
+
+_SHIFTS = tuple(2 ** (eighth / 8) for eighth in range(-4, 4))
+_FINE_SHIFTS = tuple(2 ** (step / 24) for step in range(-12, 12))
+_PEAKS = 64
+
+
+def align(blocks: Iterable[Tensor], sensitivity: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
+    """Further factors [K] for smoothed weights, which come in blocks [rows, K]. Together they span an octave."""
+    by_column = scheme.weight_format.has_range_to_spare
+    shifts = constant(_FINE_SHIFTS if by_column else _SHIFTS, sensitivity.device)
+    measure = _column_errors if by_column else _group_errors
+    errors = sensitivity.new_zeros(len(shifts), len(sensitivity))
+    for block in map(_peaks, blocks) if by_column else blocks:
+        for rows in block.split(rows_in_cache(block)):
+            for shift, total in zip(shifts, errors, strict=True):
+                total += measure(rows * shift, sensitivity, scheme)
+    errors /= shifts[:, None].square()
+    return shifts[torch.stack([tie(each, shared, torch.mean) for each in errors]).argmin(0)]
+
+
+def _peaks(block: Tensor) -> Tensor:
+    """The largest magnitudes of runs of rows. FP8's errors are relative, and those of the many small weights even out."""
+    runs = F.pad(block.abs(), (0, 0, 0, -len(block) % _PEAKS)).unflatten(0, (_PEAKS, -1))
+    return runs.amax(1)
+
+
+def _column_errors(rows: Tensor, sensitivity: Tensor, scheme: Scheme) -> Tensor:
+    """FP8's grid repeats every octave, so its scale makes no difference, and each column can move by itself."""
+    grid = GRIDS[scheme.weights]
+    scale = power_of_two_above(rows.abs().max() / grid.highest)
+    return grid.simulate(rows, scale).sub_(rows).square_().sum(0) * sensitivity
+
+
+def _group_errors(rows: Tensor, sensitivity: Tensor, scheme: Scheme) -> Tensor:
+    """A group's columns move together, which keeps the balance that smoothing found among them."""
+    groups = rows.unflatten(1, (-1, scheme.group_size))
+    scales, _ = candidate_scales(groups.amin(2), groups.amax(2), scheme, rows.dtype, None)
+    errors = candidate_errors(groups, scales, None, sensitivity, GRIDS[scheme.weights])
+    return errors.amin(0).square_().sum(0).repeat_interleave(groups.shape[2])

@@ -1,0 +1,62 @@
+"""The CUDA path on a stand-in device: where each tensor is, and how often the host launches and waits."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from djl_neo.quantize import calibrate, compensation, outputs, smoothing
+from djl_neo.quantize.assignment import Budget
+from tests.standins.cuda import pretend_cuda
+from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_windows, thorough
+
+SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+TEXT = {"windows": random_windows(16, 32), "held_out": random_windows(4, 32, seed=1)}
+INT4 = RECIPES["awq_w4a16"]
+KINDS = [EVERY_RECIPE[name] for name in ("awq_zero_point", "smoothquant_int8_static", "fp8_block", "nvfp4", "mxfp4")]
+KINDS += [replace(RECIPES["fp8"], scheme=replace(RECIPES["fp8"].scheme, kv_cache="fp8"))]
+SWEPT = [thorough(INT4), thorough(RECIPES["fp8"]), replace(INT4, budget=Budget(7, RECIPES["fp8_dynamic"].scheme))]
+
+
+def test_the_stand_in_refuses_and_counts_as_cuda_would():
+    with pretend_cuda() as tally:
+        ones = torch.ones(4, device="cuda")
+        assert (ones * torch.tensor(2.0))[1:].is_cuda and not tally.waits
+        with pytest.raises(RuntimeError, match="two devices"):
+            ones + torch.ones(4)
+        with pytest.raises(RuntimeError, match="two devices"):
+            torch.ones(4)[ones.long()]
+        assert ones.sum() == 4 and not ones.cpu().is_cuda and len(ones[ones > 0]) == 4
+    assert tally.waits.total() == 3
+
+
+@pytest.mark.parametrize(
+    ("family", "recipes", "on_host"),
+    [("llama", KINDS, False), ("llama", SWEPT, True), ("mixtral", [KINDS[3], SWEPT[0], SWEPT[2]], False)],
+    ids=["formats", "sweeps", "experts"],
+)
+def test_it_reaches_the_cpus_quality(family, recipes, on_host, tmp_path, build, monkeypatch):
+    for module, name, value in ((compensation, "_STEPS", 8), (outputs, "SLABS", 2), (smoothing, "_ITERATIONS", 2)):
+        monkeypatch.setattr(module, name, value)  # every operator takes far longer here
+    if on_host:
+        monkeypatch.setattr(calibrate, "_DEVICE_SHARE", 0)
+    model = make_model(tmp_path / "model", family, **SMALL)
+    with pretend_cuda():
+        on_gpu = build(model, *recipes, **TEXT)
+    for gpu, cpu in zip(on_gpu, build(model, *recipes, **TEXT), strict=True):
+        assert "stand-in GPU" in gpu["device"]
+        assert gpu["quality"]["kl"] == pytest.approx(cpu["quality"]["kl"], rel=0.3)
+
+
+def test_a_layer_takes_few_launches_and_fewer_waits(tmp_path, build):
+    """In eight batches and 192 steps a solve, as with the defaults at any greater width."""
+    tallies = []
+    for layers in (1, 2):
+        sizes = {"hidden_size": 384, "intermediate_size": 384, "num_attention_heads": 6, "num_hidden_layers": layers}
+        model = make_model(tmp_path / f"model-{layers}", **sizes)
+        with pretend_cuda() as tally:
+            build(model, INT4, **TEXT, batch_size=2)
+        tallies.append(tally)
+    launches, waits = tallies[1].launches - tallies[0].launches, tallies[1].waits - tallies[0].waits
+    assert 3000 < launches.total() < 6600, launches.most_common(10)
+    assert 0 < waits.total() <= 12, waits

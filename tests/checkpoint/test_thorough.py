@@ -1,0 +1,97 @@
+"""Thorough rounding, through whole builds."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from djl_neo.checkpoint.replay import score
+from djl_neo.model.lazy import LazyModel
+from djl_neo.quantize import outputs, sweep
+from tests.tiny_models import EVERY_RECIPE, RECIPES, edit_weights, make_model, random_windows, thorough
+
+HELD_OUT = random_windows(8, seed=1)
+SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """As in a trained model, a few directions of the last hidden state decide most of the answer."""
+
+    def narrow_the_head(tensors):
+        rotation = torch.linalg.qr(torch.randn(128, 128, generator=torch.Generator().manual_seed(0))).Q
+        head = tensors["lm_head.weight"].float() * torch.logspace(0.7, -2, 128) @ rotation
+        tensors["lm_head.weight"] = head.bfloat16()
+
+    folder = make_model(tmp_path_factory.mktemp("model"), **SIZES)
+    edit_weights(folder, narrow_the_head)
+    return folder
+
+
+def weights_of(result):
+    return (result["folder"] / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("name", EVERY_RECIPE)
+def test_it_loses_less_in_every_format_and_stores_what_it_scored(name, model, build):
+    recipe = EVERY_RECIPE[name]
+    usual, result = build(model, recipe, thorough(recipe), windows=random_windows(48), held_out=HELD_OUT)
+    # No choice of weights removes the rounding of activations.
+    weights_alone = all(not scheme.activations or scheme.widens_weights for scheme in recipe.schemes)
+    assert result["quality"]["kl"] < (0.95 if weights_alone else 1.02) * usual["quality"]["kl"]
+    stored = score(result["folder"], model, HELD_OUT, torch.zeros_like(HELD_OUT, dtype=torch.bool))
+    assert stored["kl"] == pytest.approx(result["quality"]["kl"], rel=0.02)
+
+
+def test_rows_in_several_bands_still_gain(model, build, monkeypatch):
+    monkeypatch.setattr(outputs, "BAND_ROWS", 100)
+    recipe = RECIPES["awq_w4a16"]
+    usual, result = build(model, recipe, thorough(recipe), windows=random_windows(48), held_out=HELD_OUT)
+    assert result["quality"]["kl"] < 0.9 * usual["quality"]["kl"]
+
+
+def test_a_recipe_gives_the_same_bytes_in_any_company(model, build):
+    recipes = [thorough(EVERY_RECIPE[name]) for name in ("awq_w4a16", "nvfp4", "fp8")]
+    recipes[0] = replace(recipes[0], dtype="float16")  # so that it too reads every token's maxima
+    assert weights_of(build(model, *recipes)[0]) == weights_of(build(model, recipes[0])[0])
+
+
+def test_the_rows_that_smoothing_divides_count_for_as_much_more(model, build, tmp_path):
+    """The same function, with the sizes of the MLP's channels moved between two linears."""
+
+    def move(tensors):
+        sizes = 2.0 ** torch.randint(-3, 4, (384,), generator=torch.Generator().manual_seed(0)).bfloat16()
+        for layer in range(2):
+            tensors[f"model.layers.{layer}.mlp.up_proj.weight"] *= sizes[:, None]
+            tensors[f"model.layers.{layer}.mlp.down_proj.weight"] /= sizes
+
+    moved = shutil.copytree(model, tmp_path / "moved")
+    edit_weights(moved, move)
+    recipe, options = thorough(RECIPES["awq_w4a16"]), {"windows": random_windows(48), "held_out": HELD_OUT}
+    before, after = (build(each, recipe, **options)[0]["quality"]["kl"] for each in (model, moved))
+    assert after < 1.15 * before
+
+
+@pytest.mark.parametrize(
+    ("shape", "swept"), [((4, 64), (4, 64)), ((128, 512), (32, 512)), ((32, 512), (16, 512)), ((2, 16_500), (8, 1024))]
+)
+def test_a_share_of_the_text_is_swept_in_short_windows(shape, swept):
+    windows = torch.arange(shape[0])[:, None].expand(shape)
+    share = sweep.gradient_windows(windows)
+    assert share.shape == swept
+    assert len(share[:, 0].unique()) == min(shape[0], swept[0])
+
+
+def test_the_gradients_have_the_fisher_information_as_their_covariance(model):
+    """So half the mean of (gradient . error)^2 is the KL that a small error brings."""
+    torch.manual_seed(0)
+    outer = LazyModel(model).outer(torch.device("cpu"))
+    with torch.no_grad():
+        batch = outer.start(random_windows(256, 16), torch.float32)
+        state, error = torch.randn(128), 0.02 * torch.randn(128)
+        batch.hidden[:] = state
+        before, after = outer.logits(torch.stack([state, state + error])).double().log_softmax(-1)
+        gradients = sweep._last_gradient(outer, batch, 320)
+    kl = (before.exp() * (before - after)).sum()
+    assert float((gradients @ error).square().mean() / 2) == pytest.approx(float(kl), rel=0.1)

@@ -1,0 +1,144 @@
+"""Both solvers against the published algorithms, written out plainly in float64 from the Gram matrices themselves."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from djl_neo.formats.numbers import GRIDS
+from djl_neo.quantize.compensation import factorize, factorize_in, round_compensated
+from djl_neo.quantize.two_sided import Side, choose_and_round, round_two_sided
+
+INT4 = GRIDS["int4"]
+TOKENS = 10_000
+seeds = st.integers(0, 2**31)
+
+
+def random_gram(channels):
+    mixing = torch.randn(2 * channels, channels) * torch.logspace(0, -1.5, 2 * channels)[:, None]
+    mixing *= torch.randn(channels).exp()
+    return mixing.T @ mixing / channels
+
+
+def damped(gram, shrinkage=None):
+    shrinkage = 0.01 + 0.5 * len(gram) / TOKENS if shrinkage is None else shrinkage
+    return (gram + shrinkage * gram.diag().diag()).double()
+
+
+def columns_of(gram, group_size=None):
+    return Side(factorize(gram.clone(), gram.diag(), TOKENS, group_size), gram.diag().sqrt())
+
+
+def rows_of(gram, height):
+    return Side(factorize_in(torch.randperm(len(gram)), height, gram.clone(), gram.diag(), 0.1), gram.diag().sqrt())
+
+
+def plain_gptq(weight, scale, hessian, turns, ours):
+    """Rounds each turn's columns, and moves all the rest to their optimum, by the inverse Hessian.
+
+    It holds our codes to its own and then goes on from ours, so that one tie cannot send the two apart.
+    """
+    inverse, weight = hessian.inverse(), weight.double()
+    for now in turns:
+        aims = (weight[:, now] / scale[:, now]).clamp(-8, 7)
+        assert (ours[:, now] - aims).abs().max() < 0.502
+        pivot = torch.linalg.solve(inverse[now][:, now], inverse[now])
+        weight = weight - (weight[:, now] - ours[:, now] * scale[:, now]) @ pivot
+        inverse = inverse - inverse[:, now] @ pivot
+
+
+@pytest.mark.parametrize("channels", [40, 400, 768])  # each in several panels, and in steps of 1, 2 and 4 columns
+def test_compensated_rounding_is_gptq(channels):
+    torch.manual_seed(channels)
+    gram, weight, scale = random_gram(channels), torch.randn(16, channels), 0.3 + 0.2 * torch.rand(16, 4)
+    side = columns_of(gram)
+    codes = round_compensated(weight, scale, side.spread, side.compensation, INT4)
+    turns = side.compensation.order.split(side.compensation.step)[::-1]
+    plain_gptq(weight, scale.repeat_interleave(channels // 4, 1), damped(gram), turns, codes)
+    assert gram.diag()[turns[0]].min() > gram.diag().median() > gram.diag()[turns[-1]].max()
+
+
+def test_what_stays_uncompensated_is_the_variance_that_later_columns_cannot_explain():
+    torch.manual_seed(0)
+    gram = random_gram(48)
+    compensation, hessian = columns_of(gram).compensation, damped(gram)
+    for count, channel in enumerate(compensation.order, 1):
+        later = compensation.order[:count]
+        expected = 1 / hessian[later][:, later].inverse()[-1, -1] / hessian[channel, channel]
+        assert compensation.uncompensated[channel] == pytest.approx(float(expected), rel=1e-3)
+
+
+def held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, outer, rows):
+    """All the weights as one row, whose Hessian is H x G."""
+    channels = weight.shape[1]
+    turns = [
+        (slab[:, None] * channels + step).flatten()
+        for slab in rows.compensation.order.split(rows.compensation.step)[::-1]
+        for step in columns.compensation.order.split(columns.compensation.step)[::-1]
+    ]
+    scale = scale.repeat_interleave(channels // scale.shape[1], 1)
+    hessian = torch.kron(damped(outer, 0.1), damped(gram))
+    plain_gptq(weight.reshape(1, -1), scale.reshape(1, -1), hessian, turns, codes.reshape(1, -1))
+
+
+def problem(seed, group_size=None, height=3):
+    torch.manual_seed(seed)
+    gram, outer = random_gram(48), random_gram(12)
+    return torch.randn(12, 48), gram, columns_of(gram, group_size), outer, rows_of(outer, height)
+
+
+def offer(least, most):
+    return torch.maximum(most, -least) / 7 * torch.linspace(0.7, 1.1, 9)[:, None, None], None
+
+
+def loss(error, gram, outer):
+    return float((outer @ error @ gram * error).sum())
+
+
+@settings(max_examples=4)
+@given(seeds, st.sampled_from([1, 3, 12]))
+def test_two_sided_rounding_is_gptq_on_the_kronecker_product(seed, height):
+    weight, gram, columns, outer, rows = problem(seed, height=height)
+    scale = 0.3 + 0.2 * torch.rand(12, 3)
+    codes = round_two_sided(weight, scale, columns, rows, INT4)
+    held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, outer, rows)
+
+
+@settings(max_examples=3)
+@given(seeds)
+def test_it_is_still_that_under_the_scales_that_it_chooses(seed):
+    weight, gram, columns, outer, rows = problem(seed, group_size=16)
+    codes, scale, _ = choose_and_round(weight, offer, 16, columns, rows, INT4)
+    held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, outer, rows)
+
+
+@settings(max_examples=5)
+@given(seeds)
+def test_each_row_keeps_the_scale_that_loses_least(seed):
+    torch.manual_seed(seed)
+    gram, weight = random_gram(16), torch.randn(64, 16)
+    columns, hessian = columns_of(gram, 16), damped(gram).float()
+
+    def by_row(codes, scale):
+        return ((codes * scale - weight) @ hessian * (codes * scale - weight)).sum(1)
+
+    candidates = offer(weight.amin(1)[:, None], weight.amax(1)[:, None])[0]
+    each = torch.stack([by_row(round_two_sided(weight, scale, columns, None, INT4), scale) for scale in candidates])
+    chosen = by_row(*choose_and_round(weight, offer, 16, columns, None, INT4)[:2])
+    assert chosen.sum() < 1.05 * each.amin(0).sum() < each.sum(1).min()  # the columns of one step are priced apart
+
+
+@settings(max_examples=5)
+@given(seeds, st.sampled_from(list(GRIDS)))
+def test_the_rows_take_up_what_the_columns_cannot(seed, name):
+    torch.manual_seed(seed)
+    gram, outer, weight, grid = random_gram(96), random_gram(60), torch.randn(60, 96), GRIDS[name]
+    scale, columns = weight.abs().amax(1, keepdim=True) * 1.5 / grid.highest, columns_of(gram)
+    outer = outer / outer.diag().sqrt() / outer.diag().sqrt()[:, None]
+    padded = torch.block_diag(outer, torch.eye(4))  # the last slab is filled up
+    rows = factorize_in(padded.diag().argsort(), 8, padded, padded.diag(), 0.1)
+    both, one = (
+        round_two_sided(weight, scale, columns, side, grid) for side in (Side(rows, outer.diag().sqrt()), None)
+    )
+    assert torch.equal(grid.round_(both.clone()), both)
+    assert loss(both * scale - weight, gram, outer) < 0.8 * loss(one * scale - weight, gram, outer)
