@@ -32,7 +32,7 @@ define environment
 endef
 
 .PHONY: install java run serve lint test test-server test-floor test-modelopt test-vllm test-lmi test-stress test-gpu \
-	bench bench-scale bench-gpu bench-serve bench-start bench-features docker-run wheel clean
+	bench bench-scale bench-gpu bench-serve bench-start bench-features bench-data bench-selftest docker-run wheel clean
 
 install: $(VENV)/.installed
 $(VENV)/.installed: setup.py
@@ -88,6 +88,10 @@ bench-gpu: install
 	$(BIN)/python scripts/bench_scale.py gpu $(ARGS)
 bench-features: install
 	$(BIN)/python scripts/bench_features.py $(if $(CALIB),--calibration '$(CALIB)') $(ARGS)
+bench-data: install
+	$(BIN)/python scripts/bench_data.py $(ARGS)
+bench-selftest: install
+	$(BIN)/python scripts/bench_selftest.py $(ARGS)
 bench-serve: install
 	$(BIN)/python scripts/bench_serve.py $(ARGS)
 bench-start: install

@@ -38,6 +38,7 @@ class Run:
     held_out: int = 8
     length: int = 512
     pickled: bool = False
+    option: str = ""  # a further one, as NAME=VALUE
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,14 @@ STUDIES = {
         "ten times the layers add under 0.2 GB",
         lambda few, many: many.peak - few.peak < 0.2,
     ),
+    **{
+        name: Study(
+            [Run("small", layers, 4, 1, option=option) for layers in (2, 12)],
+            "six times the layers add under 0.2 GB",
+            lambda few, many: many.peak - few.peak < 0.2,
+        )
+        for name, option in (("thorough", "rounding=thorough"), ("budget", "bits_per_weight=4.75"))
+    },
     "tokens": Study([Run("small", 2, windows, 0) for windows in (32, 320)]),
     "length": Study(
         [Run("tiny", 2, 2, 1, length) for length in (4096, 8192, 16384)],
@@ -108,6 +117,7 @@ STUDIES = {
 def plan_for(model: Path, run: Run, method: str) -> Plan:
     sizes = {"calib_size": run.windows, "eval_size": run.held_out, "calib_max_seq_length": run.length}
     options = {"quantize": method, "runtime": "embedded"} | {name: str(size) for name, size in sizes.items()}
+    options |= dict(option.split("=") for option in run.option.split())
     return make_plan(load_settings(str(model), options))
 
 
@@ -161,7 +171,7 @@ def project(run: Run, figures: Figures, thin: str, method: str) -> Figures:
 
 def print_row(run: Run, figures: Figures) -> None:
     cells = [
-        run.shape + (", .bin" if run.pickled else ""),
+        ", ".join(filter(None, (run.shape, ".bin" * run.pickled, run.option))),
         str(run.layers),
         f"{run.windows}, {run.held_out} x {run.length}",
         *(f"{seconds:.1f}" if seconds else "" for seconds in (figures.seconds, figures.cpu_seconds)),

@@ -35,7 +35,7 @@ def align(blocks: Iterable[Tensor], sensitivity: Tensor, scheme: Scheme, shared:
 
 
 def _peaks(block: Tensor) -> Tensor:
-    """The largest magnitudes of runs of rows. FP8's errors are relative, and those of the many small weights even out."""
+    """The largest magnitudes of runs of rows. FP8's errors are relative, and the many small ones even out."""
     runs = F.pad(block.abs(), (0, 0, 0, -len(block) % _PEAKS)).unflatten(0, (_PEAKS, -1))
     return runs.amax(1)
 
