@@ -144,7 +144,7 @@ def test_the_reverse_sweep_gives_the_gradients_of_the_whole_model(subject, monke
         output.register_hook(lambda gradient: expected.__setitem__(name, gradient.clone()))
 
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear):
+        if type(module) is torch.nn.Linear:  # a router may be one too, with other outputs
             module.register_forward_hook(partial(watch, name))
     logits = model(input_ids=ids, use_cache=False).logits
     pull = logits.detach().softmax(-1).sqrt() * (-1) ** torch.arange(logits.shape[2])

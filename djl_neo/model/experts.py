@@ -100,9 +100,9 @@ class BroadcastExperts(nn.ModuleList):
         """Rows [E x T, H], which are zero where an expert was not chosen."""
         inputs = hidden_states.view(len(self), -1, hidden_states.shape[-1])
         output = torch.zeros_like(inputs)
-        for expert, rows, results in zip(self, inputs, output, strict=True):
+        for number, (expert, rows) in enumerate(zip(self, inputs, strict=True)):
             if len(tokens := rows.any(1).nonzero()[:, 0]):
-                results[tokens] = expert(rows[tokens])
+                output[number, tokens] = expert(rows[tokens])
         return output.flatten(0, 1)
 
 

@@ -49,14 +49,16 @@ def _rungs(base: Plan) -> tuple[list[Rung], list[Rung], list[Rung]]:
     """4-bit arithmetic; 8-bit arithmetic; and 4-bit weights, which save memory but compute no quicker than 16."""
     options, adapters = base.settings.options, has_adapters(base.settings)
     capability = base.gpu.compute_capability if base.gpu else None
-    native = capability and capability >= METHODS["nvfp4"].scheme.native_from
-    quickest = [Rung("nvfp4"), Rung("nvfp4", {"bits_per_weight": "6"})] if native else []
-    finer = [] if options.fp8_scheme == "fp8_block" else ["fp8_dynamic", *([] if adapters else ["smoothquant_fp8"])]
+    quickest = [Rung("nvfp4"), Rung("nvfp4", {"bits_per_weight": "6"})]
+    if not capability or capability < METHODS[quickest[0].method].scheme.native_from:
+        quickest = []
+    finest = METHODS[options.fp8_scheme].scheme.in_blocks
+    finer = [] if finest else ["fp8_dynamic", *([] if adapters else ["smoothquant_fp8"])]
     wide = list(map(Rung, dict.fromkeys([options.fp8_scheme, *finer, _int8(base)])))
     wide += [Rung(rung.method, {"bits_per_weight": "10"}) for rung in reversed(wide)]
     int4 = "gptq_w4a16" if adapters else "awq_w4a8" if options.q_format == "w4a8_awq" else "awq_w4a16"
-    refinements = {}, {"awq_zero_point": "true"}, {"bits_per_weight": "5"}, {"bits_per_weight": "6.5"}
-    return quickest, wide, [Rung(int4, each) for each in refinements]
+    refinements = {"awq_zero_point": "true"}, {"bits_per_weight": "5"}, {"bits_per_weight": "6.5"}
+    return quickest, wide, [Rung(int4), *(Rung(int4, each) for each in refinements)]
 
 
 class _Ladder:

@@ -109,7 +109,7 @@ class LayerLoop:
         if self.reference:
             advance(self.reference, layer, simulated_layer(layer, original, None, arithmetic), arithmetic)
         kept_wide = {name for name in original.tensors if self.model.is_kept_wide(layer.origins[name])}
-        quantizers, outputs = [], self._outputs and self._outputs.take(layer.number)
+        quantizers, outputs = [], self._outputs.take(layer.number) if self._outputs else None
         for track, departures in zip(self.tracks, self._departures, strict=True):
             _refuse_overflow(layer.number, summary, track.recipe)
             schemes = {name: departures.get(layer.stored_name(name), track.recipe.scheme) for name in original.linears}

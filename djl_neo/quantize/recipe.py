@@ -34,7 +34,7 @@ class Recipe:
 
     @property
     def schemes(self) -> list[Scheme]:
-        others = [*(scheme for _, scheme in self.overrides), self.budget and self.budget.wider]
+        others = [*(scheme for _, scheme in self.overrides), self.budget.wider if self.budget else None]
         return list(dict.fromkeys([self.scheme, *filter(None, others)]))
 
     @property

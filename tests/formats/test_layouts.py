@@ -81,8 +81,9 @@ def reference_weight(tensors, scheme, rows, columns):
 def rounded(weight, scheme):
     ones = torch.ones(weight.shape[1])
     readers = Readers({"linear": StoredLinear(weight)}, {}, ones, {})
-    inputs, recipe = InputSummary(ones, ones, ones[None], ones[None], 0.0, None), Recipe("any", scheme, "bfloat16")
-    return round_fused(readers, ("linear",), scheme, inputs, recipe, ONE_RANK)["linear"]
+    inputs = InputSummary(ones, ones, ones[None], ones[None], 0.0, {})
+    recipe = Recipe("any", scheme, "bfloat16", rounding="nearest")
+    return round_fused(readers, ("linear",), scheme, inputs, None, recipe, ONE_RANK)["linear"]
 
 
 @given(st.lists(st.floats(-9, 9, width=32) | st.integers(-28, 28).map(lambda quarters: quarters / 4), min_size=1))

@@ -54,7 +54,7 @@ def test_a_second_host_skips_the_methods_that_failed_on_the_first(run, model, s3
     lose_the_disk(model)
     assert (
         "differs in windows.calib_size"
-        in run("build", model, status=2, require_cached="true", quantize="smoothquant", calib_size=5).log
+        in run("build", model, status=2, require_cached="true", fp8_scheme="FP8_DYNAMIC", calib_size=5).log
     )
 
 
