@@ -10,29 +10,13 @@ from djl_neo.formats.numbers import GRIDS, covering_scale, quantize_activations
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.sites import Fold, Site
 from djl_neo.quantize import folding, scales, smoothing
-from djl_neo.quantize.alignment import align
 from djl_neo.quantize.compensation import factorize, round_compensated
 from djl_neo.quantize.quality import margin
-from djl_neo.quantize.ranks import ONE_RANK
 from djl_neo.quantize.statistics import CostlyStatistics, InputStatistics, opening_weight
-from tests.tiny_models import EVERY_RECIPE
+from tests.made_up_inputs import correlated_inputs, summarize
 
 CPU = torch.device("cpu")
 seeds = st.integers(0, 2**31)
-
-
-def correlated_inputs(windows, channels, seed, length=64):
-    """[windows, length, channels]: a few strong directions, and channels of very different sizes."""
-    torch.manual_seed(seed)
-    mixing = torch.randn(channels, channels) * torch.logspace(0, -2, channels)[:, None]
-    return torch.randn(windows, length, channels) @ mixing * torch.randn(channels).exp()
-
-
-def summarize(inputs, batch=4, opening=0.0, gram=True):
-    statistics = InputStatistics(inputs.shape[2], inputs.shape[:2], CostlyStatistics(gram, maxima=True), CPU, opening)
-    for windows in inputs.split(batch):
-        statistics.add(windows)
-    return statistics.summarize(ONE_RANK)
 
 
 def output_errors(name, seen, unseen):
@@ -206,26 +190,3 @@ def test_a_static_fp8_scale_spares_no_range_beside_a_massive_activation(seed):
     sample[:, :16] *= 30
     maximum = torch.full((512,), 448.0 * 256)  # under a scale of 256, an input of 1 is two subnormal steps
     assert scales.input_scale(maximum, sample, torch.ones(512), GRIDS["fp8"], torch.bfloat16) == 256
-
-
-@pytest.mark.parametrize(("name", "share"), [("fp8_block", 0.2), ("mxfp4", 0.85)])
-def test_alignment_puts_the_large_weights_on_a_grid_that_scales_cannot_move(name, share):
-    torch.manual_seed(0)
-    scheme, weight, sensitivity = EVERY_RECIPE[name].scheme, torch.randn(100, 256), torch.randn(256).exp()
-    weight[7] *= 60
-    grid = GRIDS[scheme.weights]
-
-    def loss(factors):
-        moved = weight * factors
-        if scheme.in_blocks:
-            scale = scales.block_scale(moved, scheme, torch.float32)[None]
-        else:
-            scale, _ = scales.weight_scale(moved, sensitivity / factors.square(), scheme, torch.float32)
-        rounded = grid.simulate(moved, scale.repeat_interleave(scheme.group_size, 1))
-        return (rounded / factors - weight).square().sum(0) @ sensitivity
-
-    factors = align(weight.split(70), sensitivity, scheme, (1, 1, -1))
-    assert 2**-0.51 < factors.min() < factors.max() < 2**0.5
-    assert loss(factors) < share * loss(torch.ones(256))
-    tied = align([weight], sensitivity, scheme, (2, 2, 64)).view(2, 2, 64)
-    assert torch.equal(tied[:, 0], tied[:, 1])

@@ -1,0 +1,109 @@
+"""Which weights, channels and tokens the searches take to matter."""
+
+import pytest
+import torch
+
+from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.numbers import GRIDS, quantize_activations
+from djl_neo.model.sites import Fold
+from djl_neo.quantize import layer, scales, smoothing
+from djl_neo.quantize.alignment import align
+from djl_neo.quantize.outputs import OutputStatistics
+from djl_neo.quantize.ranks import ONE_RANK
+from djl_neo.quantize.rounding import Readers, sensitivity_of
+from tests.made_up_inputs import correlated_inputs, summarize
+from tests.tiny_models import EVERY_RECIPE
+
+UNSHARED = 1, 1, -1
+INT4, BLOCKS = EVERY_RECIPE["awq_w4a16"], EVERY_RECIPE["fp8_block"]
+
+
+def rounded(weight, factors, sensitivity, scheme):
+    """To the nearest code, and with the factors taken out again."""
+    moved = weight * factors
+    if scheme.in_blocks:
+        scale = scales.block_scale(moved, scheme, torch.float32)[None]
+    else:
+        scale, _ = scales.weight_scale(moved, sensitivity / factors.square(), scheme, torch.float32)
+    return GRIDS[scheme.weights].simulate(moved, scale.repeat_interleave(scheme.group_size, 1)) / factors
+
+
+def loss(weight, factors, sensitivity, scheme):
+    return (rounded(weight, factors, sensitivity, scheme) - weight).square().sum(0) @ sensitivity
+
+
+def factors_of(weight, inputs, recipe, row_weights=None):
+    readers = Readers({"linear": StoredLinear(weight)}, {}, torch.ones(weight.shape[1]), {})
+    rows = {} if row_weights is None else {"linear": row_weights}
+    return layer._smoothing_factors(readers, ("linear",), rows, recipe.scheme, inputs, Fold("norm"), recipe)
+
+
+@pytest.mark.parametrize(("name", "share"), [("fp8_block", 0.2), ("mxfp4", 0.85)])
+def test_alignment_puts_the_large_weights_on_a_grid_that_scales_cannot_move(name, share):
+    torch.manual_seed(0)
+    scheme, weight, sensitivity = EVERY_RECIPE[name].scheme, torch.randn(100, 256), torch.randn(256).exp()
+    weight[7] *= 60
+    factors = align(weight.split(70), sensitivity, scheme, UNSHARED)
+    assert 2**-0.51 < factors.min() < factors.max() < 2**0.5
+    assert loss(weight, factors, sensitivity, scheme) < share * loss(weight, torch.ones(256), sensitivity, scheme)
+    tied = align([weight], sensitivity, scheme, (2, 2, 64)).view(2, 2, 64)
+    assert torch.equal(tied[:, 0], tied[:, 1])
+
+
+def test_a_smaller_weight_is_not_taken_for_a_more_exact_one():
+    torch.manual_seed(0)
+    assert abs(align([torch.randn(64, 512)], torch.ones(512), BLOCKS.scheme, UNSHARED).log2().mean()) < 0.08
+
+
+def test_block_fp8_is_smoothed_to_hold_its_large_weights_and_its_weightiest_inputs_exactly():
+    inputs, weight = correlated_inputs(8, 128, seed=0), torch.randn(96, 128)
+    weight[3] *= 60
+    weight[:, inputs.square().sum((0, 1)).argsort()[100]] *= 300
+    summary, ones = summarize(inputs), torch.ones(128)
+
+    def noise(factors):
+        return ((quantize_activations(inputs / factors, BLOCKS.scheme, None) * factors - inputs) @ weight.T).norm()
+
+    factors = factors_of(weight, summary, BLOCKS)
+    assert noise(factors) < 0.5 * noise(ones)
+    assert (rounded(weight, factors, ones, BLOCKS.scheme)[3] / weight[3] - 1).abs().median() < 0.005
+
+
+def test_each_channels_own_factor_beats_the_exponent_that_the_search_starts_from():
+    summary = summarize(correlated_inputs(16, 256, seed=0))
+    weight = torch.randn(256, 256) * (torch.randn(256, 256) * torch.rand(256) * 1.5).exp()  # tails of many lengths
+    start = (summary.energy / weight.square().mean(0)).pow(0.25)
+    found = smoothing.search(weight, summary, summary.energy, INT4.scheme, UNSHARED)
+    assert loss(weight, found, summary.energy, INT4.scheme) < 0.95 * loss(weight, start, summary.energy, INT4.scheme)
+
+
+def test_rows_that_do_not_matter_have_no_say_in_the_factors():
+    summary, weight = summarize(correlated_inputs(8, 128, seed=0)), torch.randn(64, 128)
+    weight[32:] *= torch.randn(128).mul(2).exp()
+    weighed = factors_of(weight, summary, INT4, (torch.arange(64) < 32)[:, None] + 1e-6)
+    torch.testing.assert_close(weighed, factors_of(weight[:32], summary, INT4), rtol=0.02, atol=0)
+
+
+def test_an_error_that_a_twin_channel_takes_up_costs_little():
+    torch.manual_seed(0)
+    inputs = torch.randn(16, 64, 32)
+    inputs[..., 0] = 2 * inputs[..., 1]
+    summary = summarize(inputs)
+    shares = sensitivity_of(summary, INT4.scheme, INT4) / summary.energy
+    assert shares[0] < 0.1 and shares[1:].min() > 0.9
+
+
+def test_channels_that_are_large_together_in_openings_take_up_each_others_errors():
+    torch.manual_seed(0)
+    inputs = torch.randn(8, 512, 32)
+    inputs[:, 0, :2] = 10
+    plain, weighed = (summarize(inputs, opening=each).compensation().uncompensated[:2].min() for each in (0.0, 0.5))
+    assert weighed < 0.1 and plain > 0.9
+
+
+def test_one_tokens_huge_gradient_does_not_pass_for_a_correlation():
+    torch.manual_seed(0)
+    gradients, seen = torch.randn(1, 1024, 32), OutputStatistics([torch.ones(32, 8)])
+    gradients[0, 5] = 100
+    seen.add([gradients])
+    assert seen.summarize(ONE_RANK).bands[0].uncompensated.min() > 0.6
