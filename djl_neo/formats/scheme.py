@@ -48,9 +48,9 @@ class Scheme:
         return self.granularity == "group" and self.weight_format.group_size is None
 
     @property
-    def scales_are_powers_of_two(self) -> bool:
-        """Blackwell's kernels would round any other scale of a block again."""
-        return self.in_blocks or self.weight_format.scales is Scales.EXPONENTS
+    def has_coarse_scales(self) -> bool:
+        """Of 8 bits, or powers of two: Blackwell's kernels would round any other scale of a block again."""
+        return self.in_blocks or self.weight_format.scales in (Scales.EXPONENTS, Scales.TWO_LEVEL)
 
     @property
     def static_activations(self) -> bool:

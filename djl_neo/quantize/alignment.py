@@ -1,4 +1,4 @@
-"""Where scales are powers of two, they cannot move the grid of codes. Smoothing factors can move the weights instead.
+"""Coarse scales cannot move the grid of codes onto a weight. Smoothing factors can move the weight instead.
 
 That matters because a few large weights, on loud channels, make much of a model's loss.
 """
@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.formats.numbers import GRIDS, constant, power_of_two_above
+from djl_neo.formats.catalog import Scales
+from djl_neo.formats.numbers import GRIDS, SCALE_GRID, constant, power_of_two_above
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.sites import Sharing
 from djl_neo.quantize.scales import candidate_errors, candidate_scales, rows_in_cache
@@ -21,7 +22,9 @@ _PEAKS = 64
 
 
 def align(blocks: Iterable[Tensor], sensitivity: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
-    """Further factors [K] for smoothed weights, which come in blocks [rows, K]. Together they span an octave."""
+    """Further factors [K] for smoothed weights, which come in blocks [rows, K]. They span an octave at most."""
+    if scheme.weight_format.scales is Scales.TWO_LEVEL:
+        return _pin(torch.stack([block.abs().amax(0) for block in blocks]).amax(0), scheme, shared)
     by_column = scheme.weight_format.has_range_to_spare
     shifts = constant(_FINE_SHIFTS if by_column else _SHIFTS, sensitivity.device)
     measure = _column_errors if by_column else _group_errors
@@ -32,6 +35,13 @@ def align(blocks: Iterable[Tensor], sensitivity: Tensor, scheme: Scheme, shared:
                 total += measure(rows * shift, sensitivity, scheme)
     errors /= shifts[:, None].square()
     return shifts[torch.stack([tie(each, shared, torch.mean) for each in errors]).argmin(0)]
+
+
+def _pin(maximum: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
+    """Makes each column's largest weight the top code under some FP8 scale. The tensor's own is a power of two."""
+    cover = tie(maximum, shared, torch.amax).clamp(min=1e-15) / scheme.weight_format.highest
+    mantissa = cover / power_of_two_above(cover)
+    return SCALE_GRID.round_(mantissa.clone()) / mantissa
 
 
 def _peaks(block: Tensor) -> Tensor:

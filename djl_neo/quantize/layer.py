@@ -173,7 +173,7 @@ def _smoothing_factors(
         weight_maximum = smoothing.tie(readers.column_maximum(names), fold.sharing, torch.amax)
         factors = smoothing.smoothquant(maximum, weight_maximum, float(recipe.smoothing or 0))
     factors = folding.within_range(factors, maximum, getattr(torch, recipe.dtype))
-    if not scheme.scales_are_powers_of_two:
+    if not scheme.has_coarse_scales:
         return factors
     blocks = (block for name in names for _, block in replace(readers, factors=factors).blocks((name,)))
     return factors * align(blocks, sensitivity_of(inputs, scheme, recipe) / factors.square(), scheme, fold.sharing)
