@@ -50,6 +50,19 @@ def test_alignment_puts_the_large_weights_on_a_grid_that_scales_cannot_move(name
     assert torch.equal(tied[:, 0], tied[:, 1])
 
 
+def test_nvfp4_holds_a_huge_weight_on_a_loud_channel_exactly():
+    torch.manual_seed(0)
+    recipe, inputs, weight = EVERY_RECIPE["nvfp4a16"], torch.randn(8, 64, 256), torch.randn(64, 256)
+    inputs[..., ::16] *= 100
+    weight[5, ::16] = 50 + 50 * torch.rand(16)
+    summary, grid = summarize(inputs), GRIDS["nvfp4"]
+    factors = factors_of(weight, summary, recipe)
+    moved, sensitivity = weight * factors, summary.energy / factors.square()
+    tensor_scale = scales.weight_tensor_scale(moved.abs().max(), grid)
+    scale, _ = scales.weight_scale(moved, sensitivity, recipe.scheme, torch.float32, tensor_scale)
+    torch.testing.assert_close(grid.simulate(moved[5, ::16], scale[5]), moved[5, ::16], rtol=1e-4, atol=0)
+
+
 def test_a_smaller_weight_is_not_taken_for_a_more_exact_one():
     torch.manual_seed(0)
     assert abs(align([torch.randn(64, 512)], torch.ones(512), BLOCKS.scheme, UNSHARED).log2().mean()) < 0.08
