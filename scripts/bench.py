@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import json
+import math
 import os
 import re
 import subprocess
@@ -200,13 +201,15 @@ def with_outer_layers(options: dict[str, str], model: str) -> dict[str, str]:
 def race(
     chosen: list[Contender], job: dict[str, Any], our_options: dict[str, str], arguments: argparse.Namespace
 ) -> list[list[dict[str, Any]]]:
-    """Each contender's results, by round. Each has its time in passes, against the pass of its own round."""
+    """Each contender's results, by round. Their times in passes are against the quickest pass of any round."""
     scratch, peers = Path(job["windows"]).parent, arguments.llm_compressor
     pythons = {"ours": sys.executable, "llm_compressor": peers, "auto_round": peers, "modelopt": arguments.modelopt}
     runs: list[list[dict[str, Any]]] = [[] for _ in chosen]
+    quickest = math.inf
     for _ in range(max(arguments.rounds, 1)):
         one_pass = run(sys.executable, job | {"tool": "forward_pass"}, scratch)
         print(f"One forward pass: {one_pass['seconds']:.1f} s with {one_pass['best']}", flush=True)
+        quickest = min(quickest, one_pass["seconds"])
         job = job | {"best": one_pass["best"], "pass_seconds": one_pass["seconds"]}
         for contender, earlier in zip(chosen, runs, strict=True):
             if earlier and not contender.is_quick:
@@ -217,7 +220,7 @@ def race(
             task = job | {"tool": contender.tool, "options": options}
             earlier.append(run_or_reuse(pythons[contender.tool], task, scratch, keep))
             print(f"{contender.name}: {earlier[-1]['passes']:.2f} passes", file=sys.stderr, flush=True)
-    return runs
+    return [[r | {"passes": r["seconds"] / quickest} if r["seconds"] else r for r in each] for each in runs]
 
 
 def score(results: list[dict[str, Any]], job: dict[str, Any], keep: Path | None) -> list[dict[str, Any]]:

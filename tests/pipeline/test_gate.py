@@ -133,6 +133,20 @@ def test_a_budget_is_reported_layer_by_layer_and_kept_in_the_cache(run, model, c
     assert run("generate", model, "--prompt", "the", quantize="awq", bits_per_weight=5.5).json
 
 
+def test_a_budgets_choice_outlasts_scoring_again_packing_and_another_layout(run, model, tmp_path, calibrations):
+    configure(model, quantize="nvfp4", bits_per_weight=6, rounding="thorough")
+    first = run("build", model).json["report"]
+    run("pack", model, "--built", "--output", tmp_path / "packed")
+    unified = run("build", model, runtime="trtllm_pytorch")
+
+    for later in (run("build", model, eval_size=3), run("build", tmp_path / "packed"), unified):
+        assert all(later.json["report"][key] == first[key] for key in ("budget", "bits_per_weight", "formats"))
+    assert len(calibrations) == 1
+    layers = json.loads((unified.deployment / "hf_quant_config.json").read_text())["quantization"]["quantized_layers"]
+    for unit in first["budget"]:
+        assert layers[unit["first_linear"]]["quant_algo"] == ("FP8" if unit["widened"] else "NVFP4")
+
+
 def test_the_advice_names_only_what_the_runtime_can_run(run, model):
     def advice(**options):
         return run("build", model, status=3, max_kl=0, runtime="vllm", **options).last_line.partition("Try ")[2]

@@ -98,8 +98,9 @@ def test_the_scales_of_the_kv_cache_are_loaded(source, tmp_path, name):
         ("qwen3", {"quantize": "awq", "awq_zero_point": "true"}),
         ("qwen3", {"quantize": "awq", "module_formats": "*.down_proj:int8, layers.0.self_attn:none"}),
         ("mixtral", {"quantize": "int8", "module_formats": "layers.1.*.experts:int4"}),
+        ("qwen3", {"quantize": "awq", "bits_per_weight": "5.5", "rounding": "thorough"}),
     ],
-    ids=["gptq", "int8", "zero-points", "mixed", "mixed-experts"],
+    ids=["gptq", "int8", "zero-points", "mixed", "mixed-experts", "thorough-budget"],
 )
 def test_the_further_formats_that_a_cpu_can_run_agree(source, tmp_path, name, options):
     assert_vllm_agrees(build(source(name), tmp_path, options))
