@@ -109,7 +109,7 @@ STUDIES = {
     ),
     "vocabulary": Study([Run("Gemma 2 2B", 1, 4, 1)]),
     "8b": Study([Run("Llama 3 8B", 2)], by_default=False),
-    "70b": Study([Run("Llama 3 70B", 1, 16, 2)], by_default=False),
+    "70b": Study([Run("Llama 3 70B", 1)], by_default=False),
     "gpu": Study([Run("Llama 3 8B", 32)], by_default=False),
 }
 

@@ -13,12 +13,12 @@ from djl_neo.formats.catalog import Scales
 from djl_neo.formats.numbers import GRIDS, SCALE_GRID, constant, power_of_two_above
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.sites import Sharing
-from djl_neo.quantize.scales import candidate_errors, candidate_scales, rows_in_cache
+from djl_neo.quantize.scales import candidate_errors, candidate_scales
 from djl_neo.quantize.smoothing import tie
 
 _SHIFTS = tuple(2 ** (eighth / 8) for eighth in range(-4, 4))
 _FINE_SHIFTS = tuple(2 ** (step / 24) for step in range(-12, 12))
-_PEAKS = 64
+_ROWS = 64  # that stand for a block
 
 
 def align(blocks: Iterable[Tensor], sensitivity: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
@@ -29,10 +29,10 @@ def align(blocks: Iterable[Tensor], sensitivity: Tensor, scheme: Scheme, shared:
     shifts = constant(_FINE_SHIFTS if by_column else _SHIFTS, sensitivity.device)
     measure = _column_errors if by_column else _group_errors
     errors = sensitivity.new_zeros(len(shifts), len(sensitivity))
-    for block in map(_peaks, blocks) if by_column else blocks:
-        for rows in block.split(rows_in_cache(block)):
-            for shift, total in zip(shifts, errors, strict=True):
-                total += measure(rows * shift, sensitivity, scheme)
+    for block in blocks:
+        rows = _peaks(block) if by_column else _weightiest(block, sensitivity)
+        for shift, total in zip(shifts, errors, strict=True):
+            total += measure(rows * shift, sensitivity, scheme)
     errors /= shifts[:, None].square()
     return shifts[torch.stack([tie(each, shared, torch.mean) for each in errors]).argmin(0)]
 
@@ -46,8 +46,12 @@ def _pin(maximum: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
 
 def _peaks(block: Tensor) -> Tensor:
     """The largest magnitudes of runs of rows. FP8's errors are relative, and the many small ones even out."""
-    runs = F.pad(block.abs(), (0, 0, 0, -len(block) % _PEAKS)).unflatten(0, (_PEAKS, -1))
+    runs = F.pad(block.abs(), (0, 0, 0, -len(block) % _ROWS)).unflatten(0, (_ROWS, -1))
     return runs.amax(1)
+
+
+def _weightiest(block: Tensor, sensitivity: Tensor) -> Tensor:
+    return block[(block.square() @ sensitivity).topk(min(_ROWS, len(block))).indices]
 
 
 def _column_errors(rows: Tensor, sensitivity: Tensor, scheme: Scheme) -> Tensor:

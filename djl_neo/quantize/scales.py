@@ -55,7 +55,7 @@ def weight_scale(
 
 def candidate_errors(groups: Tensor, scales: Tensor, zeros: Tensor | None, sensitivity: Tensor, grid: Grid) -> Tensor:
     """[candidates, N, groups]: the size of nearest rounding's error in each of groups [N, groups, G]."""
-    errors, root, rows = torch.empty_like(scales), sensitivity.sqrt().view(groups.shape[1:]), rows_in_cache(groups)
+    errors, root, rows = torch.empty_like(scales), sensitivity.sqrt().view(groups.shape[1:]), _rows_in_cache(groups)
     for start in range(0, len(groups), rows):
         now = slice(start, start + rows)
         for number, scale in enumerate(scales[:, now]):
@@ -67,7 +67,7 @@ def candidate_errors(groups: Tensor, scales: Tensor, zeros: Tensor | None, sensi
     return errors.mul_(scales)
 
 
-def rows_in_cache(weight: Tensor) -> int:
+def _rows_in_cache(weight: Tensor) -> int:
     """How many to try candidates on at once."""
     return len(weight) if weight.is_cuda else max(1, _ELEMENTS_IN_CACHE // weight.shape[1:].numel())
 
