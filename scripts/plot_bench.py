@@ -28,8 +28,7 @@ def main(figures: str, plot: str) -> None:
             colour, marker = STYLES[row["tool"]]
             point = row["passes"], row["kl"]
             axes.scatter(*point, color=colour, marker=marker, label=row["tool"], clip_on=False)
-            # Our labels go below and the peers' above, so that neighbours stay legible.
-            rise = -13 if row["tool"] == "djl_neo" else 7
+            rise = -13 if row is shown[0] else 7  # our default's label goes below, clear of its neighbours'
             side = "right" if row["passes"] > 0.8 * right else "left" if row["passes"] < 0.1 * right else "center"
             axes.annotate(row["recipe"], point, (0, rise), textcoords="offset points", ha=side, size=8, color=colour)
         axes.set(title=number_format, xlim=(0, right), ylim=(0, 1.15 * max(row["kl"] for row in shown)))
