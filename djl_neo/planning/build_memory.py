@@ -32,15 +32,19 @@ def build_bytes(outline: Outline, recipe: Recipe, sampling: Sampling, width: int
     states = per_token * (tokens + 2 * held_out + 2 * length)
     layers = max(max(_stages(layer, outline, recipe, sampling, width)) for layer in outline.layers)
     logits = 6 * max(_LOGITS_AT_ONCE, 64 * vocabulary)
-    scoring = _FLOAT * (vocabulary * outline.hidden_size + logits) + per_token * 4 * held_out
+    beside_the_head = 4 * held_out + 3 * _swept(recipe, sampling)  # a sweep's states, their copies and gradients
+    scoring = _FLOAT * (vocabulary * outline.hidden_size + logits) + per_token * beside_the_head
     return _LIBRARIES + _FREED_BUT_KEPT + max(states + layers, scoring)
 
 
 def scratch_bytes(outline: Outline, recipe: Recipe, sampling: Sampling) -> int:
     """On disk, for a reverse sweep: each layer's input, whose place the correlations of its outputs then take."""
-    swept = swept_tokens(_tokens(recipe, sampling)) * (1.5 if recipe.budget else recipe.is_thorough)
     kept = (2 * _band_elements(layer) * recipe.is_thorough for layer in outline.layers)
-    return sum(max(round(_FLOAT * swept * outline.hidden_size), size) for size in kept)
+    return sum(max(_FLOAT * _swept(recipe, sampling) * outline.hidden_size, size) for size in kept)
+
+
+def _swept(recipe: Recipe, sampling: Sampling) -> int:
+    return round(swept_tokens(_tokens(recipe, sampling)) * (1.5 if recipe.budget else recipe.is_thorough))
 
 
 def _band_elements(layer: LayerOutline) -> int:
