@@ -36,15 +36,7 @@ class Batch:
 
     def run(self, number: int, layer: nn.Module, device: torch.device) -> Tensor:
         """The layer's output, in the type of the hidden state."""
-
-        def prepared(value: Any) -> Any:
-            if isinstance(value, _PassedOn):
-                return self.passed_on[value]
-            if isinstance(value, Tensor):
-                dtype = self.hidden.dtype if value.is_floating_point() else value.dtype
-                return value.to(device, dtype, non_blocking=True)
-            return tuple(map(prepared, value)) if type(value) is tuple else value
-
+        prepared = partial(self._prepared, device)
         args, kwargs = self.calls[number]
         hidden = self.hidden.to(device, non_blocking=True)
         with quietly():
@@ -54,6 +46,14 @@ class Batch:
         self.passed_on = {key: value for key, value in self.passed_on.items() if key in self._awaited(number)}
         self.passed_on |= {_PassedOn(number, position): value for position, value in enumerate(output) if position}
         return output[0]
+
+    def _prepared(self, device: torch.device, value: Any) -> Any:
+        """Not a closure: one that calls itself would keep the hidden state alive until the next garbage collection."""
+        if isinstance(value, _PassedOn):
+            return self.passed_on[value]
+        if isinstance(value, Tensor):
+            return value.to(device, self.hidden.dtype if value.is_floating_point() else value.dtype, non_blocking=True)
+        return tuple(self._prepared(device, part) for part in value) if type(value) is tuple else value
 
     def advance(self, number: int, layer: nn.Module, device: torch.device) -> None:
         self.hidden.copy_(self.run(number, layer, device))

@@ -1,6 +1,7 @@
 """Thorough rounding, through whole builds."""
 
 import shutil
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -81,6 +82,15 @@ def test_a_share_of_the_text_is_swept_in_short_windows(shape, swept):
     share = sweep.gradient_windows(windows)
     assert share.shape == swept
     assert len(share[:, 0].unique()) == min(shape[0], swept[0])
+
+
+def test_a_batch_that_has_run_is_freed_at_once(model):
+    """A sweep makes new ones for every layer."""
+    batch = LazyModel(model).outer(torch.device("cpu")).start(HELD_OUT, torch.float32)
+    batch.run(0, lambda hidden, *_, **__: hidden, torch.device("cpu"))
+    hidden = weakref.ref(batch.hidden)
+    del batch
+    assert hidden() is None
 
 
 def test_the_gradients_have_the_fisher_information_as_their_covariance(model):
