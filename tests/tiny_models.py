@@ -43,6 +43,15 @@ FURTHER_RECIPES["mixed_float"] = replace(FURTHER_RECIPES["nvfp4"], overrides=(("
 EVERY_RECIPE = RECIPES | FURTHER_RECIPES
 
 
+def scoring_noise():
+    """What a reported KL may have on top, where the products that score it are in bfloat16."""
+    import torch
+
+    from djl_neo.host.arithmetic import choose_arithmetic
+
+    return 1e-4 if choose_arithmetic().dtype == torch.bfloat16 else 0
+
+
 def thorough(recipe):
     return replace(recipe, rounding="thorough")
 

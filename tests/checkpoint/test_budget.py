@@ -11,7 +11,7 @@ from djl_neo.model.lazy import LazyModel
 from djl_neo.quantize.assignment import Budget
 from djl_neo.quantize.prices import measure_prices
 from tests.architectures import save_architecture
-from tests.tiny_models import EVERY_RECIPE, RECIPES, edit_weights, make_model, random_windows, thorough
+from tests.tiny_models import EVERY_RECIPE, RECIPES, edit_weights, make_model, random_windows, scoring_noise, thorough
 
 INT4, INT8 = RECIPES["awq_w4a16"], RECIPES["smoothquant_int8"].scheme
 TEXT = {"windows": random_windows(48), "held_out": random_windows(16, seed=1)}
@@ -43,7 +43,7 @@ def test_the_prices_add_up_to_the_loss(name, model, build):
     with torch.no_grad():
         prices = measure_prices(LazyModel(model), replace(recipe, budget=Budget(5, INT8)), TEXT["windows"], None)
     for price, result in zip(prices, build(model, recipe, replace(recipe, scheme=INT8), **TEXT), strict=True):
-        assert sum(price.values()) == pytest.approx(result["quality"]["kl"], rel=0.3)
+        assert sum(price.values()) == pytest.approx(result["quality"]["kl"], rel=0.3, abs=scoring_noise())
 
 
 @pytest.mark.parametrize("usual", [INT4, thorough(INT4)], ids=["compensated", "thorough"])

@@ -12,7 +12,7 @@ from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import InputError
 from djl_neo.runtimes.embedded.model import load_model
-from tests.tiny_models import FURTHER_RECIPES, RECIPES, edit_weights, make_model, random_windows
+from tests.tiny_models import FURTHER_RECIPES, RECIPES, edit_weights, make_model, random_windows, scoring_noise
 
 HELD_OUT = random_windows(4, 48, seed=1)
 LAYER = "model.layers.1."
@@ -21,6 +21,10 @@ LAYER = "model.layers.1."
 def kl(original, other):
     original, other = original.log_softmax(-1), other.float().cpu().log_softmax(-1)
     return float((original.exp() * (original - other)).sum(-1).mean())
+
+
+def near(reported):
+    return pytest.approx(reported, rel=0.1, abs=scoring_noise())
 
 
 def transformers_logits(folder, dtype=torch.float32):
@@ -59,14 +63,14 @@ def test_transformers_finds_the_reported_loss(name, dense):
     original, (folder, reported) = dense[0], dense[1][name]
     # compressed-tensors unpacks FP4 to bfloat16 whatever the model's type.
     dtype = torch.float32 if FURTHER_RECIPES[name].scheme.weight_format.mantissa_bits != 1 else torch.bfloat16
-    assert kl(original, transformers_logits(folder, dtype)) == pytest.approx(reported, rel=0.1)
+    assert kl(original, transformers_logits(folder, dtype)) == near(reported)
 
 
 @pytest.mark.parametrize("name", FURTHER_RECIPES)
 def test_the_embedded_runtime_has_the_reported_loss(name, dense):
     original, (folder, reported) = dense[0], dense[1][name]
     assert 0 < reported < 0.1
-    assert kl(original, load_model(folder, torch.float32).logits(HELD_OUT)) == pytest.approx(reported, rel=0.1)
+    assert kl(original, load_model(folder, torch.float32).logits(HELD_OUT)) == near(reported)
     assert kl(original, load_model(folder).logits(HELD_OUT)) == pytest.approx(reported, rel=0.1, abs=3e-4)
 
 

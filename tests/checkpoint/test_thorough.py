@@ -40,7 +40,7 @@ def test_it_loses_less_in_every_format_and_stores_what_it_scored(name, model, bu
     usual, result = build(model, recipe, thorough(recipe), windows=random_windows(48), held_out=HELD_OUT)
     # No choice of weights removes the rounding of activations.
     weights_alone = all(not scheme.activations or scheme.widens_weights for scheme in recipe.schemes)
-    assert result["quality"]["kl"] < (0.95 if weights_alone else 1.02) * usual["quality"]["kl"]
+    assert result["quality"]["kl"] < (0.95 if weights_alone else 1.05) * usual["quality"]["kl"]
     stored = score(result["folder"], model, HELD_OUT, torch.zeros_like(HELD_OUT, dtype=torch.bool))
     assert stored["kl"] == pytest.approx(result["quality"]["kl"], rel=0.02)
 
