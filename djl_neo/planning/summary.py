@@ -35,7 +35,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "rounding": plan.recipe.rounding if plan.recipe else None,
         "quantizer": options.quantizer if recipe else None,
         "already_quantized": plan.prequantized,
-        "excluded": list(plan.excluded),
+        "excluded": _excluded(plan),
         "bits_per_weight": bits_per_weight(plan),
         "formats": format_shares(plan),
         "calibration": calibration,
@@ -60,7 +60,7 @@ def as_text(plan: Plan) -> str:
     formats = str(plan.scheme or plan.foreign or "not quantized")
     degrees = ", ".join(map(str, plan.valid_tensor_parallel_degrees))
     budget, timeout = plan.recipe and plan.recipe.budget, loading_timeout(plan.settings.properties)
-    excluded = () if budget and budget.wider is None else plan.excluded  # a budget's are only an example
+    excluded = _excluded(plan)
     rows = {
         "Model": f"{plan.config.architecture_name}, {sizes.parameters / 1e6:,.0f} million parameters, {plan.dtype}",
         "Method": f"{plan.method}: {formats}" + ("; already quantized" if plan.prequantized else ""),
@@ -83,6 +83,13 @@ def as_text(plan: Plan) -> str:
         "Disk": sizes.disk_bytes and f"about {figures.size(sizes.disk_bytes)} in the cache",
     }
     return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)
+
+
+def _excluded(plan: Plan) -> list[str]:
+    """The user's own. Which linears a budget leaves unquantized is known only to its build."""
+    if plan.recipe and plan.recipe.budget:
+        return plan.recipe.assignment(plan.config.outline).excluded
+    return list(plan.excluded)
 
 
 def _budget(budget: Budget) -> str:

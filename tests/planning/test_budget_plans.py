@@ -76,3 +76,10 @@ def test_a_slow_rounding_is_weighed_against_the_startup_limit(host):
         return [text for text in plan.warnings if "pack --built" in text]
 
     assert warnings(slow["build_seconds"] - 60) and not warnings(slow["build_seconds"] + 60)
+
+
+def test_check_lists_the_users_exclusions_and_not_those_of_a_budgets_example(host):
+    plan = host.plan("quantize=fp8 runtime=vllm bits_per_weight=10 exclude_modules=layers.0.mlp.down_proj")
+    assert len(plan.excluded) > 1
+    assert describe(plan)["excluded"] == ["model.layers.0.mlp.down_proj"]
+    assert "such as model.layers.0.mlp.down_proj" in as_text(plan)
