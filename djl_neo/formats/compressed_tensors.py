@@ -80,7 +80,8 @@ def spread_block_scales(scale: Tensor, shape: tuple[int, int], scheme: Scheme) -
     """One scale a block, to those of a `StoredLinear` of that shape."""
     (rows, columns), size = shape, scheme.group_size or shape[1]
     width = math.gcd(columns, size)
-    return scale.repeat_interleave(size // width, 1)[:, : columns // width].repeat_interleave(size, 0)[:rows]
+    by_group = scale.repeat_interleave(size // width, -1)[..., : columns // width]
+    return by_group.repeat_interleave(size, -2)[..., :rows, :]
 
 
 def block_scales(linear: StoredLinear) -> Tensor:

@@ -1,5 +1,6 @@
 """A linear in memory, in the same form whatever its format and whichever layout it is stored in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +15,7 @@ class StoredLinear:
     """Its weight is always `weight` x `scale`. Without a scale, `weight` is the unquantized weight.
 
     A block's scale is repeated for each of its rows, and for equal groups of columns where the last block is cut short.
+    In a stack of like linears, every tensor has a further leading axis.
     """
 
     weight: Tensor  # [N, K] codes, in their grid's storage type, and less their zero point
@@ -30,12 +32,27 @@ class StoredLinear:
     def to(self, device: torch.device) -> "StoredLinear":
         return replace(self, **{name: tensor.to(device) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
 
+    @staticmethod
+    def stack(linears: Sequence["StoredLinear"]) -> "StoredLinear":
+        """One linear stays as it is, without the axis."""
+        if len(linears) == 1:
+            return linears[0]
+        stacks = {name: torch.stack([getattr(each, name) for each in linears]) for name in linears[0].tensors()}
+        return StoredLinear(**stacks, scheme=linears[0].scheme)
+
+    def unstack(self) -> list["StoredLinear"]:
+        if self.weight.dim() == 2:
+            return [self]
+        tensors = self.tensors()
+        members = zip(*tensors.values(), strict=True)
+        return [StoredLinear(**dict(zip(tensors, each, strict=True)), scheme=self.scheme) for each in members]
+
     def dequantize(self) -> Tensor:
         """The weight in float32."""
         if self.scale is None:
             return self.weight.float()
-        groups = codes_to_float(self.weight).unflatten(1, (self.scale.shape[1], -1))
-        return groups.mul_(self.scale[..., None]).flatten(1)
+        groups = codes_to_float(self.weight).unflatten(-1, (self.scale.shape[-1], -1))
+        return groups.mul_(self.scale[..., None]).flatten(-2)
 
     def own_codes(self) -> Tensor:
         """The codes as they are stored, with their zero points."""

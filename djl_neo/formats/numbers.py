@@ -105,7 +105,7 @@ def two_level_scale(scale: Tensor, tensor_scale: Tensor) -> Tensor:
 
 
 def quantize_activations(inputs: Tensor, scheme: Scheme, input_scale: Tensor | None) -> Tensor:
-    """What a linear's input [..., K] becomes under the scheme, in the input's own type."""
+    """What a linear's input [..., K] becomes under the scheme, in its own type. `input_scale` broadcasts to it."""
     if scheme.activations is None:
         return inputs
     grid, channels = GRIDS[scheme.activations], inputs.shape[-1]
@@ -116,5 +116,5 @@ def quantize_activations(inputs: Tensor, scheme: Scheme, input_scale: Tensor | N
     groups = (F.pad(inputs, (0, -channels % size)) if channels % size else inputs).unflatten(-1, (-1, size))
     scale = groups.abs().amax(-1, keepdim=True).float().clamp_(min=1e-20) / grid.highest
     if grid.format.scales is Scales.TWO_LEVEL and input_scale is not None:
-        scale = SCALE_GRID.simulate(scale, input_scale).clamp_(min=1e-30)  # one that underflows leaves zeros
+        scale = SCALE_GRID.simulate(scale, input_scale[..., None]).clamp_(min=1e-30)  # one that underflows leaves zeros
     return grid.simulate(groups, scale).flatten(-2)[..., :channels].to(inputs.dtype)

@@ -30,6 +30,10 @@ class LayerOutline:
             else:
                 yield self._full_names(group)
 
+    def fused_shape(self, group: tuple[str, ...]) -> tuple[int, int]:
+        """Of one expert's, where it is the experts'."""
+        return sum(self.shapes[name][0] for name in group), self.shapes[group[0]][1]
+
     def of_first_expert(self) -> list[str]:
         return [self.prefix + name.replace(EXPERT, "0") for name in self.shapes if EXPERT in name]
 

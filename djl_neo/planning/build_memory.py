@@ -7,7 +7,17 @@ import math
 from collections.abc import Iterator
 
 from djl_neo.model.outline import EXPERT, LayerOutline, Outline
-from djl_neo.quantize.recipe import BAND_ROWS, SWEPT_LENGTH, Recipe, swept_tokens
+from djl_neo.quantize.recipe import (
+    BAND_ROWS,
+    BUDGET_SWEEPS,
+    EXPERT_ROWS,
+    LOGITS_AT_ONCE,
+    SOLVE_ELEMENTS,
+    SWEPT_LENGTH,
+    TEAM_ELEMENTS,
+    Recipe,
+    swept_tokens,
+)
 from djl_neo.runtimes.plan import Sampling
 
 _LIBRARIES = 900_000_000  # Python, transformers, and torch as it is built for CUDA
@@ -16,10 +26,7 @@ _FLOAT = 4
 _BATCH_TOKENS = 2048
 _GRAM_ROWS = 2048
 _SAMPLE_ROWS = 1024 + 128
-_EXPERT_ROWS = 1024
-_SOLVE_ELEMENTS = 1 << 24
 _WIDENED_ONCE = 1 << 26
-_LOGITS_AT_ONCE = 1 << 23
 _CHOSEN_EXPERTS = 10  # for each token, at most
 
 
@@ -31,7 +38,7 @@ def build_bytes(outline: Outline, recipe: Recipe, sampling: Sampling, width: int
     per_token = _FLOAT * (outline.hidden_size + 4 * outline.head_size * length // _batch_tokens(sampling))
     states = per_token * (tokens + 2 * held_out + 2 * length)
     layers = max(max(_stages(layer, outline, recipe, sampling, width)) for layer in outline.layers)
-    logits = 6 * max(_LOGITS_AT_ONCE, 64 * vocabulary)
+    logits = 6 * max(LOGITS_AT_ONCE, 64 * vocabulary)
     beside_the_head = 4 * held_out + 3 * _swept(recipe, sampling)  # a sweep's states, their copies and gradients
     scoring = _FLOAT * (vocabulary * outline.hidden_size + logits) + per_token * beside_the_head
     return _LIBRARIES + _FREED_BUT_KEPT + max(states + layers, scoring)
@@ -44,11 +51,11 @@ def scratch_bytes(outline: Outline, recipe: Recipe, sampling: Sampling) -> int:
 
 
 def _swept(recipe: Recipe, sampling: Sampling) -> int:
-    return round(swept_tokens(_tokens(recipe, sampling)) * (1.5 if recipe.budget else recipe.is_thorough))
+    return round(swept_tokens(_tokens(recipe, sampling)) * (BUDGET_SWEEPS if recipe.budget else recipe.is_thorough))
 
 
 def _band_elements(layer: LayerOutline) -> int:
-    rows = (sum(layer.shapes[name][0] for name in group) for group in layer.groups)
+    rows = (layer.fused_shape(group)[0] for group in layer.groups)
     return sum(count * min(count, BAND_ROWS) for count in rows)
 
 
@@ -67,7 +74,7 @@ def _stages(layer: LayerOutline, outline: Outline, recipe: Recipe, sampling: Sam
     experts = layer.parameters - dense
     largest = max(map(math.prod, layer.shapes.values()), default=0)
     widest = max(map(max, layer.shapes.values()), default=0)
-    # Experts share their first input. Each has the later ones to itself, and those are looked at one expert at a time.
+    # Experts share their first input. Each has the later ones to itself, and those are looked at a team at a time.
     inner_groups = [group for group in layer.groups if EXPERT in group[0]][1:]
     inner = [layer.shapes[group[0]][1] for group in inner_groups]
     shared = [layer.shapes[group[0]][1] for group in layer.groups if group not in inner_groups]
@@ -85,8 +92,8 @@ def _stages(layer: LayerOutline, outline: Outline, recipe: Recipe, sampling: Sam
 
     widened_once = _FLOAT * experts if experts <= _WIDENED_ONCE else 0
     widened = _FLOAT * dense + (widened_once or _FLOAT * min(experts, largest))
-    fused = max((sum(math.prod(layer.shapes[name]) for name in group) for group in layer.groups), default=0)
-    solving = 6 * _FLOAT * min(fused, _SOLVE_ELEMENTS) + 2 * fused  # and the codes, in blocks and joined
+    fused = max((math.prod(layer.fused_shape(group)) for group in layer.groups), default=0)
+    solving = 6 * _FLOAT * min(fused, SOLVE_ELEMENTS) + 2 * fused  # and the codes, in blocks and joined
     held = width * layer.parameters + statistics(shared)
     if recipe.is_thorough or recipe.budget:
         length = min(sampling.window_length, SWEPT_LENGTH)
@@ -106,10 +113,11 @@ def _stages(layer: LayerOutline, outline: Outline, recipe: Recipe, sampling: Sam
     yield held + kept + widened + waiting + activations(_batch_tokens(sampling))  # the pass
     yield held + kept + max(map(gram, shared), default=0)  # a factorization takes a second matrix
     if experts:
-        running = _FLOAT * (largest + (6 * _EXPERT_ROWS + 2 * _GRAM_ROWS) * widest) + kept * 2 // layer.experts
+        running = _FLOAT * (largest + (6 * EXPERT_ROWS + 2 * _GRAM_ROWS) * widest) + kept * 2 // layer.experts
         factoring = max(map(gram, inner), default=0)
+        team = 5 * _FLOAT * TEAM_ELEMENTS  # small experts go together
         # Each expert's codes take the place of its weights, which are larger.
-        yield held + kept + widened_once + statistics(inner) + max(running, factoring, solving)
+        yield held + kept + widened_once + statistics(inner) + max(running, factoring, solving, team)
     held += dense - (width - 1) * experts
     yield held + solving
     yield held + widened + 2 * largest + activations(max(_BATCH_TOKENS // 2, sampling.window_length))  # held-out text

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from djl_neo.host.cores import allowed_cores
 from djl_neo.host.gpus import local_gpu
 from djl_neo.model.outline import EXPERT
-from djl_neo.quantize.recipe import BAND_ROWS, SLABS, swept_tokens
+from djl_neo.quantize.recipe import BAND_ROWS, BUDGET_SWEEPS, CUDA_SOLVE_ELEMENTS, SLABS, swept_tokens
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 
@@ -34,12 +34,12 @@ def loading_timeout(properties: Mapping[str, str]) -> int:
 
 def estimated_seconds(plan: Plan) -> float:
     """On one GPU if the runtime needs any or this host has one, and else on this host's cores."""
-    on_gpu = BACKENDS[plan.runtime].needs_gpu or local_gpu() is not None
     recipe, sampling, outline = plan.recipe, plan.sampling, plan.config.outline
     if not recipe:
         return 0.0
+    on_gpu = BACKENDS[plan.runtime].needs_gpu or local_gpu() is not None
     tokens = sampling.calib_size * sampling.window_length if recipe.needs_data else 0
-    sweeps = recipe.is_thorough + 1.5 * bool(recipe.budget)
+    sweeps = recipe.is_thorough + BUDGET_SWEEPS * bool(recipe.budget)
     passed = tokens + 2 * sampling.eval_size * sampling.window_length + sweeps * _SWEEP_PASSES * swept_tokens(tokens)
     solves = 1 + 2 * bool(recipe.budget)
     text = plan.config.raw.get("text_config") or plan.config.raw
@@ -47,7 +47,7 @@ def estimated_seconds(plan: Plan) -> float:
     flops = launches = 0.0
     for layer in outline.layers:
         for group in layer.groups:
-            rows, channels = sum(layer.shapes[name][0] for name in group), layer.shapes[group[0]][1]
+            rows, channels = layer.fused_shape(group)
             copies = layer.experts if EXPERT in group[0] else 1
             active, weights = min(copies, chosen if isinstance(chosen, int) else 2), copies * rows * channels
             flops += 2 * active * rows * channels * passed
@@ -55,7 +55,8 @@ def estimated_seconds(plan: Plan) -> float:
                 flops += active * channels**2 * tokens + solves * (copies * channels**3 / 3 + weights * channels)
             flops += 0 if on_gpu else weights * (solves * _CPU_ROUNDING + recipe.is_thorough * _CPU_THOROUGH_ROUNDING)
             diagonals = math.ceil(rows / BAND_ROWS) * (SLABS + channels / (recipe.solved_group(recipe.scheme) or 128))
-            launches += copies * (solves * _LAUNCHES + recipe.is_thorough * diagonals * _LAUNCHES_A_DIAGONAL)
+            launches += solves * _LAUNCHES * math.ceil(weights / CUDA_SOLVE_ELEMENTS)
+            launches += recipe.is_thorough * copies * (_LAUNCHES + diagonals * _LAUNCHES_A_DIAGONAL)
     reading = 2 * outline.parameters * (1 + 2 * math.ceil(sweeps)) / _BYTES_A_SECOND
     return reading + (
         flops / _GPU_FLOPS + launches / _LAUNCHES_A_SECOND if on_gpu else flops / (_CORE_FLOPS * allowed_cores())

@@ -1,7 +1,7 @@
 """The calibration windows' hidden states, and their single pass through each original layer."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from djl_neo.model.blueprint import Layer
 from djl_neo.model.outer import Batch, Outer
 from djl_neo.model.sites import Site, Wiring
 from djl_neo.quantize.ranks import Ranks
-from djl_neo.quantize.routing import ExpertInputs, skip_product
+from djl_neo.quantize.routing import ExpertInputs, Turn, skip_product
 from djl_neo.quantize.simulation import QuantizedLayer, simulated_layer
 from djl_neo.quantize.statistics import CostlyStatistics, InputStatistics, InputSummary, opening_weight
 
@@ -27,7 +27,7 @@ _DEVICE_SHARE = 0.125  # of free GPU memory that hidden states may take, with as
 @dataclass(frozen=True)
 class LayerSummary:
     inputs: Mapping[Site, InputSummary]
-    experts: Iterator[tuple[int, Mapping[Site, InputSummary]] | None]  # computed as it is read, in step on all ranks
+    experts: Callable[[bool], Iterator[Turn | None]]  # in teams, or each alone; computed as read, in step on all ranks
     starved: Mapping[int, int]  # the experts that saw too little text, each with its number of tokens
     key_maximum: Tensor  # [1], after RoPE
     value_maximum: Tensor  # [kv_heads x head_size]
@@ -95,7 +95,7 @@ class Calibration:
         keys, values = map(self.ranks.max_, peaks)
         return LayerSummary(
             inputs,
-            experts.summaries(sample, self.ranks) if experts else iter(()),
+            partial(experts.summaries, sample, self.ranks) if experts else lambda in_teams: iter(()),
             starved,
             keys.max().reshape(1),
             values,

@@ -11,7 +11,7 @@ _HEADROOM = 16
 
 def within_range(factors: Tensor, input_maximum: Tensor, dtype: torch.dtype) -> Tensor:
     """Factors centred on one, and raised where a smoothed input could overflow `dtype`."""
-    centred = (factors / factors.log().mean().exp()).clamp(2.0**-10, 2.0**14)
+    centred = (factors / factors.log().mean(-1, keepdim=True).exp()).clamp(2.0**-10, 2.0**14)
     return torch.maximum(centred, input_maximum * (_HEADROOM / torch.finfo(dtype).max))
 
 
@@ -28,12 +28,12 @@ def fold_into_norm(weight: Tensor, factors: Tensor, fold: Fold, dtype: torch.dty
 
 
 def row_divisors(factors: Tensor, fold: Fold, rows: int) -> Tensor:
-    """[rows]: what to divide a producing linear's rows by."""
-    own, divisors = own_factors(factors, fold), factors.new_ones(rows)
-    divisors[fold.first_row : fold.first_row + len(own)] = own
+    """[..., rows]: what to divide a producing linear's rows by."""
+    own, divisors = own_factors(factors, fold), factors.new_ones(*factors.shape[:-1], rows)
+    divisors[..., fold.first_row : fold.first_row + own.shape[-1]] = own
     return divisors
 
 
 def own_factors(factors: Tensor, fold: Fold) -> Tensor:
     """One for each of the producer's channels, from one for each of the site's."""
-    return factors.view(fold.sharing)[:, 0].flatten()
+    return factors.unflatten(-1, fold.sharing)[..., 0, :].flatten(-2)

@@ -1,4 +1,4 @@
-"""Summing up a Gram matrix. It is symmetric, so only its lower stripes are computed."""
+"""Summing up Gram matrices [..., K, K]. They are symmetric, so only their lower stripes are computed."""
 
 import torch
 import torch.nn.functional as F
@@ -11,15 +11,15 @@ _ENERGY_FLOOR = 0.01
 
 
 def add_rows_(gram: Tensor, rows: Tensor) -> None:
-    if spare := reusable_size(len(rows), step=128) - len(rows):
+    if spare := reusable_size(rows.shape[-2], step=128) - rows.shape[-2]:
         rows = F.pad(rows, (0, 0, 0, spare))
-    for stripe in _stripes(len(gram)):
-        _add_product_(gram[stripe, : stripe.stop], rows[:, stripe].T, rows[:, : stripe.stop])
+    for stripe in _stripes(gram):
+        _add_product_(gram[..., stripe, : stripe.stop], rows[..., stripe].mT, rows[..., : stripe.stop])
 
 
 def mirror_lower_(gram: Tensor) -> None:
-    for stripe in _stripes(len(gram))[1:]:
-        gram[: stripe.start, stripe] = gram[stripe, : stripe.start].T
+    for stripe in _stripes(gram)[1:]:
+        gram[..., : stripe.start, stripe] = gram[..., stripe, : stripe.start].mT
 
 
 def floored(energy: Tensor) -> Tensor:
@@ -28,18 +28,20 @@ def floored(energy: Tensor) -> Tensor:
     return energy + _ENERGY_FLOOR * typical.clamp(min=1e-20)
 
 
-def _stripes(channels: int) -> list[slice]:
+def _stripes(gram: Tensor) -> list[slice]:
+    channels = gram.shape[-1]
     height = max(192, -(-channels // (_STRIPES * 64)) * 64)
     return [slice(start, min(start + height, channels)) for start in range(0, channels, height)]
 
 
 def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds left @ right to a float32 total, with no rounding to half precision on the way where the device can."""
+    multiply, add_product_ = (torch.mm, total.addmm_) if total.dim() == 2 else (torch.bmm, total.baddbmm_)
     if left.dtype == torch.float32:
-        total.addmm_(left, right)
+        add_product_(left, right)
     elif not left.is_cuda:
         total.add_(left @ right)
     elif hasattr(torch.ops.aten.mm, "dtype"):  # torch 2.8 and later
-        total.add_(torch.mm(left, right, out_dtype=torch.float32))
+        total.add_(multiply(left, right, out_dtype=torch.float32))
     else:
-        total.addmm_(left.float(), right.float())  # in TF32, which holds bfloat16 exactly
+        add_product_(left.float(), right.float())  # in TF32, which holds bfloat16 exactly

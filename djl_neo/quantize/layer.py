@@ -1,6 +1,6 @@
 """One decoder layer, from its tensors and its statistics to what a checkpoint stores."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -22,7 +22,7 @@ from djl_neo.quantize.statistics import InputSummary
 
 
 class LayerQuantizer:
-    """Smooths on creation, then rounds experts one by one, then the rest. It leaves the original's tensors alone."""
+    """Smooths on creation, then rounds experts team by team, then the rest. It leaves the original's tensors alone."""
 
     def __init__(
         self,
@@ -48,20 +48,37 @@ class LayerQuantizer:
         self._divisors: dict[str, Tensor] = {}
         self._factors: dict[str, Tensor] = {}
         # From last to first: a site that folds into another's rows must do so before those rows are looked at.
-        self._readers = {site: self._prepare(site, summary.inputs[site], ranks) for site in reversed(wiring.sites)}
+        self._readers = {
+            site: self._prepare(site, original.linears, summary.inputs[site], ranks) for site in reversed(wiring.sites)
+        }
 
-    def round_expert(self, number: int, inner: Mapping[Site, InputSummary]) -> dict[str, StoredLinear]:
-        """`inner` has the summaries of the sites inside it. This process does the work alone."""
-        linears: dict[str, StoredLinear] = {}
+    @property
+    def takes_teams(self) -> bool:
+        """Experts are rounded together only to one scheme. Thorough rounding has many tiles at once as it is."""
+        by_reader = self._members(range(self._wiring.experts)).values()
+        return not self.recipe.is_thorough and all(len({self.schemes[n] for n in names}) == 1 for names in by_reader)
+
+    def round_team(self, team: Sequence[int], inner: Mapping[Site, InputSummary]) -> dict[str, StoredLinear]:
+        """`inner` has the summaries of the sites inside these experts. This process does the work alone."""
+        members, originals = self._members(team), self._original.linears
+        stacks = {first: StoredLinear.stack([originals[name] for name in names]) for first, names in members.items()}
+        rounded: dict[str, StoredLinear] = {}
         for site in reversed(self._wiring.expert_sites):
-            own = site.of_expert(number)
-            linears |= self._round(own, self._prepare(own, inner[site], ONE_RANK), inner[site], ONE_RANK)
+            own = site.of_expert(team[0])
+            rounded |= self._round(own, self._prepare(own, stacks, inner[site], ONE_RANK), inner[site], ONE_RANK)
         for site, readers in self._readers.items():
-            linears |= self._round(site.of_expert(number), readers, self._summary.inputs[site], ONE_RANK)
+            own, inputs = site.of_expert(team[0]), self._summary.inputs[site]
+            rounded |= self._round(own, replace(readers, linears=stacks), inputs, ONE_RANK)
+        linears: dict[str, StoredLinear] = {}
+        for first, names in members.items():
+            linears.update(zip(names, rounded[first].unstack(), strict=True))
+            for applied in (self._factors, self._divisors):
+                if first in applied:
+                    applied.update(zip(names, applied[first].expand(len(names), -1), strict=True))
         return linears
 
     def finish(self, experts: dict[str, StoredLinear]) -> QuantizedLayer:
-        """`experts` has what `round_expert` gave for all of them."""
+        """`experts` has what `round_team` gave for all of them."""
         layer = QuantizedLayer(experts, self._tensors)
         for site in self._wiring.expert_sites:
             names = [name for number in range(self._wiring.experts) for name in site.of_expert(number).readers]
@@ -76,22 +93,26 @@ class LayerQuantizer:
         """Of a linear that has been rounded: what its input and its output are divided by."""
         return self._factors[name], self._divisors.get(name, 1.0)
 
+    def _members(self, team: Sequence[int]) -> dict[str, tuple[str, ...]]:
+        """The names of each linear in all these experts. Their stack goes by the first."""
+        sites = *self._wiring.sites, *self._wiring.expert_sites
+        by_site = ([site.of_expert(number).readers for number in team] for site in sites)
+        return {names[0]: names for readers in by_site for names in zip(*readers, strict=True)}
+
     def _dtype_of(self, name: str) -> torch.dtype:
         tensor = self._original.tensors[name]
         return self._dtype if tensor.is_floating_point() and name not in self._kept_wide else tensor.dtype
 
-    def _prepare(self, site: Site, inputs: InputSummary, ranks: Ranks) -> Readers:
+    def _prepare(self, site: Site, linears: Mapping[str, StoredLinear], inputs: InputSummary, ranks: Ranks) -> Readers:
         """Settles what a site's readers share: the smoothing, and a static scale of the input."""
         routed = (name for number in range(self._wiring.experts) for name in site.of_expert(number).readers)
         by_name = {name: scheme for name in (*site.readers, *routed) if (scheme := self.schemes[name])}
         names, schemes = tuple(by_name), list(dict.fromkeys(by_name.values()))
-        readers = Readers(self._original.linears, self._divisors, torch.ones_like(inputs.maximum), {})
+        readers = Readers(linears, self._divisors, torch.ones_like(inputs.maximum), {})
         if names and site.fold and self.recipe.smoothing is not None:
             narrowest = min(schemes, key=lambda scheme: scheme.weight_format.bits)  # it has the most to gain
             weights = self._row_weights(site)
-            factors = ranks.agree_(
-                _smoothing_factors(readers, names, weights, narrowest, inputs, site.fold, self.recipe)
-            )
+            factors = ranks.agree_(_smoothing_factors(readers, names, weights, narrowest, inputs, site, self.recipe))
             readers = replace(readers, factors=self._fold(site, site.fold, factors))
         static = {
             scheme: GRIDS[scheme.activations] for scheme in schemes if scheme.activations and not scheme.per_token
@@ -99,9 +120,9 @@ class LayerQuantizer:
         if not static:
             return readers
         columns = torch.zeros_like(inputs.maximum)
-        for name in names:
-            columns += readers.weight(name, slice(None, None, 8)).square_().sum(0)
-        seen = inputs.maximum / readers.factors, inputs.sample / readers.factors, columns
+        for _, block in readers.thinned(names, 8).blocks(names):
+            columns += block.square_().sum(-2)
+        seen = inputs.maximum / readers.factors, inputs.sample / readers.factors[..., None, :], columns
         found = {scheme: ranks.agree_(scales.input_scale(*seen, grid, self._dtype)) for scheme, grid in static.items()}
         return replace(readers, input_scales=found)
 
@@ -139,7 +160,7 @@ class LayerQuantizer:
             else:
                 linears |= {name: StoredLinear(readers.weight(name).to(self._dtype)) for name in names}
         for name, linear in linears.items():
-            if (bias := self._original.linears[name].bias) is not None:
+            if (bias := readers.linears[name].bias) is not None:
                 linears[name] = replace(linear, bias=(bias.float() / self._divisors.get(name, 1.0)).to(self._dtype))
         return linears
 
@@ -159,13 +180,15 @@ def _smoothing_factors(
     row_weights: Mapping[str, Tensor],
     scheme: Scheme,
     inputs: InputSummary,
-    fold: Fold,
+    site: Site,
     recipe: Recipe,
 ) -> Tensor:
+    fold = site.fold
+    assert fold
     maximum = smoothing.tie(inputs.maximum, fold.sharing, torch.amax)
     if recipe.smoothing == "search":
         stride = -(-sum(map(readers.rows, names)) // smoothing.SEARCH_ROWS)
-        rows = torch.cat([readers.linears[name].weight[::stride].float() for name in names])
+        rows = torch.cat([readers.linears[name].weight[..., ::stride, :] for name in names], -2).float()
         if row_weights:
             rows *= torch.cat([row_weights[name][::stride] for name in names])
         factors = smoothing.search(rows, inputs, sensitivity_of(inputs, scheme, recipe), scheme, fold.sharing)
@@ -175,7 +198,9 @@ def _smoothing_factors(
     factors = folding.within_range(factors, maximum, getattr(torch, recipe.dtype))
     if not scheme.has_coarse_scales:
         return factors
-    blocks = (block for name in names for _, block in replace(readers, factors=factors).blocks((name,)))
+    # Each linear has its say in the choice, but the experts have one between them.
+    parts = [(name,) for name in names if name in site.readers] + [tuple(n for n in names if n not in site.readers)]
+    blocks = (block for part in parts for _, block in replace(readers, factors=factors).blocks(part))
     return factors * align(blocks, sensitivity_of(inputs, scheme, recipe) / factors.square(), scheme, fold.sharing)
 
 

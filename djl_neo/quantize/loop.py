@@ -139,9 +139,9 @@ class LayerLoop:
     ) -> list[dict[str, StoredLinear]]:
         """By each recipe: all experts' linears in the first process. Their originals are let go of on the way."""
         experts: list[dict[str, StoredLinear]] = [{} for _ in quantizers]
-        for turn in summary.experts:
-            rounded = [quantizer.round_expert(*turn) if turn else {} for quantizer in quantizers]
-            del turn  # its factorization, before the next expert's is made
+        for turn in summary.experts(all(quantizer.takes_teams for quantizer in quantizers)):
+            rounded = [quantizer.round_team(*turn) if turn else {} for quantizer in quantizers]
+            del turn  # its factorization, before the next team's is made
             for name in rounded[0]:
                 del original.linears[name]
             for results in self._collect(rounded, quantizers):

@@ -18,8 +18,8 @@ from djl_neo.quantize.budget import Ledger
 from djl_neo.quantize.calibrate import Calibration
 from djl_neo.quantize.layer import LayerQuantizer
 from djl_neo.quantize.ranks import ONE_RANK
-from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.simulation import SimulatedLinear
+from djl_neo.quantize.recipe import BUDGET_SWEEPS, Recipe
+from djl_neo.quantize.simulated_linear import SimulatedLinear
 from djl_neo.quantize.statistics import CostlyStatistics
 from djl_neo.quantize.sweep import Step, gradient_windows, reverse_sweep
 
@@ -45,7 +45,7 @@ def spend_budget(
 def measure_prices(model: LazyModel, recipe: Recipe, windows: Tensor, scratch: Path | None) -> list[dict[str, float]]:
     """In nats a token, by full stored name: in the recipe's own scheme, and in the wider one."""
     assert recipe.budget
-    arithmetic, share = choose_arithmetic(), gradient_windows(windows, shares=1.5)
+    arithmetic, share = choose_arithmetic(), gradient_windows(windows, BUDGET_SWEEPS)
     priced = share[: max(1, len(share) // 3)]
     seen = share[len(priced) :] if len(share) > 1 else share
     trial = replace(recipe, rounding="compensated") if recipe.is_thorough else recipe
@@ -67,10 +67,8 @@ def measure_prices(model: LazyModel, recipe: Recipe, windows: Tensor, scratch: P
             for usual in (recipe.scheme, recipe.budget.wider)
         ]
         experts: list[dict[str, StoredLinear]] = [{}, {}]
-        for turn in filter(None, summary.experts):
-            experts = [
-                done | quantizer.round_expert(*turn) for done, quantizer in zip(experts, quantizers, strict=True)
-            ]
+        for turn in filter(None, summary.experts(all(quantizer.takes_teams for quantizer in quantizers))):
+            experts = [done | quantizer.round_team(*turn) for done, quantizer in zip(experts, quantizers, strict=True)]
         rounded = [_Rounded(each, each.finish(done).linears) for each, done in zip(quantizers, experts, strict=True)]
         for name, sums in _weighed_errors(step, rounded).items():
             for each, total in zip(prices, sums, strict=True):

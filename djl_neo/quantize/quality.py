@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from djl_neo.quantize.recipe import LOGITS_AT_ONCE
 from djl_neo.quantize.simulation import Head
 
-_LOGITS_AT_ONCE = 1 << 23
 _WORST_LAYERS = 3
 _FIRST_RANGE_BITS = 5
 # JSON has no infinity, and a broken model must still get figures that fail every limit.
@@ -36,7 +36,7 @@ def measure(
     `answers` [windows, T] marks the tokens that an assistant spoke.
     """
     device = head.device
-    step = max(64, _LOGITS_AT_ONCE // head.vocab_size)
+    step = max(64, LOGITS_AT_ONCE // head.vocab_size)
     following = ids.roll(-1, 1).flatten().to(device)[:, None]
     # By model and token: the KL, whether the top tokens agree, and both models' surprise at the true next token.
     figures = torch.empty(len(quantized), 4, ids.numel(), device=device)

@@ -10,7 +10,13 @@ from djl_neo.quantize.assignment import Assignment, Budget, Override, assign
 # Part of every cache key, so raising it takes a lookup of the old keys too: released caches must still hit.
 ALGORITHM_VERSION = 2
 
-# The sizes of thorough rounding's work, which planning estimates without torch.
+# The sizes of a build's work, which planning estimates without torch.
+SOLVE_ELEMENTS = 1 << 24  # of the weights in one solve on a CPU, which needs about five float32 copies of them
+CUDA_SOLVE_ELEMENTS = 1 << 27
+EXPERT_ROWS = 1024  # at once. An expert holds about six times as many rows of its inner width while it runs
+TEAM_ELEMENTS = 1 << 23  # that a team of experts holds on a CPU
+LOGITS_AT_ONCE = 1 << 23
+BUDGET_SWEEPS = 1.5  # the text that a budget takes through the layers, in swept shares
 SWEPT_LENGTH = 1024  # of a window, at most
 BAND_ROWS = 2048  # that compensate each other, at most
 SLABS = 32  # in a band. The rows of one slab cannot compensate each other

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -17,17 +17,17 @@ from djl_neo.quantize import scales
 from djl_neo.quantize.compensation import round_compensated
 from djl_neo.quantize.outputs import OutputSummary, band_of
 from djl_neo.quantize.ranks import ONE_RANK, Ranks
-from djl_neo.quantize.recipe import Recipe
+from djl_neo.quantize.recipe import CUDA_SOLVE_ELEMENTS, SOLVE_ELEMENTS, Recipe
 from djl_neo.quantize.statistics import InputSummary
 from djl_neo.quantize.two_sided import Side, choose_and_round, round_two_sided
-
-_SOLVE_ELEMENTS = 1 << 24  # of the weights in one solve on a CPU, which needs about five float32 copies of them
-_CUDA_SOLVE_ELEMENTS = 1 << 26
 
 
 @dataclass(frozen=True)
 class Readers:
-    """A site's weights with smoothing applied. They are made on demand, so no float32 copy of a layer ever exists."""
+    """A site's weights with smoothing applied. They are made on demand, so no float32 copy of a layer ever exists.
+
+    Those of a team of experts are stacks. Their factors are then too, unless they all read one input.
+    """
 
     linears: Mapping[str, StoredLinear]  # the originals
     divisors: Mapping[str, Tensor]  # by linear: the smoothing of the site that it feeds, folded into its rows
@@ -35,31 +35,45 @@ class Readers:
     input_scales: Mapping[Scheme, Tensor]  # for those of the readers' schemes that have static activations
 
     def rows(self, name: str) -> int:
-        return len(self.linears[name].weight)
+        return self.linears[name].weight.shape[-2]
 
     def weight(self, name: str, rows: slice = slice(None)) -> Tensor:
-        weight = self.linears[name].weight[rows].to(torch.float32, copy=True).mul_(self.factors)
-        return weight.div_(self.divisors[name][rows, None]) if name in self.divisors else weight
+        return self.joined({name: rows})
 
     def blocks(self, names: tuple[str, ...], ranks: Ranks = ONE_RANK) -> Iterator[tuple[slice, Tensor]]:
-        """This process's share of the named weights' stacked rows, in blocks of bounded size, each with its place."""
+        """This process's share of the named weights' joined rows, in blocks of bounded size, each with its place."""
         total = sum(map(self.rows, names))
         first, last = (total * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
-        height = (_CUDA_SOLVE_ELEMENTS if self.factors.is_cuda else _SOLVE_ELEMENTS) // len(self.factors)
+        height = (CUDA_SOLVE_ELEMENTS if self.factors.is_cuda else SOLVE_ELEMENTS) // self.factors.shape[-1]
         for start in range(first, last, height):
-            parts, end = [], min(start + height, last)
+            parts, end = {}, min(start + height, last)
             place = slice(start, end)
             for name in names:
-                parts.append(self.weight(name, slice(max(start, 0), max(end, 0))))
+                parts[name] = slice(max(start, 0), max(end, 0))
                 start, end = start - self.rows(name), end - self.rows(name)
-            yield place, parts[0] if len(parts) == 1 else torch.cat(parts)
+            yield place, self.joined(parts)
 
     def column_maximum(self, names: tuple[str, ...]) -> Tensor:
-        return torch.stack([block.abs_().amax(0) for name in names for _, block in self.blocks((name,))]).amax(0)
+        return scales.column_maximum(block for _, block in self.blocks(names))
+
+    def thinned(self, names: tuple[str, ...], stride: int) -> "Readers":
+        """With only every so many of the named weights' rows."""
+        linears = {name: StoredLinear(self.linears[name].weight[..., ::stride, :]) for name in names}
+        divisors = {name: self.divisors[name][..., ::stride] for name in names if name in self.divisors}
+        return replace(self, linears=linears, divisors=divisors)
+
+    def joined(self, parts: Mapping[str, slice]) -> Tensor:
+        originals = [self.linears[name].weight[..., rows, :] for name, rows in parts.items()]
+        weight = torch.cat(originals, -2).float().mul_(self.factors[..., None, :])
+        places = weight.split([original.shape[-2] for original in originals], -2)
+        for (name, rows), own in zip(parts.items(), places, strict=True):
+            if name in self.divisors:
+                own.div_(self.divisors[name][..., rows, None])
+        return weight
 
 
 def sensitivity_of(inputs: InputSummary, scheme: Scheme, recipe: Recipe) -> Tensor:
-    """[K]: what a squared error in each weight column costs the output, once rounding has done what it can."""
+    """[..., K]: what a squared error in each weight column costs the output, once rounding has done what it can."""
     if recipe.compensates:
         return inputs.energy * inputs.compensation(recipe.solved_group(scheme)).uncompensated
     return inputs.energy
@@ -77,12 +91,13 @@ def round_fused(
     """Linears that runtimes fuse, solved as one, so that they share every scale of a whole tensor."""
     solver = _Solver(readers, names, scheme, inputs, recipe)
     solved = solver.by_bands(outputs, ranks) if outputs else solver.by_blocks(ranks)
-    parts = (tensor.split([readers.rows(name) for name in names]) for tensor in solved)
+    parts = (tensor.split([readers.rows(name) for name in names], -2) for tensor in solved)
+    input_scale, team = readers.input_scales.get(scheme), solved[0].shape[:-2]
     return {
         name: StoredLinear(
             codes,
-            scale[:1] if scheme.granularity == "tensor" else scale,
-            readers.input_scales.get(scheme),
+            scale[..., :1, :] if scheme.granularity == "tensor" else scale,
+            None if input_scale is None else input_scale.expand(*team, 1),
             zero=next(iter(zeros), None),
             tensor_scale=solver.tensor_scale,
             scheme=scheme,
@@ -102,11 +117,11 @@ class _Solver:
         self._sensitivity = sensitivity_of(inputs, scheme, recipe) / readers.factors.square()
         self._shared, self.tensor_scale = _scales_across_rows(readers, names, scheme, self._dtype), None
         if self._grid.format.scales is Scales.TWO_LEVEL:
-            self.tensor_scale = scales.weight_tensor_scale(readers.column_maximum(names).max(), self._grid)
+            self.tensor_scale = scales.weight_tensor_scale(readers.column_maximum(names).amax(-1), self._grid)
 
     def by_blocks(self, ranks: Ranks) -> list[Tensor]:
         solved = [self._solve(place, weight, None) for place, weight in self._readers.blocks(self._names, ranks)]
-        return [ranks.join(torch.cat(blocks)) for blocks in zip(*solved, strict=True)]
+        return [ranks.join(torch.cat(blocks, -2)) for blocks in zip(*solved, strict=True)]
 
     def by_bands(self, outputs: OutputSummary, ranks: Ranks) -> list[Tensor]:
         readers, names, like = self._readers, self._names, self._sensitivity
@@ -122,7 +137,7 @@ class _Solver:
         for number in range(ranks.rank, len(outputs.bands), ranks.size):
             parts = [band_of(size, number, len(outputs.bands)) for size in sizes]
             place = torch.cat([rows[part] for rows, part in zip(places, parts, strict=True)])
-            weight = torch.cat([readers.weight(name, part) for name, part in zip(names, parts, strict=True)])
+            weight = readers.joined(dict(zip(names, parts, strict=True)))
             solved = self._solve(place, weight, Side(outputs.bands[number], spread[place]))
             for tensor, part in zip(whole, solved, strict=True):
                 tensor.view(torch.uint8)[place] = part.view(torch.uint8)  # not every torch indexes FP8
@@ -148,28 +163,28 @@ class _Solver:
             codes = round_compensated(weight, scale, spread, self._inputs.compensation(), grid, zero)
         else:
             scale, zero = self._scales(place, weight)
-            groups = weight.unflatten(1, (scale.shape[1], -1)).div_(scale[..., None])
-            codes = grid.round_around_(groups, None if zero is None else zero[..., None]).flatten(1)
+            groups = weight.unflatten(-1, (scale.shape[-1], -1)).div_(scale[..., None])
+            codes = grid.round_around_(groups, None if zero is None else zero[..., None]).flatten(-2)
         solved = codes.to(grid.storage), scale, *(() if zero is None else (zero.to(torch.int8),))
         return [tensor.contiguous() for tensor in solved]
 
     def _scales(self, place: slice | Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         if self._shared is not None:
-            return self._shared[place], None
+            return self._shared[..., place, :], None
         return scales.weight_scale(weight, self._sensitivity, self._scheme, self._dtype, self.tensor_scale)
 
 
 def _scales_across_rows(readers: Readers, names: tuple[str, ...], scheme: Scheme, dtype: torch.dtype) -> Tensor | None:
-    """[rows, groups], where rows share scales, which must then be settled before the rows are shared out."""
+    """[..., rows, groups], where rows share scales, which must then be settled before the rows are shared out."""
     if scheme.granularity == "tensor":
-        scale = covering_scale(readers.column_maximum(names).max().view(1, 1), GRIDS[scheme.weights], dtype)
-        return scale.expand(sum(map(readers.rows, names)), 1)
+        scale = covering_scale(readers.column_maximum(names).amax(-1), GRIDS[scheme.weights], dtype)
+        return scale[..., None, None].expand(*scale.shape, sum(map(readers.rows, names)), 1)
     if not scheme.in_blocks or not (size := scheme.group_size):
         return None
 
     def of_linear(name: str) -> Tensor:
         bands = (readers.weight(name, slice(start, start + size)) for start in range(0, readers.rows(name), size))
-        by_block = torch.stack([scales.block_scale(band, scheme, dtype) for band in bands])
-        return spread_block_scales(by_block, (readers.rows(name), len(readers.factors)), scheme)
+        by_block = torch.stack([scales.block_scale(band, scheme, dtype) for band in bands], -2)
+        return spread_block_scales(by_block, (readers.rows(name), readers.factors.shape[-1]), scheme)
 
-    return torch.cat([of_linear(name) for name in names])
+    return torch.cat([of_linear(name) for name in names], -2)

@@ -1,4 +1,4 @@
-"""What each expert saw of the calibration text, kept so that experts can be summed up and solved one at a time.
+"""What each expert saw of the calibration text, kept so that experts can be summed up and solved a team at a time.
 
 A Gram matrix for every expert at once would outweigh the layer. So the pass keeps each token's input once, with a list
 of the experts that it went to, and an expert's inner activations are computed again when its turn comes.
@@ -6,20 +6,26 @@ of the experts that it went to, and an expert's inner activations are computed a
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from djl_neo.host.arithmetic import reusable_size
 from djl_neo.model.sites import Site, Wiring
-from djl_neo.quantize.ranks import ONE_RANK, Ranks
-from djl_neo.quantize.statistics import CostlyStatistics, InputStatistics, InputSummary, raise_maximum_, settled_rows
+from djl_neo.quantize.ranks import Ranks
+from djl_neo.quantize.recipe import EXPERT_ROWS
+from djl_neo.quantize.statistics import CostlyStatistics, InputSummary, raise_maximum_, settled_rows
+from djl_neo.quantize.team_statistics import SAMPLE_ROWS, TeamStatistics
+from djl_neo.quantize.teams import TeamedExperts, as_team, padded, team_size
 
 FEWEST_TOKENS = 256  # an expert with fewer is also shown this many of the tokens that the layer saw
-_ROWS_AT_ONCE = 1024  # an expert holds about six times as many rows of its inner width while it runs
 # In float32 the kept inputs would be as large as all the hidden states. Their rounding is lost in any sum of rows.
 _KEPT_DTYPE = torch.bfloat16
 _HASHED_CHANNELS = 64
+
+Turn = tuple[list[int], dict[Site, InputSummary]]  # a team, and the summaries of the sites inside its experts
 
 
 def skip_product(linear: Any) -> None:
@@ -34,18 +40,20 @@ class ExpertInputs:
     ) -> None:
         """Starts watching the layer's experts. They compute in the type of `like`; inputs are kept where that is."""
         self._wiring, self._wanted, self._device, self._dtype = wiring, wanted, device, like.dtype
-        self._experts = layer.get_submodule(f"{wiring.experts_path}")  # the rest of the layer is not needed again
+        self._experts: Any = layer.get_submodule(wiring.experts_path)  # the rest of the layer is not needed again
         self._none = like.new_empty(0, next(site.channels for site in wiring.sites if site.routed), dtype=_KEPT_DTYPE)
         self._pending: list[tuple[int, Tensor]] = []
         self._batches: list[tuple[Tensor, dict[int, Tensor]]] = []  # distinct rows, and each expert's among them
         self._tokens = [0] * wiring.experts
         self.maxima = {site: torch.zeros(wiring.experts, site.channels, device=device) for site in wiring.expert_sites}
         self._hooks = []
-        for number in range(wiring.experts):
-            expert = self._experts.get_submodule(str(number))
+        if isinstance(self._experts, TeamedExperts):
+            self._experts.watcher = self._watch_team
+            return
+        for number, expert in enumerate(self._experts.children()):
             self._hooks.append(expert.register_forward_pre_hook(partial(self._note_rows, number)))
             for site in wiring.expert_sites if wanted.maxima else ():
-                reader, maximum = self._reader(site, number), self.maxima[site][number]
+                reader, maximum = self._reader(site, expert), self.maxima[site][number]
                 hook = reader.register_forward_pre_hook(lambda _, args, top=maximum: raise_maximum_(top, args[0]))
                 self._hooks.append(hook)
 
@@ -61,7 +69,7 @@ class ExpertInputs:
         rows = torch.cat(parts)
         bits = rows[:, :_HASHED_CHANNELS].contiguous().view(torch.int16).long()
         multipliers = torch.randint(1 << 40, bits.shape[1:], generator=torch.Generator().manual_seed(0))
-        hashes, places = (bits * multipliers.to(bits.device)).sum(1).unique(return_inverse=True)
+        hashes, places = (bits * multipliers.to(bits.device, non_blocking=True)).sum(1).unique(return_inverse=True)
         examples = places.new_empty(len(hashes)).scatter_(0, places, torch.arange(len(rows), device=places.device))
         chosen = places.to(self._none.device).split([len(part) for part in parts])
         rows = rows[examples]
@@ -74,57 +82,85 @@ class ExpertInputs:
         """Returns the experts that saw too little, each with its number of tokens."""
         for hook in self._hooks:
             hook.remove()
+        self._experts.watcher = None
         for maximum in self.maxima.values():
             ranks.max_(maximum)
-        tokens = ranks.sum_(torch.tensor(self._tokens, device=self._device)).tolist()
-        return {number: count for number, count in enumerate(tokens) if count < FEWEST_TOKENS}
+        self._tokens = ranks.sum_(torch.tensor(self._tokens, device=self._device)).tolist()
+        return {number: count for number, count in enumerate(self._tokens) if count < FEWEST_TOKENS}
 
-    def summaries(self, sample: Tensor, ranks: Ranks) -> Iterator[tuple[int, dict[Site, InputSummary]] | None]:
-        """In each round, this rank's expert with its inner sites' summaries; None in a last round that has none for it.
+    def summaries(self, sample: Tensor, ranks: Ranks, in_teams: bool) -> Iterator[Turn | None]:
+        """This rank's turn in each round; None in a last round that has none for it.
 
         `sample` [rows, H] is of all the tokens, whichever experts they went to.
         """
-        for first in range(0, self._wiring.experts, ranks.size):
-            numbers = range(first, min(first + ranks.size, self._wiring.experts))
-            own, rows = first + ranks.rank, None
-            for number in numbers:
-                joined = ranks.join(self._rows_of(number).to(self._device))
-                rows = joined if number == own else rows
-            del joined
-            statistics = None if rows is None else self._observe(own, rows, sample)
+        teams = self._teams(team_size(list(self._experts)) if in_teams else 1, ranks)
+        for first in range(0, len(teams), ranks.size):
+            current, own, rows = teams[first : first + ranks.size], None, list[Tensor]()
+            for rank, team in enumerate(current):  # every rank has a part of each expert's rows
+                shown = [self._rows_of(number, sample, ranks) for number in team]
+                if rank == ranks.rank:
+                    own, rows = team, shown
+                del shown
+            statistics = self._observe(own, rows) if own else {}
             del rows  # before the factorization, which is a build's fullest moment
-            for number in numbers:  # its weights are no longer needed here
+            for number in chain(*current):  # its weights are no longer needed here
                 self._experts.add_module(str(number), nn.Identity())
-            yield None if statistics is None else (own, {s: seen.summarize(ONE_RANK) for s, seen in statistics.items()})
+            yield (own, {site: seen.summarize() for site, seen in statistics.items()}) if own else None
             del statistics
 
-    def _reader(self, site: Site, number: int) -> nn.Module:
-        name = site.of_expert(number).readers[0]
-        return self._experts.get_submodule(name.removeprefix(f"{self._wiring.experts_path}."))
+    def _teams(self, size: int, ranks: Ranks) -> list[list[int]]:
+        """As few as give every rank some, of experts with like numbers of tokens."""
+        by_load = sorted(range(len(self._tokens)), key=self._tokens.__getitem__)
+        count = min(len(by_load), -(-len(by_load) // (size * ranks.size)) * ranks.size)
+        return [by_load[len(by_load) * turn // count : len(by_load) * (turn + 1) // count] for turn in range(count)]
+
+    def _reader(self, site: Site, expert: nn.Module) -> nn.Module:
+        return expert.get_submodule(site.of_expert(0).readers[0].removeprefix(f"{self._wiring.experts_path}.0."))
 
     def _note_rows(self, number: int, expert: nn.Module, args: tuple[Tensor, ...]) -> None:
         if args[0].numel():
             self._pending.append((number, args[0].reshape(-1, args[0].shape[-1])))
 
-    def _rows_of(self, number: int) -> Tensor:
-        return torch.cat([self._none, *(rows[chosen[number]] for rows, chosen in self._batches if number in chosen)])
+    def _watch_team(self, team: nn.Module, members: Tensor, rows: dict[int, Tensor]) -> None:
+        def raise_maxima(maxima: Tensor, reader: nn.Module, args: tuple[Tensor, ...]) -> None:
+            raise_maximum_(own := maxima[members], args[0])
+            maxima[members] = own
 
-    def _observe(self, number: int, rows: Tensor, sample: Tensor) -> dict[Site, InputStatistics]:
-        statistics, enough = {}, 0
-        for site in self._wiring.expert_sites:
-            seen = statistics[site] = InputStatistics(site.channels, (1, 1), self._wanted, self._device)
-            seen.maximum.copy_(self.maxima[site][number])
-            reader = self._reader(site, number)
-            reader.register_forward_pre_hook(lambda _, args, seen=seen: seen.add(args[0].flatten(0, -2)))
-            enough = max(enough, settled_rows(site.channels, self._wanted))
-        if not statistics:
-            return {}
-        skip_product(reader)
+        self._pending += rows.items()
+        for site in self._wiring.expert_sites if self._wanted.maxima else ():
+            self._reader(site, team).register_forward_pre_hook(partial(raise_maxima, self.maxima[site]))
+
+    def _rows_of(self, number: int, sample: Tensor, ranks: Ranks) -> Tensor:
+        """What an expert is shown: no more than is worth looking at, and no less than the fewest."""
+        own = torch.cat([self._none, *(rows[chosen[number]] for rows, chosen in self._batches if number in chosen)])
+        rows = ranks.join(own.to(self._device))
+        enough = settled_rows(max((site.channels for site in self._wiring.expert_sites), default=0), self._wanted)
         if len(rows) > enough:
-            rows = rows[torch.arange(enough, device=rows.device) * len(rows) // enough]
-        elif len(rows) < FEWEST_TOKENS:
-            rows = torch.cat([rows, sample[:: max(1, len(sample) // FEWEST_TOKENS)][:FEWEST_TOKENS].to(rows)])
-        expert = self._experts.get_submodule(str(number))
-        for block in rows.split(_ROWS_AT_ONCE) if len(rows) else ():
-            expert(block.to(self._dtype))
+            return rows[torch.arange(0, enough * len(rows), len(rows), device=rows.device) // enough]
+        if len(rows) < FEWEST_TOKENS:
+            return torch.cat([rows, sample[:: max(1, len(sample) // FEWEST_TOKENS)][:FEWEST_TOKENS].to(rows)])
+        return rows
+
+    def _observe(self, team: list[int], shown: list[Tensor]) -> dict[Site, TeamStatistics]:
+        """Runs the team on each member's rows, as far as its last linear."""
+        sizes = torch.tensor([team, list(map(len, shown))]).to(self._device, non_blocking=True)
+        (members, counts), longest = sizes, max(map(len, shown))
+        statistics = {
+            site: TeamStatistics(self.maxima[site][members].squeeze(0), counts[:, None].squeeze(0), self._wanted)
+            for site in self._wiring.expert_sites
+        }
+        if not statistics or not longest:
+            return statistics
+        rows = torch.cat(shown) if len(team) > 1 else shown[0]
+        padding = padded(counts, counts.cumsum(0) - counts, reusable_size(max(longest, SAMPLE_ROWS), step=128))
+        with as_team([self._experts[number] for number in team]) as module:
+            inputs: dict[Site, Tensor] = {}
+            for site in statistics:
+                reader = self._reader(site, module)
+                reader.register_forward_pre_hook(lambda _, args, site=site: inputs.update({site: args[0]}))
+            skip_product(reader)
+            for places, real in zip(*(each.squeeze(0).split(EXPERT_ROWS, -1) for each in padding), strict=True):
+                module(rows[places].to(self._dtype))
+                for site, seen in statistics.items():
+                    seen.add(inputs.pop(site), real)
         return statistics

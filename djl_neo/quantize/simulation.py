@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS, codes_to_float, quantize_activations
+from djl_neo.formats.numbers import GRIDS
 from djl_neo.formats.scheme import Scheme
-from djl_neo.host.arithmetic import Arithmetic, reusable_size
+from djl_neo.host.arithmetic import Arithmetic
 from djl_neo.model.attention import set_kv_hook
 from djl_neo.model.blueprint import Layer
 from djl_neo.model.lazy import LazyModel
@@ -19,6 +18,8 @@ from djl_neo.model.outer import Batch, Outer
 from djl_neo.model.sites import expert_lists
 from djl_neo.model.skeleton import fill, put
 from djl_neo.model.weights import checked_cast
+from djl_neo.quantize.simulated_linear import SimulatedLinear, as_float16
+from djl_neo.quantize.teams import team_up
 
 # Experts with more weights than this in all are widened for each product, so that no second copy of them exists.
 _WIDENED_ONCE = 1 << 26
@@ -55,60 +56,29 @@ def read_layer(model: LazyModel, device: torch.device, layer: Layer) -> Quantize
     return unquantized_layer(tensors, model.blueprint.linears(layer))
 
 
-class SimulatedLinear(nn.Module):
-    """A stored linear's numerics, in the type of its inputs. Only the product is in `dtype`, far finer than 8 bits."""
-
-    def __init__(self, stored: StoredLinear, dtype: torch.dtype, routed: bool, widen_once: bool) -> None:
-        super().__init__()
-        self.stored, self.scheme, self.dtype = stored, stored.scheme, dtype
-        self.out_features, self.in_features = stored.weight.shape
-        # 8-bit codes are exact in bfloat16, and their products with a scale are not.
-        self._row_scale = stored.scale.flatten() if stored.scale is not None and stored.scale.shape[1] == 1 else None
-        self._widened = self._widen() if widen_once else None
-        self._pads = routed and dtype != torch.float32 and not stored.weight.is_cuda
-        self.weight, self.bias = torch.empty(0, device=stored.weight.device), stored.bias
-
-    def widened(self) -> Tensor:
-        return self._widen() if self._widened is None else self._widened
-
-    def _widen(self) -> Tensor:
-        if self.stored.scale is None:
-            return self.stored.weight.to(self.dtype)
-        wide = self.stored.dequantize() if self._row_scale is None else codes_to_float(self.stored.weight)
-        return wide.to(self.dtype)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        rows = quantize_activations(inputs, self.scheme, self.stored.input_scale) if self.scheme else inputs
-        rows, weight = rows.to(self.dtype), self.widened()
-        if self._pads and rows.dim() == 2:  # an expert gets another number of rows each time
-            output = F.linear(F.pad(rows, (0, 0, 0, reusable_size(len(rows), step=16) - len(rows))), weight)[
-                : len(rows)
-            ]
-        else:
-            output = F.linear(rows, weight)
-        output = output.to(inputs.dtype)
-        if self._row_scale is not None:
-            output *= self._row_scale
-        return output if self.bias is None else output.add_(self.bias)
-
-
 def simulated_layer(
     layer: Layer,
     stored: QuantizedLayer,
     scheme: Scheme | None,
     arithmetic: Arithmetic,
     dtype: torch.dtype = torch.float32,
+    teams: bool = True,
 ) -> nn.Module:
-    """The layer on hidden states of `dtype`, with each linear's own rounding of inputs, and the scheme's KV cache."""
-    module = layer.template.new()
+    """The layer on hidden states of `dtype`, with each linear's own rounding of inputs, and the scheme's KV cache.
+
+    Without `teams`, each expert's own linears are called even on a GPU.
+    """
+    module, teams = layer.template.new(), teams and arithmetic.device.type == "cuda"
     lists = tuple(f"{path}." for path in expert_lists(module))
     routed = {name for name in stored.linears if name.startswith(lists)}
-    few = sum(stored.linears[name].weight.numel() for name in routed) <= _WIDENED_ONCE
+    few = not teams and sum(stored.linears[name].weight.numel() for name in routed) <= _WIDENED_ONCE
     for name, linear in stored.linears.items():
         simulated = SimulatedLinear(linear, arithmetic.dtype, name in routed, few or name not in routed)
-        simulated.weight = simulated.weight.to(dtype)  # some layers ask a linear's weight which type to compute in
+        simulated.weight = simulated.weight.new_empty(0, dtype=dtype)  # some layers ask it which type to compute in
         put(module, name, simulated)
     fill(module, lambda name, _: (tensor := stored.tensors[name]).to(dtype if tensor.is_floating_point() else None))
+    if teams:
+        team_up(module)
     if scheme and scheme.kv_cache and stored.kv_scales and layer.attention:
         simulate, (key_scale, value_scale) = GRIDS[scheme.kv_cache].simulate, stored.kv_scales
         attention = module.get_submodule(layer.attention)
@@ -125,13 +95,13 @@ def as_served(module: nn.Module, dtype: str) -> nn.Module:
     def narrowed(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(narrowed, value))
-        return value.half().to(value.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+        return as_float16(value) if isinstance(value, Tensor) and value.is_floating_point() else value
 
-    for part in module.modules() if dtype == "float16" else ():
-        if isinstance(part, SimulatedLinear):
-            part.register_forward_pre_hook(lambda _, inputs: narrowed(inputs))
-        if isinstance(part, SimulatedLinear) or part is module:
-            part.register_forward_hook(lambda _, inputs, output: narrowed(output))
+    if dtype == "float16":
+        module.register_forward_hook(lambda _, inputs, output: narrowed(output))
+        for part in module.modules():
+            if isinstance(part, SimulatedLinear):
+                part.in_float16 = True
     return module
 
 

@@ -1,4 +1,4 @@
-"""Smoothing factors s [K]: inputs are divided by them and weights multiplied, which leaves x W^T as it was."""
+"""Smoothing factors s [..., K]: inputs are divided by them and weights multiplied, which leaves x W^T as it was."""
 
 from collections.abc import Callable
 
@@ -23,19 +23,21 @@ def smoothquant(input_maximum: Tensor, weight_maximum: Tensor, alpha: float) -> 
 
 
 def tie(values: Tensor, shared: Sharing, reduce: Callable[..., Tensor]) -> Tensor:
-    """Channels that must have one factor all get the `torch.amax` or `torch.mean` of their values [K]."""
-    grouped = values.view(shared)
-    return reduce(grouped, 1, keepdim=True).expand_as(grouped).flatten()
+    """Channels that must have one factor all get the `torch.amax` or `torch.mean` of their values [..., K]."""
+    if shared[1] == 1:
+        return values
+    grouped = values.unflatten(-1, shared)
+    return reduce(grouped, -2, keepdim=True).expand_as(grouped).flatten(-3)
 
 
 def search(weight: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
-    """The factors under which the scheme loses least. `sensitivity` [K] is the cost of a squared weight error."""
-    columns = weight.square().mean(0)  # [K]
+    """The factors under which the scheme loses least. `sensitivity` is the cost of a squared weight error."""
+    columns = weight.square().mean(-2)
     if scheme.in_blocks:  # a group's largest input is exact, and among columns of one size it is the one that matters
         return _floored(tie(columns, shared, torch.mean).sqrt()).reciprocal()
     if scheme.weight_format.has_range_to_spare:
         return _best_alpha(columns, inputs, scheme, shared)
-    rows = weight.abs().amax(0, keepdim=True) if scheme.granularity == "tensor" else weight.abs()
+    rows = weight.abs().amax(-2, keepdim=True) if scheme.granularity == "tensor" else weight.abs()
     return _balance(rows, columns, inputs, sensitivity, scheme, shared)
 
 
@@ -49,12 +51,12 @@ def _balance(
     Each factor moves until what raising it would cost equals what it would save. No exponent is shared by channels.
     """
     start = (_floored(tie(sensitivity, shared, torch.mean)) / _floored(tie(columns, shared, torch.mean))).pow(0.25)
-    weights = _Steps(rows * start, scheme.group_size, scheme.weight_format.highest)
+    weights = _Steps(rows * start[..., None, :], scheme.group_size, scheme.weight_format.highest)
     activations = None
     if scheme.input_format and not scheme.input_format.has_range_to_spare:
         own_steps = scheme.per_token or scheme.input_group_size
-        tokens = _tokens(inputs) if own_steps else torch.maximum(inputs.maximum, inputs.energy.sqrt())[None]
-        activations = _Steps(tokens / start, scheme.input_group_size, scheme.input_format.highest)
+        tokens = _tokens(inputs) if own_steps else torch.maximum(inputs.maximum, inputs.energy.sqrt())[..., None, :]
+        activations = _Steps(tokens / start[..., None, :], scheme.input_group_size, scheme.input_format.highest)
     sensitivity, columns = sensitivity / start.square(), columns * start.square()
     factors = torch.ones_like(start)
     for _ in range(_ITERATIONS):
@@ -68,45 +70,46 @@ def _balance(
 
 
 def _tokens(inputs: InputSummary) -> Tensor:
-    """Magnitudes [rows, K] of sampled and opening tokens. Noise goes by a row's square, so its size sets its weight."""
-    emphasis = (inputs.opening_weight * len(inputs.sample) / max(len(inputs.openings), 1)) ** 0.5
-    rows = torch.maximum(torch.cat([inputs.sample, inputs.openings]).abs_(), inputs.energy.sqrt())
-    rows[len(inputs.sample) :] *= emphasis
+    """Magnitudes of sampled and opening tokens. Noise goes by a row's square, so its size sets its weight."""
+    sampled = inputs.sample.shape[-2]
+    rows = torch.maximum(torch.cat([inputs.sample, inputs.openings], -2).abs_(), inputs.energy.sqrt()[..., None, :])
+    rows[..., sampled:, :] *= (inputs.opening_weight * sampled / max(inputs.openings.shape[-2], 1)) ** 0.5
     return rows
 
 
 class _Steps:
-    """The rounding noise of magnitudes [rows, K] whose channels are multiplied by factors, with a step a group."""
+    """The rounding noise of magnitudes [..., rows, K] whose channels are multiplied by factors, with a step a group."""
 
     def __init__(self, magnitudes: Tensor, group_size: int | None, highest: float) -> None:
-        groups = magnitudes.unflatten(1, (-1, group_size or magnitudes.shape[1])).transpose(0, 1)  # [groups, rows, G]
-        peaks = groups.amax(2, keepdim=True).clamp_(min=1e-15)
+        rows, channels = magnitudes.shape[-2:]
+        groups = magnitudes.unflatten(-1, (-1, group_size or channels)).transpose(-3, -2)  # [..., groups, rows, G]
+        peaks = groups.amax(-1, keepdim=True).clamp_(min=1e-15)
         self._powers = (groups / peaks).clamp_(min=0.01).square_().square_().square_().contiguous()
-        self._noise = (peaks.mT / highest).square() / len(magnitudes)  # [groups, 1, rows]
+        self._noise = (peaks.mT / highest).square() / rows  # [..., groups, 1, rows]
 
     def pulls(self, factors: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
         """How much error a rise in each log factor adds through larger steps, and removes in its own channel."""
-        raised = factors.pow(_NORM).view(len(self._powers), 1, -1)
+        raised = factors.pow(_NORM).unflatten(-1, (-1, 1, self._powers.shape[-1]))
         exposure = (sensitivity / factors.square()).view_as(raised)
-        totals = raised @ self._powers.mT  # [groups, 1, rows]
+        totals = raised @ self._powers.mT  # [..., groups, 1, rows]
         noise = self._noise * totals.pow(2 / _NORM)
-        added = (noise / totals) @ self._powers * raised * exposure.sum(2, keepdim=True)
-        return added.flatten(), (noise.sum(2, keepdim=True) * exposure).flatten()
+        added = (noise / totals) @ self._powers * raised * exposure.sum(-1, keepdim=True)
+        return added.flatten(-3), (noise.sum(-1, keepdim=True) * exposure).flatten(-3)
 
 
 def _best_alpha(columns: Tensor, inputs: InputSummary, scheme: Scheme, shared: Sharing) -> Tensor:
     """FP8's noise is relative, so factors matter only for which inputs land on a code exactly, and which underflow."""
     maximum, norms = tie(inputs.maximum, shared, torch.amax), tie(columns, shared, torch.mean).sqrt()
     candidates = torch.stack([smoothquant(maximum, norms, alpha) for alpha in _ALPHAS])
-    sample = inputs.sample[:: -(-len(inputs.sample) // 256)]
+    sample = inputs.sample[..., :: -(-inputs.sample.shape[-2] // 256), :]
     errors = []
     for factors in candidates:
-        smoothed = sample / factors
-        static_scale = (inputs.maximum / factors).max().clamp(min=1e-20) / scheme.weight_format.highest
-        rounded = quantize_activations(smoothed, scheme, static_scale)
-        errors.append((rounded - smoothed).square_().sum(0) @ (columns * factors.square()))
-    return candidates[torch.stack(errors).argmin()]
+        smoothed = sample / factors[..., None, :]
+        static_scale = (inputs.maximum / factors).amax(-1).clamp(min=1e-20) / scheme.weight_format.highest
+        rounded = quantize_activations(smoothed, scheme, static_scale[..., None, None])
+        errors.append(((rounded - smoothed).square_().sum(-2) * columns * factors.square()).sum(-1, keepdim=True))
+    return candidates.take_along_dim(torch.stack(errors).argmin(0, keepdim=True), 0)[0]
 
 
 def _floored(magnitudes: Tensor) -> Tensor:
-    return torch.maximum(magnitudes, (magnitudes.max() * _FLOOR).clamp(min=1e-20))
+    return torch.maximum(magnitudes, (magnitudes.amax(-1, keepdim=True) * _FLOOR).clamp(min=1e-20))

@@ -57,6 +57,8 @@ class CostlyStatistics:
 
 @dataclass(frozen=True)
 class InputSummary:
+    """For a team of experts, every tensor has a further leading axis."""
+
     maximum: Tensor  # [K] the largest magnitude of each channel: in the sample alone, unless maxima were wanted
     energy: Tensor  # [K] each channel's mean square, openings weighed in; above zero even for a dead channel
     sample: Tensor  # [rows, K]
@@ -65,7 +67,7 @@ class InputSummary:
     compensations: Mapping[int | None, Compensation]  # by the size of the groups that stay together
 
     def compensation(self, group_size: int | None = None) -> Compensation:
-        return self.compensations[_dividing(group_size, len(self.energy))]
+        return self.compensations[_dividing(group_size, self.energy.shape[-1])]
 
 
 class _FirstRows:
@@ -120,7 +122,7 @@ class InputStatistics:
         self._waiting: list[Tensor] = []
 
     def add(self, inputs: Tensor) -> None:
-        """Windows [B, T, K], or rows [tokens, K] of which none can be spared, such as an expert's."""
+        """Windows [B, T, K], or rows [tokens, K] of which none can be spared."""
         if self.wanted.maxima:
             raise_maximum_(self.maximum, inputs)
         rows = inputs.index_select(1, self._positions) if inputs.dim() == 3 else inputs[None]
@@ -138,17 +140,17 @@ class InputStatistics:
     def summarize(self, ranks: Ranks) -> InputSummary:
         """Ends the collection."""
         self._absorb_waiting_rows()
-        tokens = ranks.total(self.tokens, self.maximum.device)
+        tokens = max(ranks.total(self.tokens, self.maximum.device), 1)
         sample, openings = self._sample.of_all_ranks(ranks), self._openings.of_all_ranks(ranks)
         weighted = openings * (self.opening_weight / max(len(openings), 1))
         gram, self.gram = self.gram, None
         if gram is not None:
             self.squares = gram.diagonal().clone()
-            mirror_lower_(ranks.sum_(gram).div_(max(tokens, 1)))
+            mirror_lower_(ranks.sum_(gram).div_(tokens))
             if len(openings):
                 gram.addmm_(weighted.T, openings)
-        energy = floored(ranks.sum_(self.squares) / max(tokens, 1) + (weighted * openings).sum(0))
-        compensations = {} if gram is None else _factorize(gram, energy, tokens, self.wanted.groups)
+        energy = floored(ranks.sum_(self.squares) / tokens + (weighted * openings).sum(0))
+        compensations = {} if gram is None else factorizations(gram, energy, tokens, self.wanted.groups)
         return InputSummary(ranks.max_(self.maximum), energy, sample, openings, self.opening_weight, compensations)
 
     def _absorb_waiting_rows(self) -> None:
@@ -163,10 +165,10 @@ class InputStatistics:
             add_rows_(self.gram, rows)
 
 
-def _factorize(
-    gram: Tensor, energy: Tensor, tokens: int, groups: Collection[int | None]
+def factorizations(
+    gram: Tensor, energy: Tensor, tokens: int | Tensor, groups: Collection[int | None]
 ) -> dict[int | None, Compensation]:
-    *sizes, last = {_dividing(size, len(gram)) for size in groups}
+    *sizes, last = {_dividing(size, gram.shape[-1]) for size in groups}
     found = {size: factorize(gram.clone(), energy, tokens, size) for size in sizes}
     return found | {last: factorize(gram, energy, tokens, last)}
 
@@ -177,8 +179,9 @@ def _dividing(group_size: int | None, channels: int) -> int | None:
 
 
 def raise_maximum_(maximum: Tensor, inputs: Tensor) -> None:
-    """Raises `maximum` [K] to the largest magnitudes among inputs [..., K]."""
+    """Raises `maximum` [K] or [E, K] to the largest magnitudes among inputs [..., K] or [E, ..., K]."""
     # The bits of magnitudes sort as integers do, with NaN last, and a CPU compares integers quicker.
-    bits = inputs.flatten(0, -2).abs().view(torch.int32 if inputs.dtype == torch.float32 else torch.int16)
-    if len(bits):
-        torch.maximum(maximum, bits.amax(0).view(inputs.dtype), out=maximum)
+    rows = inputs.flatten(maximum.dim() - 1, -2)
+    bits = rows.abs().view(torch.int32 if inputs.dtype == torch.float32 else torch.int16)
+    if bits.numel():
+        torch.maximum(maximum, bits.amax(-2).view(inputs.dtype), out=maximum)

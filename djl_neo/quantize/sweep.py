@@ -22,10 +22,9 @@ from djl_neo.model.outer import Batch, Outer
 from djl_neo.model.sites import Wiring
 from djl_neo.model.skeleton import put
 from djl_neo.progress import Progress
-from djl_neo.quantize.recipe import SWEPT_LENGTH, swept_tokens
-from djl_neo.quantize.simulation import QuantizedLayer, SimulatedLinear, advance, read_layer, simulated_layer
-
-_LOGITS_AT_ONCE = 1 << 23
+from djl_neo.quantize.recipe import LOGITS_AT_ONCE, SWEPT_LENGTH, swept_tokens
+from djl_neo.quantize.simulated_linear import SimulatedLinear
+from djl_neo.quantize.simulation import QuantizedLayer, advance, read_layer, simulated_layer
 
 Products = dict[str, list[tuple[Tensor, Tensor]]]  # by linear and by call: its input, and its output's gradient
 
@@ -111,7 +110,7 @@ def _last_gradient(outer: Outer, batch: Batch, vocab_size: int) -> Tensor:
     A label sampled from the probabilities p gives the logits a gradient whose covariance is diag(p) - p p^T. Random
     signs on sqrt(p) give the same with less noise, since every likely token takes part.
     """
-    hidden, step = batch.hidden.to(torch.float32, copy=True).requires_grad_(), max(64, _LOGITS_AT_ONCE // vocab_size)
+    hidden, step = batch.hidden.to(torch.float32, copy=True).requires_grad_(), max(64, LOGITS_AT_ONCE // vocab_size)
     with torch.enable_grad():
         states = outer.by_token(replace(batch, hidden=hidden))
     gradients = []
@@ -142,7 +141,7 @@ def _backward(
 
     None flows through what layers hand each other beside the hidden state, such as a shared KV cache.
     """
-    module = simulated_layer(layer, original, None, arithmetic, arithmetic.dtype)
+    module = simulated_layer(layer, original, None, arithmetic, arithmetic.dtype, teams=False)
     products: Products = {}
     for name in original.linears:
         put(module, name, _Watched(module.get_submodule(name), partial(_note, products, name)))

@@ -153,7 +153,7 @@ def test_a_large_checkpoint_is_sharded(tiny_model, build, monkeypatch):
 
 def test_solving_in_blocks_of_rows_changes_nothing(tiny_model, build, monkeypatch):
     (whole,) = build(tiny_model, RECIPES["awq_w4a16"])
-    monkeypatch.setattr(rounding, "_SOLVE_ELEMENTS", 100 * 768)
+    monkeypatch.setattr(rounding, "SOLVE_ELEMENTS", 100 * 768)
     (blocked,) = build(tiny_model, RECIPES["awq_w4a16"])
     for name in Checkpoint(tiny_model).config.outline.layers[0].linears():
         first, second = (Checkpoint(result["folder"]).linear(name) for result in (whole, blocked))

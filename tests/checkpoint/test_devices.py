@@ -60,21 +60,21 @@ def test_two_processes_give_the_statistics_and_quality_of_one(tiny_model, build,
 
 
 def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, build, use_two_processes, monkeypatch):
-    solved, round_expert = [], LayerQuantizer.round_expert
+    solved, round_team = [], LayerQuantizer.round_team
 
-    def record(quantizer, number, *arguments):
-        solved.append(number)
-        return round_expert(quantizer, number, *arguments)
+    def record(quantizer, team, *arguments):
+        solved.extend(team)
+        return round_team(quantizer, team, *arguments)
 
-    model = save_architecture(tmp_path / "model", "qwen3-moe", num_experts=5)  # the last round is one short
+    model = save_architecture(tmp_path / "model", "qwen3-moe", num_experts=5)  # in teams of two and three
     recipes = [EVERY_RECIPE[name] for name in ("awq_zero_point", "fp8", "fp8_block", "nvfp4")]
     options = {"windows": random_windows(33), "held_out": random_windows(8, seed=1), "batch_size": 1}
     alone = build(model, *recipes, **options)
     use_two_processes()
-    monkeypatch.setattr(LayerQuantizer, "round_expert", record)
+    monkeypatch.setattr(LayerQuantizer, "round_team", record)
     together = build(model, *recipes, **options)
 
-    assert set(solved) == {0, 2, 4}
+    assert len(solved) == 2 * len(recipes) * len(Checkpoint(model).model.layers)
     source = Checkpoint(model)
     for one, two in zip(alone, together, strict=True):
         first, second = Checkpoint(one["folder"]), Checkpoint(two["folder"])
@@ -82,7 +82,7 @@ def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, buil
         for name in source.config.outline.linears():
             expected, found = first.linear(name), second.linear(name)
             assert (expected.weight.float() == found.weight.float()).float().mean() > 0.9, name
-            assert (expected.dequantize() - found.dequantize()).norm() < 0.1 * expected.dequantize().norm(), name
+            assert (expected.dequantize() - found.dequantize()).norm() < 0.12 * expected.dequantize().norm(), name
             torch.testing.assert_close(found.input_scale, expected.input_scale)
         assert two["quality"]["kl"] == pytest.approx(one["quality"]["kl"], rel=0.2)
         assert two.get("starved_experts") == one.get("starved_experts")

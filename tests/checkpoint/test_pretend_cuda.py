@@ -48,15 +48,26 @@ def test_it_reaches_the_cpus_quality(family, recipes, on_host, tmp_path, build, 
         assert gpu["quality"]["kl"] == pytest.approx(cpu["quality"]["kl"], rel=0.3)
 
 
-def test_a_layer_takes_few_launches_and_fewer_waits(tmp_path, build):
+def cost_of_a_layer(folder, build, family, **sizes):
     """In eight batches and 192 steps a solve, as with the defaults at any greater width."""
-    tallies = []
+    tallies, sizes = [], {"hidden_size": 384, "intermediate_size": 384, "num_attention_heads": 6} | sizes
     for layers in (1, 2):
-        sizes = {"hidden_size": 384, "intermediate_size": 384, "num_attention_heads": 6, "num_hidden_layers": layers}
-        model = make_model(tmp_path / f"model-{layers}", **sizes)
+        model = make_model(folder / f"model-{layers}", family, num_hidden_layers=layers, **sizes)
         with pretend_cuda() as tally:
             build(model, INT4, **TEXT, batch_size=2)
         tallies.append(tally)
-    launches, waits = tallies[1].launches - tallies[0].launches, tallies[1].waits - tallies[0].waits
+    return tallies[1].launches - tallies[0].launches, tallies[1].waits - tallies[0].waits
+
+
+def test_a_layer_takes_few_launches_and_fewer_waits(tmp_path, build):
+    launches, waits = cost_of_a_layer(tmp_path, build, "llama")
     assert 3000 < launches.total() < 6600, launches.most_common(10)
     assert 0 < waits.total() <= 12, waits
+
+
+@pytest.mark.transformers5
+def test_128_experts_take_few_more(tmp_path, build):
+    experts = {"num_local_experts": 128, "num_experts_per_tok": 8, "intermediate_size": 128}
+    launches, waits = cost_of_a_layer(tmp_path, build, "mixtral", **experts)
+    assert 3000 < launches.total() < 8000, launches.most_common(10)
+    assert 0 < waits.total() <= 36, waits

@@ -4,7 +4,7 @@ import pytest
 
 from djl_neo.planning import build_memory
 from djl_neo.planning.estimates import estimate
-from djl_neo.quantize import quality, rounding, routing, simulation, statistics
+from djl_neo.quantize import simulation, statistics
 
 
 @pytest.fixture
@@ -18,10 +18,7 @@ def gigabytes(host):
 def test_it_assumes_the_block_sizes_that_the_quantizer_uses():
     assert build_memory._GRAM_ROWS == statistics._GRAM_ROWS
     assert build_memory._SAMPLE_ROWS == statistics._SAMPLE_ROWS + statistics._OPENING_ROWS
-    assert build_memory._EXPERT_ROWS == routing._ROWS_AT_ONCE
-    assert build_memory._SOLVE_ELEMENTS == rounding._SOLVE_ELEMENTS
     assert build_memory._WIDENED_ONCE == simulation._WIDENED_ONCE
-    assert build_memory._LOGITS_AT_ONCE == quality._LOGITS_AT_ONCE
 
 
 def test_depth_adds_nothing(gigabytes):

@@ -10,6 +10,8 @@ from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.host.arithmetic import Arithmetic
 from djl_neo.quantize.layer import LayerQuantizer
 from djl_neo.quantize.routing import FEWEST_TOKENS
+from djl_neo.quantize.simulation import simulated_layer
+from djl_neo.quantize.teams import team_up
 from tests.tiny_models import RECIPES, make_model, random_windows
 
 EXPERTS = 5
@@ -21,14 +23,16 @@ def model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("mixtral"), "mixtral", "float32", **sizes)
 
 
-@pytest.fixture
-def summaries(model, tmp_path, monkeypatch):
-    """For some windows: by expert, the summary of its down projection's input."""
-    found, round_expert = {}, LayerQuantizer.round_expert
+@pytest.fixture(params=["run alone", "run in teams"])
+def summaries(model, tmp_path, monkeypatch, request):
+    """For some windows: by expert, the maxima and the energy of its down projection's input."""
+    found, round_team = {}, LayerQuantizer.round_team
 
-    def record(quantizer, number, inner):
-        (found[number],) = inner.values()
-        return round_expert(quantizer, number, inner)
+    def record(quantizer, team, inner):
+        (summary,) = inner.values()
+        stacks = (tensor.view(len(team), -1) for tensor in (summary.maximum, summary.energy))
+        found.update(zip(team, zip(*stacks, strict=True), strict=True))
+        return round_team(quantizer, team, inner)
 
     def summaries(windows):
         build_checkpoints(model, [(RECIPES["fp8"], tmp_path)], windows, random_windows(0), batch_size=3)
@@ -37,7 +41,14 @@ def summaries(model, tmp_path, monkeypatch):
 
     arithmetic = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False)
     monkeypatch.setattr("djl_neo.quantize.loop.choose_arithmetic", lambda: arithmetic)
-    monkeypatch.setattr(LayerQuantizer, "round_expert", record)
+    monkeypatch.setattr(LayerQuantizer, "round_team", record)
+    if request.param == "run in teams":  # as on a GPU
+
+        def in_teams(*arguments):
+            team_up(module := simulated_layer(*arguments))
+            return module
+
+        monkeypatch.setattr("djl_neo.quantize.calibrate.simulated_layer", in_teams)
     return summaries
 
 
@@ -56,8 +67,8 @@ def inner_activations(model, windows):
 def assert_sums_up(summary, rows):
     """Within the rounding of the kept inputs to bfloat16."""
     squares = rows.square().mean(0)
-    torch.testing.assert_close(summary.maximum, rows.abs().amax(0), rtol=0.01, atol=0)
-    torch.testing.assert_close(summary.energy, squares + squares.median() / 100, rtol=0.01, atol=0)
+    torch.testing.assert_close(summary[0], rows.abs().amax(0), rtol=0.01, atol=0)
+    torch.testing.assert_close(summary[1], squares + squares.median() / 100, rtol=0.01, atol=0)
 
 
 def test_an_expert_is_summed_up_from_the_tokens_that_it_is_sent(model, summaries):

@@ -107,7 +107,7 @@ class _Placement(TorchFunctionMode):
             self._wait()
         if placed and kwargs.get("device") is not None:
             kwargs = kwargs | {"device": CPU}
-        if name == "mm" and "out_dtype" in kwargs:  # a CPU has no such kernel
+        if name in ("mm", "bmm") and "out_dtype" in kwargs:  # a CPU has no such kernel
             self.kernels.tally.launches[_line()] -= len(args)
             args, kwargs = [each.to(kwargs["out_dtype"]) for each in args], {}
         self.kernels.within_a_gpu_call = placed
