@@ -37,7 +37,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_a_template_plans_what_its_name_says_without_a_warning(name, tmp_path):
+def test_a_template_plans_what_its_name_says_and_warns_only_of_the_built_in_text(name, tmp_path):
     folder, (runtime, method, capability) = TEMPLATES / name, EVERY[name]
     config = dict(zip(FIELDS, SHAPES[load_settings(folder).location], strict=True))
     config |= {"architectures": [f"{config['model_type'].title()}ForCausalLM"], "torch_dtype": "bfloat16"}
@@ -45,18 +45,15 @@ def test_a_template_plans_what_its_name_says_without_a_warning(name, tmp_path):
     gpu = {} if runtime == "embedded" else {"target_compute_capability": capability, "target_gpu_memory_gb": "24"}
 
     plan = make_plan(load_settings(folder, {"model_id": tmp_path, **gpu}))
-    assert (plan.runtime, plan.method, plan.warnings) == (runtime, method, ())
-    assert plan.data.files == (folder / "calibration.jsonl",)
+    assert (plan.runtime, plan.method, plan.data.kind) == (runtime, method, "builtin")
+    assert plan.warnings == tuple(plan.data.warnings[:1])
     lines = {"engine": "Python", "option.entryPoint": "djl_neo", **BACKENDS["trtllm"].required_lines}
     if not runtime.startswith("trtllm"):
         del lines["option.backend"]
     assert plan.settings.properties.items() >= lines.items()
 
 
-def test_every_template_has_a_real_copy_of_the_same_text():
-    """A link would break when a template is copied or mounted."""
-    files = list(TEMPLATES.glob("*/calibration.jsonl"))
-    assert len(files) == len(EVERY)
-    assert not any(file.is_symlink() for file in files)
-    [content] = {file.read_bytes() for file in files}
-    assert {key for line in content.splitlines() for key in json.loads(line)} == {"text", "messages"}
+def test_a_template_is_one_file():
+    """So that copying or mounting it leaves nothing behind."""
+    files = [file for file in TEMPLATES.glob("*/*") if file.name != "djl_neo_cache"]
+    assert sorted(files) == sorted(TEMPLATES / name / "serving.properties" for name in EVERY)

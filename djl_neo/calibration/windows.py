@@ -102,7 +102,8 @@ def make_windows(
 def probe_prompts(tokenizer: Any) -> list[list[int]]:
     """Prompts for a deployment's self-test. They are stored with it, so they never come from the user's text."""
     encoder = Encoder(tokenizer)
-    texts = [row for row in builtin_data().rows() if isinstance(row, str) and row.isascii() and len(row) > 600]
+    rows = builtin_data(first_edition=True).rows()  # the self-test's limits were measured on these
+    texts = [row for row in rows if isinstance(row, str) and row.isascii() and len(row) > 600]
     chosen = [texts[number * len(texts) // _PROBES][:600] for number in range(_PROBES)]
     return [(encoder.start + ids)[:_PROBE_TOKENS] for ids in encoder.encode(chosen)]
 

@@ -4,14 +4,14 @@ import logging
 import resource
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.pipeline import marker as marker_format
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint, refuse_calibration
-from djl_neo.pipeline.inputs import text_inputs
+from djl_neo.pipeline.inputs import text_inputs, with_first_text
 from djl_neo.pipeline.left_behind import mention_left_behind
 from djl_neo.pipeline.marker import HERE, MARKER, Marker, read_marker, reroot
 from djl_neo.pipeline.provenance import provenance, runtime_version
@@ -42,6 +42,7 @@ class Deployment:
 
 
 def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deployment:
+    checkpoint = _with_stored_text(checkpoint, cache, engine)
     plan = checkpoint.plan
     inputs = _inputs(checkpoint, cache, engine)
     key = make_key(inputs)
@@ -67,6 +68,21 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
     if engine:
         cache.local.set_current(entry.folder)
     return Deployment(entry.folder, marker, report, cached)
+
+
+def _with_stored_text(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> BuiltCheckpoint:
+    """NVIDIA's quantizer makes no checkpoint, so it is its engine that the first release's built-in text may name."""
+    if not checkpoint.plan.native_recipe or (earlier := with_first_text(checkpoint.plan)) is checkpoint.plan:
+        return checkpoint
+    by_key = {make_key(_inputs(each, cache, engine)): each for each in (checkpoint, replace(checkpoint, plan=earlier))}
+    for key, each in by_key.items():
+        if cache.local.find(DEPLOYMENTS, key, warn=False):
+            return each
+    for key, each in by_key.items() if engine else ():
+        with cache.building(key):
+            if cache.fetch(DEPLOYMENTS, key):
+                return each
+    return checkpoint
 
 
 def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.calibration.dataset import LocalData
-from djl_neo.calibration.source import WINDOWS_VERSION, DataSource
+from djl_neo.calibration.source import WINDOWS_VERSION, DataSource, builtin_data
 from djl_neo.checkpoint.schema import MANIFEST
 from djl_neo.errors import InputError
 from djl_neo.formats.compressed_config import QUANT_METHOD
@@ -73,8 +73,8 @@ def checkpoint_inputs(plan: Plan, model: dict[str, str], text: dict[str, Any]) -
 
 
 def as_first_released(plan: Plan, inputs: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
-    """The first release left a processor's files out, took a model that states no type for float16, and
-    calibrated no KV cache that only the runtime's own option asked for."""
+    """The first release left a processor's files out, took a model that states no type for float16, calibrated no
+    KV cache that only the runtime's own option asked for, and had less built-in text."""
     assert plan.recipe
     recipe = plan.recipe
     if not plan.config.states_dtype and plan.settings.options.dtype not in TORCH_DTYPES:
@@ -82,8 +82,14 @@ def as_first_released(plan: Plan, inputs: dict[str, Any]) -> tuple[Plan, dict[st
     if (cache := plan.settings.written.get("kv_cache_quant_algo")) and cache.name not in OURS:
         recipe = replace(recipe, scheme=replace(recipe.scheme, kv_cache=None))
     model = {name: digest for name, digest in inputs["model"].items() if not is_named(name, PROCESSOR_PATTERNS)}
-    earlier = replace(plan, dtype=recipe.dtype, scheme=recipe.scheme, recipe=recipe)
-    return earlier, inputs | {"model": model, "recipe": recipe.key()}
+    earlier = replace(with_first_text(plan), dtype=recipe.dtype, scheme=recipe.scheme, recipe=recipe)
+    text = {"calibration": earlier.data.key()} if earlier.data and earlier.data is not plan.data else {}
+    return earlier, inputs | {"model": model, "recipe": recipe.key()} | text
+
+
+def with_first_text(plan: Plan) -> Plan:
+    """With the built-in text as the first release had it. Any other plan is returned itself."""
+    return replace(plan, data=builtin_data(first_edition=True)) if plan.data and plan.data.kind == "builtin" else plan
 
 
 def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:

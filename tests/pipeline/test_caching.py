@@ -3,10 +3,12 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from djl_neo.calibration import source
 from djl_neo.settings.properties import read_properties
 from djl_neo.store import digests, local
 from tests.command_line import configure, contents, flip_byte
@@ -14,6 +16,7 @@ from tests.command_line import configure, contents, flip_byte
 HIT = {"checkpoint": True, "deployment": True}
 MISS = {"checkpoint": False, "deployment": False}
 REPORTS = ("report.json", "report.html", "entry.json")
+FIRST_TEXT = "4160c0b97dbc0e0b95539db26dbacf06fb0020fa2c200ed4263873ad74b2a14c"
 
 
 def test_a_second_start_reuses_the_first(run, model, calibrations):
@@ -219,3 +222,13 @@ def test_vllm_gets_properties_in_its_own_words(model, options, expected):
 
     assert {name: properties.get(name) for name in expected} == expected
     assert properties["option.entryPoint"] == "djl_python.lmi_vllm.vllm_async_service"
+
+
+def test_a_checkpoint_from_the_first_releases_built_in_text_is_still_found(run, model, monkeypatch):
+    (model / "calibration.jsonl").unlink()
+    with monkeypatch.context() as then:
+        then.setattr(source, "builtin_data", partial(source.builtin_data, first_edition=True))
+        earlier = run("build", model)
+    assert earlier.json["report"]["calibration"]["sha256"] == FIRST_TEXT
+    assert run("build", model, require_cached="true").checkpoint == earlier.checkpoint
+    assert run("build", model, calib_size=3).json["report"]["calibration"]["sha256"] == source.builtin_data().digest()

@@ -37,7 +37,7 @@ def configure(folder, **options):
 
 def real_model(folder, weights, **options):
     configure(folder, model_id=weights, runtime="embedded", **RECIPE | SMALL | options)
-    shutil.copy(REPOSITORY / "serving_templates/cpu-smoothquant-fp8/calibration.jsonl", folder)
+    shutil.copy(REPOSITORY / "djl_neo/calibration/builtin/chat.jsonl", folder / "calibration.jsonl")
     return folder
 
 

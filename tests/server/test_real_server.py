@@ -83,7 +83,7 @@ def test_a_tensorrt_llm_template_gets_past_the_servers_own_build(start_server, t
     server = start_server(folder, image.environment).ready()
     assert "Converting model to TensorRT-LLM" not in server.log and "Self-test passed" in server.log
     (checkpoint,) = stored(folder, "checkpoints")
-    assert "calibration.jsonl" in json.loads((checkpoint / "report.json").read_text())["calibration"]["source"]
+    assert json.loads((checkpoint / "report.json").read_text())["calibration"]["source"] == "built-in"
     assert len(trtllm_build.calls(image.folder)) == 1
     assert len(server.ask(greedy(tokens=3, stream=True)).lines()) == 3
 
