@@ -91,6 +91,7 @@ def ours(job: Job) -> dict[str, Any]:
 def llm_compressor(job: Job) -> dict[str, Any]:
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
+    from llmcompressor.modeling.moe.linearize import get_non_linearized_moes, linearize_moe
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
@@ -105,10 +106,12 @@ def llm_compressor(job: Job) -> dict[str, Any]:
     if "observer" in options:
         scheme.weights.observer = options["observer"]
     inputs, model = scheme.input_activations, load(job, best["dtype"], best["attention"])
+    if get_non_linearized_moes(model):  # a part of loading, and so not timed
+        linearize_moe(model)
     if scheme.weights.block_structure and model.config.hidden_size % inputs.group_size:
         scheme.input_activations = None  # it cannot run a group that is cut short. They need no calibration
     rounding = GPTQModifier if options.get("gptq") else QuantizationModifier
-    recipe = [rounding(config_groups={"group_0": scheme}, ignore=["lm_head"])]
+    recipe = [rounding(config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*router.*"])]
     if "alpha" in options:
         recipe.insert(0, SmoothQuantModifier(smoothing_strength=options["alpha"]))
     if options.get("awq"):
@@ -116,7 +119,8 @@ def llm_compressor(job: Job) -> dict[str, Any]:
     rows: Any = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.load(job["windows"])]
     needs_text = options.get("gptq") or options["scheme"] not in ("FP8_DYNAMIC", "FP8_BLOCK")
     loader = torch.utils.data.DataLoader(rows, best["batch"]) if needs_text else None
-    result = timed(lambda: oneshot(model=model, recipe=recipe, dataset=loader))
+    # By default it shows every token to every expert, which takes several times as long.
+    result = timed(lambda: oneshot(model=model, recipe=recipe, dataset=loader, moe_calibrate_all_experts=False))
     checkpoint = job["folder"] + "/checkpoint"
     model.save_pretrained(checkpoint, save_compressed=True)
     if inputs and not scheme.input_activations:
