@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -228,9 +228,12 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
     else:
         calibration = held_out = torch.empty(0, sampling.window_length, dtype=torch.int64)
         answers, text = None, None
+    # The time that missing text would have taken goes into a closer look at the rest.
+    short = calibration.numel() <= 3 / 4 * sampling.calib_size * sampling.window_length
+    recipes = [replace(plan.recipe, short_of_text=short) for plan in plans if plan.recipe]
     results = build_checkpoints(
         source,
-        [(plan.recipe, folder) for plan, folder in zip(plans, folders, strict=True) if plan.recipe],
+        list(zip(recipes, folders, strict=True)),
         calibration,
         held_out,
         probe_prompts(tokenizer),

@@ -37,6 +37,7 @@ class Recipe:
     exclude: tuple[str, ...] = ()
     overrides: tuple[Override, ...] = ()
     budget: Budget | None = None  # a build turns it into further overrides
+    short_of_text: bool = False  # a build finds that out, so it is in no key
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -75,6 +76,7 @@ class Recipe:
     def key(self) -> dict[str, Any]:
         """What the first release lacked is absent until it is used, so that its keys stay what they were."""
         key = asdict(self) | {"scheme": self.scheme.key(), "exclude": sorted(self.exclude)}
+        del key["short_of_text"]
         key["overrides"] = [[glob, scheme and scheme.key()] for glob, scheme in self.overrides]
         key["budget"] = self.budget and self.budget.key()
         key = {name: value for name, value in key.items() if value or name not in ("overrides", "budget")}

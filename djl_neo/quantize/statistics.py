@@ -12,9 +12,9 @@ from djl_neo.quantize.gram import add_rows_, floored, mirror_lower_
 from djl_neo.quantize.ranks import Ranks
 from djl_neo.quantize.recipe import Recipe
 
-# Correlations have settled by this many tokens a channel, and cost the most.
+# Correlations cost the most. They have nearly settled by the first of these, and on mixed text gain 5% by the second.
 _TOKENS_PER_CHANNEL = 12
-_THOROUGH_TOKENS_PER_CHANNEL = 32
+_MANY_TOKENS_PER_CHANNEL = 32
 _FEWEST_POSITIONS = 32  # of a window, however many there are: the first token must remain a small share
 _SAMPLE_ROWS = 1024
 _GRAM_ROWS = 2048  # in one product: fewer are slow, and more lose precision where the result is bfloat16
@@ -35,7 +35,7 @@ def opening_weight(site: Site, first: bool) -> float:
 
 def settled_rows(channels: int, wanted: "CostlyStatistics") -> int:
     """How many rows of an input are worth looking at."""
-    per_channel = _THOROUGH_TOKENS_PER_CHANNEL if wanted.thorough else _TOKENS_PER_CHANNEL
+    per_channel = _MANY_TOKENS_PER_CHANNEL if wanted.many_tokens else _TOKENS_PER_CHANNEL
     return max(per_channel * channels if wanted.gram else 0, 4 * _SAMPLE_ROWS)
 
 
@@ -45,14 +45,14 @@ class CostlyStatistics:
 
     gram: bool
     maxima: bool  # over every token
-    thorough: bool = False
+    many_tokens: bool = False
     groups: frozenset[int | None] = frozenset({None})  # each `group_size` that the Gram matrix is factorized for
 
     @classmethod
     def read_by(cls, recipes: Collection[Recipe]) -> "CostlyStatistics":
         groups = frozenset(each.solved_group(scheme) for each in recipes if each.compensates for scheme in each.schemes)
-        thorough = any(recipe.is_thorough for recipe in recipes)
-        return cls(bool(groups), any(recipe.needs_maxima for recipe in recipes), thorough, groups)
+        many_tokens = any(recipe.is_thorough or recipe.short_of_text for recipe in recipes)
+        return cls(bool(groups), any(recipe.needs_maxima for recipe in recipes), many_tokens, groups)
 
 
 @dataclass(frozen=True)

@@ -243,7 +243,7 @@ def test_half_a_surrogate_pair_and_a_tokenizer_without_eos(tokenizer, data):
 
 def test_the_built_in_text_is_long_and_varied(real_tokenizer):
     windows = make_windows(builtin_data(), real_tokenizer, 128, 512, 1234, 8)
-    assert windows.report["tokens"] >= 28_000 and len(windows.held_out) >= 4 and not windows.warnings
+    assert windows.report["tokens"] >= 34_000 and len(windows.held_out) >= 4 and not windows.warnings
     assert len(windows.calibration.unique()) > 4000
     text = real_tokenizer.decode(windows.calibration.flatten())
     assert all(re.search(pattern, text) for pattern in ("<.im_start.>assistant", "return ", "[а-я]", "[一-龥]"))

@@ -15,6 +15,7 @@ from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.model.dequantized import DequantizedWeights
 from djl_neo.model.source import ModelSource
 from djl_neo.planning.planner import make_plan
+from djl_neo.quantize import statistics
 from djl_neo.quantize.routing import FEWEST_TOKENS
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.settings.sources import load_settings
@@ -272,3 +273,12 @@ def test_a_tokenizer_saved_by_transformers_5_loads_in_any_version(tiny_model):
     after = ModelSource(str(tiny_model)).tokenizer()
     assert after.encode("Tide</s>") == before.encode("Tide</s>")
     assert (after.eos_token_id, after.chat_template) == (2, before.chat_template)
+
+
+def test_text_that_falls_short_is_looked_at_more_closely(run, model, monkeypatch):
+    rows, settled_rows = [], statistics.settled_rows
+    monkeypatch.setattr(statistics, "settled_rows", lambda *given: rows.append(settled_rows(*given)) or rows[-1])
+    run("build", model, calib_size=4)
+    usual = max(rows)
+    run("build", model, calib_size=4000)
+    assert max(rows) > 2 * usual
