@@ -22,7 +22,7 @@ from djl_neo.runtimes.requests.job import Job
 from djl_neo.settings.options import Options
 from tests.architectures import ARCHITECTURES, CURRENT, auto_class, save_architecture
 from tests.standins import unrounded
-from tests.tiny_models import RECIPES, random_windows, thorough
+from tests.tiny_models import RECIPES, random_windows, thorough, without_bfloat16
 
 METHODS = {"fp8": RECIPES["fp8"], "smoothquant": RECIPES["smoothquant_int8"], "awq": RECIPES["awq_w4a16"]}
 ON_THE_FLOOR = ("gemma-3-text", "olmo-2", "granite", "qwen3-moe")
@@ -78,7 +78,10 @@ def built(subject, tmp_path_factory):
     """By method: the checkpoint, and the KL that its build reported. The unusual architectures get one method less."""
     methods = list(METHODS) if subject.name in CURRENT else ["fp8", "awq"]
     targets = [(METHODS[method], tmp_path_factory.mktemp(method)) for method in methods]
-    results = build_checkpoints(subject.folder, targets, random_windows(16), HELD_OUT)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if any(layer.experts for layer in Checkpoint(subject.folder).config.outline.layers):
+            without_bfloat16(monkeypatch)  # one token that its noise sends to another expert can triple a KL
+        results = build_checkpoints(subject.folder, targets, random_windows(16), HELD_OUT)
     return {
         method: (folder, result["quality"]["kl"])
         for method, (_, folder), result in zip(methods, targets, results, strict=True)

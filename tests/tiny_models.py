@@ -52,6 +52,13 @@ def scoring_noise():
     return 1e-4 if choose_arithmetic().dtype == torch.bfloat16 else 0
 
 
+def without_bfloat16(monkeypatch):
+    """Has this process and those that it starts compute in float32, on any CPU."""
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+    if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
+        monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+
+
 def thorough(recipe):
     return replace(recipe, rounding="thorough")
 

@@ -17,7 +17,7 @@ from djl_neo.quantize.assignment import Budget
 from djl_neo.quantize.calibrate import Calibration
 from djl_neo.quantize.layer import LayerQuantizer
 from tests.architectures import save_architecture
-from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_windows, thorough
+from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_windows, thorough, without_bfloat16
 
 
 @pytest.fixture
@@ -66,6 +66,7 @@ def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, buil
         solved.extend(team)
         return round_team(quantizer, team, *arguments)
 
+    without_bfloat16(monkeypatch)  # whose sums depend on how the rows are shared out
     model = save_architecture(tmp_path / "model", "qwen3-moe", num_experts=5)  # in teams of two and three
     recipes = [EVERY_RECIPE[name] for name in ("awq_zero_point", "fp8", "fp8_block", "nvfp4")]
     options = {"windows": random_windows(33), "held_out": random_windows(8, seed=1), "batch_size": 1}
@@ -82,7 +83,7 @@ def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, buil
         for name in source.config.outline.linears():
             expected, found = first.linear(name), second.linear(name)
             assert (expected.weight.float() == found.weight.float()).float().mean() > 0.9, name
-            assert (expected.dequantize() - found.dequantize()).norm() < 0.12 * expected.dequantize().norm(), name
+            assert (expected.dequantize() - found.dequantize()).norm() < 0.1 * expected.dequantize().norm(), name
             torch.testing.assert_close(found.input_scale, expected.input_scale)
         assert two["quality"]["kl"] == pytest.approx(one["quality"]["kl"], rel=0.2)
         assert two.get("starved_experts") == one.get("starved_experts")
