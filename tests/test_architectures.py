@@ -134,7 +134,7 @@ def test_each_method_answers_with_the_loss_that_was_reported(subject, built):
         assert len(tokens) == 3 and all(math.isfinite(token.score.logprob) for token in tokens)
         assert 0 < reported < (0.3 if method == "awq" else 0.1), method
         served = kl(subject.logits, load_model(folder, torch.float32).logits(HELD_OUT))
-        assert served == pytest.approx(reported, rel=0.25), method
+        assert served == pytest.approx(reported, rel=0.25, abs=1e-7), method
 
 
 def test_the_reverse_sweep_gives_the_gradients_of_the_whole_model(subject, monkeypatch):

@@ -10,7 +10,15 @@ import torch
 from djl_neo.checkpoint.replay import score
 from djl_neo.model.lazy import LazyModel
 from djl_neo.quantize import outputs, sweep
-from tests.tiny_models import EVERY_RECIPE, RECIPES, edit_weights, make_model, random_windows, thorough
+from tests.tiny_models import (
+    EVERY_RECIPE,
+    RECIPES,
+    edit_weights,
+    make_model,
+    random_windows,
+    thorough,
+    without_bfloat16,
+)
 
 HELD_OUT = random_windows(8, seed=1)
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
@@ -35,12 +43,14 @@ def weights_of(result):
 
 
 @pytest.mark.parametrize("name", EVERY_RECIPE)
-def test_it_loses_less_in_every_format_and_stores_what_it_scored(name, model, build):
+def test_it_loses_less_in_every_format_and_stores_what_it_scored(name, model, build, monkeypatch):
     recipe = EVERY_RECIPE[name]
-    usual, result = build(model, recipe, thorough(recipe), windows=random_windows(48), held_out=HELD_OUT)
     # No choice of weights removes the rounding of activations.
     weights_alone = all(not scheme.activations or scheme.widens_weights for scheme in recipe.schemes)
-    assert result["quality"]["kl"] < (0.95 if weights_alone else 1.05) * usual["quality"]["kl"]
+    if not weights_alone:
+        without_bfloat16(monkeypatch)  # its noise is more than the margin
+    usual, result = build(model, recipe, thorough(recipe), windows=random_windows(48), held_out=HELD_OUT)
+    assert result["quality"]["kl"] < (0.95 if weights_alone else 1.02) * usual["quality"]["kl"]
     stored = score(result["folder"], model, HELD_OUT, torch.zeros_like(HELD_OUT, dtype=torch.bool))
     assert stored["kl"] == pytest.approx(result["quality"]["kl"], rel=0.02)
 
