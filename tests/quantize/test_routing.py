@@ -84,3 +84,11 @@ def test_an_expert_that_is_sent_too_few_is_also_shown_the_layers_tokens(model, s
     found = summaries(windows)
     for number, (inner, sent) in enumerate(inner_activations(model, windows)):
         assert_sums_up(found[number], torch.cat([inner[sent], inner]))
+
+
+def test_maxima_are_of_every_token_even_where_only_some_are_looked_at_again(model, summaries, monkeypatch):
+    monkeypatch.setattr("djl_neo.quantize.routing.settled_rows", lambda *_: FEWEST_TOKENS)
+    windows = random_windows(20)
+    found = summaries(windows)
+    for number, (inner, sent) in enumerate(inner_activations(model, windows)):
+        torch.testing.assert_close(found[number][0], inner[sent].abs().amax(0), rtol=0.01, atol=0)
