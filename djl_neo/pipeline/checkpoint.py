@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -78,9 +78,11 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
         if missing := [request for request in waiting if not request.result]:
             _calibrate(missing, source, cache, started)
     for request in requests:
-        if entry := request.result and request.result.entry:
+        if request.result and (entry := request.result.entry):
             if not request.is_new:
                 logger.info("Found the %s %s in %s", request.plan.method, entry.kind.removesuffix("s"), entry.folder)
+                for warning in _shortfalls(request.result.plan, request.plan, entry):
+                    logger.warning("%s", warning)
             cache.share(entry, fresh=request.is_new)
     return [request.result for request in requests if request.result]
 
@@ -128,16 +130,6 @@ class _Request:
         if (earlier := _Request(*as_first_released(self.plan, self.inputs))).key != self.key:
             with cache.building(earlier.key) if locked else nullcontext():
                 earlier._look_up(cache, locked)
-            if earlier.result and earlier.plan.dtype != self.plan.dtype:
-                logger.warning(
-                    "The cached checkpoint has the dtype %s, and the weights %s; set option.dtype to build anew",
-                    *(earlier.plan.dtype, self.plan.dtype),
-                )
-            if earlier.result and earlier.plan.scheme != self.plan.scheme:
-                logger.warning(
-                    "The cached checkpoint's KV cache is neither calibrated nor scored; set "
-                    "option.kv_cache_quant_algo=fp8 to build anew"
-                )
             self.result = earlier.result
 
     def _look_up(self, cache: Cache, locked: bool) -> None:
@@ -172,6 +164,25 @@ class _Request:
         report = _judged(read_report(entry.folder), self.plan)
         plan = as_built(self.plan, report.get("budget", ()))
         return BuiltCheckpoint(plan, entry.folder, entry.model_digests, report, cached, entry)
+
+
+def _shortfalls(found: Plan, asked: Plan, entry: Entry) -> Iterator[str]:
+    """Where a new build would differ from what the first release stored."""
+    if found.dtype != asked.dtype:
+        yield (
+            f"The cached checkpoint has the dtype {found.dtype}, and the weights {asked.dtype}; set option.dtype to "
+            "build anew"
+        )
+    if found.scheme != asked.scheme:
+        yield (
+            "The cached checkpoint's KV cache is neither calibrated nor scored; set option.kv_cache_quant_algo=fp8 to "
+            "build anew"
+        )
+    if found.data is not asked.data:
+        yield (
+            f"The cached {asked.method} {entry.kind.removesuffix('s')} was made and scored with about half of today's "
+            f"built-in text, and a new build tends to lose less; remove it with djl-neo cache prune --key {entry.key}"
+        )
 
 
 def _judged(report: Report, plan: Plan) -> Report:

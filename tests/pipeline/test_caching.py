@@ -230,5 +230,10 @@ def test_a_checkpoint_from_the_first_releases_built_in_text_is_still_found(run, 
         then.setattr(source, "builtin_data", partial(source.builtin_data, first_edition=True))
         earlier = run("build", model)
     assert earlier.json["report"]["calibration"]["sha256"] == FIRST_TEXT
-    assert run("build", model, require_cached="true").checkpoint == earlier.checkpoint
-    assert run("build", model, calib_size=3).json["report"]["calibration"]["sha256"] == source.builtin_data().digest()
+    found = run("build", model, require_cached="true")
+    assert found.checkpoint == earlier.checkpoint
+    assert found.log.count(f"cache prune --key {earlier.checkpoint.name}") == 1
+    for _ in ("built", "found"):
+        today = run("build", model, calib_size=3)
+        assert today.json["report"]["calibration"]["sha256"] == source.builtin_data().digest()
+        assert "cache prune" not in today.log
