@@ -51,13 +51,15 @@ def save_hidden_states(model: Any, job: Job) -> None:
 
 
 def quickest_settings(job: Job, windows: torch.Tensor) -> dict[str, Any]:
+    """By the best of several turns each: a shared host's speed drifts, and a slow yardstick would flatter everyone."""
     trials = {}
     for dtype, attention in product(("bfloat16", "float32"), ("sdpa", "eager")):
         model = load(job, dtype, attention)
         model.model.layers = model.model.layers[:2]
-        for batch in (1, 2, 4, 8) * 2:  # the second round, warm, is the one that counts
-            trials[dtype, attention, batch] = timed(partial(run_decoder, model, windows[:8], batch))["seconds"]
-    return dict(zip(("dtype", "attention", "batch"), min(trials, key=trials.__getitem__), strict=True))
+        for batch in (1, 2, 4, 8):
+            trials[dtype, attention, batch] = partial(run_decoder, model, windows[:8], batch)
+    turns = [(timed(trial)["seconds"], settings) for _ in range(4) for settings, trial in trials.items()]
+    return dict(zip(("dtype", "attention", "batch"), min(turns)[1], strict=True))
 
 
 def forward_pass(job: Job) -> dict[str, Any]:
