@@ -8,14 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-METHOD_OPTIONS = {
-    "fp8": ["quantize=fp8"],
-    "fp8_dynamic": ["quantize=fp8", "fp8_scheme=FP8_DYNAMIC"],
-    "smoothquant_fp8": ["quantize=smoothquant", "dtype=fp8"],
-    "smoothquant_int8": ["quantize=smoothquant"],
-    "awq_w4a16": ["quantize=awq"],
-    "awq_w4a8": ["quantize=awq", "dtype=fp8"],
-}
+from djl_neo.planning.methods import method_options
 
 
 def run(command: str, model: str, options: list[str]) -> dict[str, Any]:
@@ -38,7 +31,8 @@ def main() -> None:
     data = [f"calib_dataset={arguments.calibration.resolve()}"] if arguments.calibration else []
 
     def build_seconds(method: str, *options: str) -> float:
-        return run("build", arguments.model, [*data, *METHOD_OPTIONS[method], *options])["report"]["seconds"]
+        selecting = (f"{name}={value}" for name, value in method_options(method).items())
+        return run("build", arguments.model, [*data, *selecting, *options])["report"]["seconds"]
 
     # FP8 is the quickest build, and its activations the dearest to simulate, so the check's share is largest there.
     unchecked, alone = build_seconds("fp8", "eval_size=0"), {"fp8": build_seconds("fp8")}
