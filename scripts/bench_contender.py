@@ -50,12 +50,26 @@ def save_hidden_states(model: Any, job: Job) -> None:
     torch.save(torch.cat(states), Path(job["folder"], "hidden.pt"))
 
 
+def two_layers(job: Job, dtype: str, attention: str) -> Any:
+    model = load(job, dtype, attention)
+    model.model.layers = model.model.layers[:2]
+    return model
+
+
+def plausible_types(job: Job, windows: torch.Tensor) -> list[str]:
+    """Emulated bfloat16 is several times slower, and trying all its settings would take minutes."""
+    seconds = {}
+    for dtype in ("bfloat16", "float32"):
+        trial = partial(run_decoder, two_layers(job, dtype, "sdpa"), windows[:1], 1)
+        seconds[dtype] = min(timed(trial)["seconds"] for _ in range(3))
+    return [dtype for dtype, taken in seconds.items() if taken < 3 * min(seconds.values())]
+
+
 def quickest_settings(job: Job, windows: torch.Tensor) -> dict[str, Any]:
     """By the best of several turns each: a shared host's speed drifts, and a slow yardstick would flatter everyone."""
     trials = {}
-    for dtype, attention in product(("bfloat16", "float32"), ("sdpa", "eager")):
-        model = load(job, dtype, attention)
-        model.model.layers = model.model.layers[:2]
+    for dtype, attention in product(plausible_types(job, windows), ("sdpa", "eager")):
+        model = two_layers(job, dtype, attention)
         for batch in (1, 2, 4, 8):
             trials[dtype, attention, batch] = partial(run_decoder, model, windows[:8], batch)
     turns = [(timed(trial)["seconds"], settings) for _ in range(4) for settings, trial in trials.items()]
