@@ -23,12 +23,12 @@ def main(figures: str, plot: str) -> None:
     for place, number_format in enumerate(formats, 1):
         axes = figure.add_subplot(lines, COLUMNS, place)
         shown = [row for row in rows if row["format"] == number_format]
-        right = 1.1 * max(row["passes"] for row in shown)
+        right, lowest = 1.1 * max(row["passes"] for row in shown), min(row["kl"] for row in shown)
         for row in shown:
             colour, marker = STYLES[row["tool"]]
             point = row["passes"], row["kl"]
             axes.scatter(*point, color=colour, marker=marker, label=row["tool"], clip_on=False)
-            rise = -13 if row is shown[0] else 7  # our default's label goes below, clear of its neighbours'
+            rise = -13 if row["kl"] == lowest else 7  # so that the labels of two close points do not cross
             side = "right" if row["passes"] > 0.8 * right else "left" if row["passes"] < 0.1 * right else "center"
             axes.annotate(row["recipe"], point, (0, rise), textcoords="offset points", ha=side, size=8, color=colour)
         axes.set(title=number_format, xlim=(0, right), ylim=(0, 1.15 * max(row["kl"] for row in shown)))
