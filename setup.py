@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent
 
 # LMI's own handler modules, which the tests drive, import pillow, pyyaml and requests.
 TEST = ["hypothesis", "pillow", "psutil", "pytest", "pytest-xdist", "pyyaml", "requests", "setuptools>=70.1"]
-ORACLES = ["accelerate", "compressed-tensors", "mistral-common>=1.11.7", "moto[server]", "openai"]
+ORACLES = ["accelerate", "compressed-tensors", "mistral-common>=1.11.7", "moto[server]", "openai", "peft"]
 
 setup(
     name="djl_neo",

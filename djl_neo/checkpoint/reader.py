@@ -12,6 +12,7 @@ from djl_neo.formats.compressed_tensors import LEAVES, decode
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.model.blueprint import Layer
 from djl_neo.model.config import read_config
+from djl_neo.model.files import MERGE_IT, adapter_files
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.origins import Origin
 from djl_neo.model.weights import Weights
@@ -26,7 +27,9 @@ class Checkpoint:
         self.config = read_config(folder, trust_remote_code)
         self.schemes = stored_schemes(self.config)
         self.scheme = self.schemes.main if self.schemes else None
-        self.weights = Weights(folder)
+        if adapter_files(folder) and self.schemes:
+            raise InputError(f"The adapter in {folder} cannot be merged into quantized weights; {MERGE_IT}")
+        self.weights: Weights = self.model.weights if adapter_files(folder) else Weights(folder)
 
     @cached_property
     def model(self) -> LazyModel:

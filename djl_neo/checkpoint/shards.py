@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Callable, Iterable
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +69,10 @@ def rewrite_weights(
     weights: Weights, folder: Path, replace: Callable[[str], Iterable[tuple[str, Iterable[Tensor]]]]
 ) -> None:
     """File by file. `replace` gives what stands in a stored tensor's place: names, each with its blocks of rows."""
-    shards = [list(names) for _, names in groupby(weights, key=lambda name: weights.entries[name].file)]
+    by_file: dict[Path, list[str]] = {}
+    for name in weights:
+        by_file.setdefault(weights.entries[name].file, []).append(name)
+    shards = list(by_file.values())
     weight_map: dict[str, str] = {}
     size = 0
     for number, names in enumerate(shards, 1):

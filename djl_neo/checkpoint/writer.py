@@ -105,9 +105,11 @@ class CheckpointWriter:
         settings = {key: value for key, value in raw.items() if key not in _SOURCE_KEYS} | changes
         if isinstance(text := settings.get("text_config"), dict):
             settings["text_config"] = {key: value for key, value in text.items() if key not in _SOURCE_KEYS} | changes
+        model, config = self.source.blueprint.model, self.source.config
         return settings | {
-            "architectures": [type(self.source.blueprint.model).__name__],
-            "model_type": raw.get("model_type") or self.source.blueprint.model.config.model_type,
+            # A family keeps its name, which every runtime knows, even where transformers takes a sibling class for it.
+            "architectures": [config.architecture_name if config.family else type(model).__name__],
+            "model_type": raw.get("model_type") or model.config.model_type,
             "quantization_config": self._quantization_config(),
         }
 

@@ -51,8 +51,7 @@ def decode(tensors: Mapping[str, Tensor], scheme: Scheme | None = None) -> Store
     Raises KeyError for a missing tensor, and ValueError where they are not what the scheme says.
     """
     codes = unpack(tensors["weight_packed"]) if "weight_packed" in tensors else tensors["weight"]
-    stored = tensors["weight_scale"]
-    scale = torch.exp2(stored.float() - _EXPONENT_BIAS) if stored.dtype == torch.uint8 else stored.float()
+    scale = decode_scale(tensors["weight_scale"])
     if scheme:
         _require_fit(tensors, codes, scheme)
     if scheme and scheme.in_blocks:
@@ -69,6 +68,11 @@ def decode(tensors: Mapping[str, Tensor], scheme: Scheme | None = None) -> Store
         two_level = tensor_scale is not None
         input_scale = (1 / tensors["input_global_scale"] if two_level else tensors["input_scale"]).float().reshape(1)
     return StoredLinear(codes, scale, input_scale, tensors.get("bias"), zero, tensor_scale, scheme)
+
+
+def decode_scale(stored: Tensor) -> Tensor:
+    """In float32. A byte is an exponent (E8M0)."""
+    return torch.exp2(stored.float() - _EXPONENT_BIAS) if stored.dtype == torch.uint8 else stored.float()
 
 
 def unpacked_width(dtype: str, words: int) -> int:

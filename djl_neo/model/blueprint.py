@@ -1,5 +1,6 @@
 """All that can be learnt of a model without reading a weight: by asking transformers, and by experiment."""
 
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from djl_neo.model import folds
@@ -16,7 +18,7 @@ from djl_neo.model.names import StoredNames, saved_names
 from djl_neo.model.origins import LayerTemplate, Origin, common_module, origin_of
 from djl_neo.model.outline import EXPERT, LayerOutline, Outline
 from djl_neo.model.sites import Wiring, expert_lists, find_wiring
-from djl_neo.model.skeleton import copy_module, decoder_layers, empty_model, put
+from djl_neo.model.skeleton import copy_module, decoder_layers, empty_model, put, surveying
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Blueprint:
         self, raw: dict[str, Any], path: Path, trust_remote_code: bool = False, stored: Collection[str] | None = None
     ) -> None:
         """`stored` has the names in the weight files. Without it, they are the ones that transformers would write."""
-        self.model = empty_model(raw, path, trust_remote_code)
+        self._empty_model = partial(empty_model, raw, path, trust_remote_code)
+        self.model = self._empty_model()
         self.layers_path = decoder_layers(self.model)
         stored = set(saved_names(self.model) if stored is None else stored)
         self.names = StoredNames(self.model, stored)
@@ -88,6 +91,17 @@ class Blueprint:
             groups.setdefault(id(parameter), []).append(name)
         return [group for group in groups.values() if len(group) > 1]
 
+    def stays_float32(self, parameter: str, dtype: torch.dtype) -> bool:
+        """Whether `from_pretrained` holds this tensor in float32 when it loads the model in `dtype`."""
+        patterns = list(getattr(self.model, "_keep_in_fp32_modules_strict", None) or ())
+        patterns += list(self.model._keep_in_fp32_modules or ()) if dtype == torch.float16 else []
+        return parameter in self._declared_float32 or any(re.search(pattern, parameter) for pattern in patterns)
+
+    @cached_property
+    def _declared_float32(self) -> set[str]:
+        tensors = self._empty_model(torch.bfloat16).state_dict()
+        return {name for name, tensor in tensors.items() if tensor.dtype == torch.float32}
+
     def is_for_text(self, parameter: str) -> bool:
         return parameter.rpartition(".")[0] in self.mockup.ran
 
@@ -111,12 +125,13 @@ class Blueprint:
     def folded_wirings(self) -> dict[int, Wiring]:
         by_signature: dict[str, Wiring] = {}
         wirings = {}
-        for layer, (number, batch) in zip(self.layers, self.mockup.batches(), strict=True):
-            module, wiring = self.mockup.layer(number), self.wirings[number]
-            if (kind := folds.signature(module, wiring)) not in by_signature:
-                trace = self.mockup.traces[number]
-                by_signature[kind] = folds.with_folds(wiring, module, number, batch, trace, layer.is_writable)
-            wirings[number] = by_signature[kind]
+        with surveying(type(self.model).__name__):
+            for layer, (number, batch) in zip(self.layers, self.mockup.batches(), strict=True):
+                module, wiring = self.mockup.layer(number), self.wirings[number]
+                if (kind := folds.signature(module, wiring)) not in by_signature:
+                    trace = self.mockup.traces[number]
+                    by_signature[kind] = folds.with_folds(wiring, module, number, batch, trace, layer.is_writable)
+                wirings[number] = by_signature[kind]
         return wirings
 
     @cached_property

@@ -1,5 +1,6 @@
 """A model's config.json. Reading it imports neither torch nor transformers, until an outline has to be surveyed."""
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 from djl_neo.errors import InputError
 from djl_neo.formats import unified_config
 from djl_neo.model.families import FAMILIES, Family, refuse_absurd_sizes, table_outline
-from djl_neo.model.files import read_json, weight_files
+from djl_neo.model.files import AUTO_CLASSES, read_json, weight_files
 from djl_neo.model.headers import read_header
 from djl_neo.model.outline import Outline
 
 _DTYPES = ("float16", "bfloat16", "float32")
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config")  # where a language model's settings lie
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,24 @@ class ModelConfig:
     @property
     def text(self) -> dict[str, Any]:
         """The language model's own settings."""
-        return self.raw["text_config"] if isinstance(self.raw.get("text_config"), dict) else self.raw
+        settings = self.raw
+        for key in _NESTED:
+            settings = settings[key] if isinstance(settings.get(key), dict) else settings
+        return settings
+
+    @property
+    def own_class(self) -> str | None:
+        """The model's class in its own code, as `auto_map` gives it: "modeling_x.XForCausalLM"."""
+        auto_map = self.raw.get("auto_map")
+        return next((str(auto_map[k]) for k in AUTO_CLASSES if isinstance(auto_map, dict) and k in auto_map), None)
+
+    @property
+    def has_custom_code(self) -> bool:
+        """Not so where the code is named as its model type is, as that of Phi-3 or DeepSeek: `transformers` and the
+        runtimes have since taken it in."""
+        named = re.fullmatch(r"(?:.+--)?modeling_(\w+)\.(\w+)", self.own_class or "")
+        usual = named and str(self.raw.get("model_type")).startswith(named[1]) and named[2] == self.architecture_name
+        return bool(self.own_class) and not usual
 
     @property
     def states_dtype(self) -> bool:
@@ -36,7 +55,7 @@ class ModelConfig:
 
     @property
     def family(self) -> Family | None:
-        family = FAMILIES.get(self.architecture_name)
+        family = None if self.trust_remote_code and self.has_custom_code else FAMILIES.get(self.architecture_name)
         return family if family and self.raw.get("model_type", family.model_type) == family.model_type else None
 
     @cached_property
@@ -46,13 +65,15 @@ class ModelConfig:
         if self.family:
             return table_outline(self.family, self.raw, str(self.path))
         from djl_neo.model.blueprint import Blueprint
-        from djl_neo.model.skeleton import UnknownModel
+        from djl_neo.model.skeleton import SurveyFailed, UnknownModel, surveying
 
         try:
-            return Blueprint(self.raw, self.path, self.trust_remote_code).outline
-        except UnknownModel as reason:
+            with surveying(self.architecture_name):
+                return Blueprint(self.raw, self.path, self.trust_remote_code).outline
+        except (UnknownModel, SurveyFailed) as reason:
             try:
-                return replace(table_outline(None, self.text, str(self.path)), known=False, obstacle=str(reason))
+                guess = table_outline(None, self.text, str(self.path))
+                return replace(guess, known=isinstance(reason, SurveyFailed), obstacle=str(reason))
             except InputError:
                 raise reason from None
 
@@ -82,6 +103,35 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> ModelConfig:
     )
 
 
+def refuse_unrun_code(config: ModelConfig, stated: bool) -> None:
+    """`stated` is whether the user wrote trust_remote_code=false, and so chose `transformers`' own class."""
+    if config.has_custom_code and not config.trust_remote_code and not stated:
+        raise InputError(
+            f"{config.path} names code of its own in auto_map ({config.own_class}), which would not be run; set "
+            "option.trust_remote_code=true if you trust it, or =false to serve the model without it."
+        )
+
+
+def refuse_ambiguous(config: ModelConfig) -> None:
+    """Refuses a config.json that the versions of `transformers` in the runtimes would each read differently."""
+    if "configuration_files" in config.raw:
+        raise InputError(f"{config.path} points to other files in configuration_files; save the model again.")
+    new, old = config.text.get("rope_parameters"), config.text.get("rope_scaling")
+    if not isinstance(new, dict):
+        return
+    # Version 5 lets rope_scaling replace all of rope_parameters, and version 4 does not read the latter.
+    old = old if isinstance(old, dict) else {}
+    for key in ("rope_theta", "partial_rotary_factor", "mrope_section"):
+        other = old.get(key, config.text.get(key))
+        lost = old and (key, new.get(key)) != ("partial_rotary_factor", 1)
+        if new.get(key) is not None and other != new[key] and (lost or other is not None):
+            raise InputError(
+                f"{config.path} states its RoPE twice: rope_parameters has {key}={new[key]}, which "
+                f"{'rope_scaling' if old else f'the {key} beside it'} would override or drop; put all of it into "
+                "rope_parameters, and remove rope_scaling and rope_theta."
+            )
+
+
 def _stated_beside(folder: Path) -> dict[str, Any] | None:
     """ModelOpt's own file, which the runtimes prefer. Its older exports say nothing in config.json."""
     path = folder / unified_config.MAIN_FILE
@@ -99,7 +149,8 @@ def parse_config(raw: dict[str, Any], path: Path = Path("config.json"), trust_re
     dtype = raw.get("dtype") or raw.get("torch_dtype") or _stored_dtype(path.parent)
     if dtype not in _DTYPES:
         raise InputError(f"{path} gives the dtype {dtype!r}; the model must be float16, bfloat16 or float32.")
-    quantization = raw.get("quantization_config") or raw.get("compression_config") or None
+    nested = raw["text_config"].get("quantization_config") if isinstance(raw.get("text_config"), dict) else None
+    quantization = raw.get("quantization_config") or nested or raw.get("compression_config") or None
     if quantization is not None and not isinstance(quantization, dict):
         raise InputError(f"{path} gives quantization_config as {quantization!r}; it must be an object, or absent.")
     config = ModelConfig(raw, path, name, dtype, quantization, trust_remote_code)

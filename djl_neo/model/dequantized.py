@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError
-from djl_neo.formats.compressed_tensors import AUXILIARY, LEAVES, decode, unpacked_width
+from djl_neo.formats.compressed_tensors import AUXILIARY, LEAVES, decode, decode_scale, unpacked_width
+from djl_neo.formats.foreign import FP8_LAYOUTS
 from djl_neo.formats.numbers import codes_to_float
 from djl_neo.model.weights import Weights
 
@@ -19,6 +20,9 @@ class DequantizedWeights(Weights):
     def __init__(self, folder: Path, quantization: dict[str, Any], dtype: torch.dtype) -> None:
         super().__init__(folder)
         self._dtype, self._block = dtype, _block_shape(quantization)
+        # In the FP8 layouts, transformers takes int8 for pairs of FP4.
+        integers = () if quantization.get("quant_method") in FP8_LAYOUTS else (torch.int8,)
+        self._code_types = (torch.float8_e4m3fn, torch.float8_e5m2, *integers)
         for name in [name for name in self.shapes if name.endswith(".weight_packed")]:
             rows, words = self.shapes.pop(name)
             self.shapes[name.removesuffix("_packed")] = rows, unpacked_width(self.entries[name].dtype, words)
@@ -33,7 +37,13 @@ class DequantizedWeights(Weights):
             stem, read = name.removesuffix("weight"), super().read
             tensors = {leaf: read(stem + leaf) for leaf in LEAVES if stem + leaf in self.entries}
             return decode(tensors).dequantize()[rows or ...].to(self._dtype)
-        codes, scale = super().read(name, rows), super().read(self._scales[name]).float()
+        codes, scale = super().read(name, rows), super().read(self._scales[name])
+        if not (scale.is_floating_point() or scale.dtype == torch.uint8) or codes.dtype not in self._code_types:
+            raise InputError(
+                f"{name} in {self.folder} is {codes.dtype} under scales of {scale.dtype}, which is not what "
+                "config.json's quantization_config describes; use the original model."
+            )
+        scale = decode_scale(scale)
         if codes.dim() == 3:  # stacked experts
             scale = scale.expand(self.shapes[name][0], *scale.shape[1:])[rows or slice(None)]
             return torch.stack([self._multiply(name, *expert, 0) for expert in zip(codes, scale, strict=True)])

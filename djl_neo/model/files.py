@@ -1,6 +1,7 @@
 """Which files of a model folder are its weights, and which are its companions."""
 
 import json
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
@@ -31,7 +32,6 @@ _TEXT_COMPANIONS = (
     "tokenization_*.py",
     *PROSE,
 )
-# Cache keys of format 1 were made without these, and are still looked up so.
 PROCESSOR_PATTERNS = (
     "processor_config.json",
     "*_preprocessor_config.json",
@@ -41,6 +41,19 @@ PROCESSOR_PATTERNS = (
 COMPANION_PATTERNS = (*_TEXT_COMPANIONS, *PROCESSOR_PATTERNS)
 # What other quantizers say of their weights. They travel with those weights, and never with ours.
 QUANTIZER_FILES = ("hf_quant_config.json", "quant_cfg.json", "quantize_config.json", "quant_config.json")
+AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")  # under which `auto_map` names a model's code
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MERGE_IT = "merge the adapter with PEFT's merge_and_unload, and save the result in a folder of its own."
+# PEFT's settings that we follow, or that only say which tensors were trained and how. Any other may change the result.
+_LORA_SETTINGS = re.compile(
+    r"peft_type|peft_version|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|r|rank_pattern|"
+    r"lora_alpha|alpha_pattern|lora_dropout|use_rslora|use_dora|bias|fan_in_fan_out|(target|exclude)_modules|"
+    r"modules_to_save|layers_to_transform|layers_pattern|init_lora_weights|eva_config|megatron_core|qalora_group_size|"
+    r"runtime_config"
+)
+# The other ways to initialize an adapter, such as PiSSA, change the base too.
+_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -117,12 +130,57 @@ def _indexed_files(index: Path) -> list[Path]:
     return files
 
 
+def adapter_files(folder: Path) -> list[Path]:
+    """The settings and then the weights of a PEFT adapter beside the model; nothing if there is none."""
+    config, weights = folder / ADAPTER_CONFIG, [folder / name for name in ADAPTER_WEIGHTS]
+    refuse_dangling([config, *weights])
+    found = next((file for file in weights if file.is_file()), None)
+    if config.is_file() != bool(found):
+        present, missing = (found.name, ADAPTER_CONFIG) if found else (ADAPTER_CONFIG, ADAPTER_WEIGHTS[0])
+        raise InputError(
+            f"{folder} has an adapter's {present} without its {missing}; copy that too, or remove {present} if the "
+            "adapter is merged already."
+        )
+    if not found:
+        return []
+    refuse_lfs_pointer(found)
+    return [config, found]
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Refuses the kinds of adapter that we cannot merge."""
+    path = folder / ADAPTER_CONFIG
+    config = read_json(path)
+    others = [key for key, value in config.items() if value and not _LORA_SETTINGS.fullmatch(key)]
+    others = ["peft_type"] * (config.get("peft_type", "LORA") != "LORA") + others
+    others += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _LEAVE_THE_BASE)
+    if others:
+        raise InputError(f"{path} has {others[0]}={config[others[0]]!r}, which cannot be merged here; {MERGE_IT}")
+    alphas = config.get("alpha_pattern") or {}
+    numbers = [config.get("lora_alpha", 8), *alphas.values()] if isinstance(alphas, dict) else [alphas]
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise InputError(f"{path} has a lora_alpha or an alpha_pattern that is no number; save the adapter again.")
+    return config
+
+
+def code_files(folder: Path) -> list[Path]:
+    """The modules that an `auto_map` names, and those that they import from the folder."""
+    settings = [path for name in ("config.json", "tokenizer_config.json") if (path := folder / name).is_file()]
+    waiting = re.findall(r'"(\w+)\.\w+"', json.dumps([read_json(path).get("auto_map") for path in settings]))
+    files: list[Path] = []
+    while waiting:
+        if (file := folder / f"{waiting.pop()}.py").is_file() and file not in files:
+            files.append(file)
+            waiting += re.findall(r"^\s*from\s+\.\s*(?:import\s+)?(\w+)", file.read_text("latin-1"), re.MULTILINE)
+    return files
+
+
 def companion_files(folder: Path) -> list[Path]:
     """Tokenizer, generation settings, licence and the like: what travels with the weights, unchanged."""
     candidates = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
     named = [file for file in candidates if is_named(file.relative_to(folder).as_posix(), COMPANION_PATTERNS)]
     refuse_dangling(named)
-    return sorted(file for file in named if file.is_file())
+    return sorted({*(file for file in named if file.is_file()), *code_files(folder)})
 
 
 def is_named(name: str, patterns: Iterable[str]) -> bool:

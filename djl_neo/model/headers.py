@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,8 @@ DTYPES = {
     "BOOL": ("bool", 1),
 }
 _LONGEST_HEADER = 100_000_000  # the format's own limit
+# What torch.compile, activation checkpointing, FSDP and DistributedDataParallel add to the names of what they wrap.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<![^.])_(orig_mod|(checkpoint|fsdp)_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class TensorEntry:
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name as it would be had the model been unwrapped before it was saved."""
+    return _WRAPPERS.sub("", name)
 
 
 def read_header(file: Path) -> dict[str, TensorEntry]:

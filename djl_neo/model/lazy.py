@@ -1,5 +1,6 @@
 """A model folder, opened: its blueprint, and its tensors read when they are needed."""
 
+import difflib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -10,14 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
 from djl_neo.errors import InputError
 from djl_neo.model.blueprint import Blueprint
 from djl_neo.model.config import read_config
 from djl_neo.model.dequantized import DequantizedWeights
+from djl_neo.model.files import adapter_files
+from djl_neo.model.lora import MergedWeights
 from djl_neo.model.origins import Origin
 from djl_neo.model.outer import Outer
-from djl_neo.model.skeleton import copy_module, fill
+from djl_neo.model.skeleton import copy_module, fill, surveying
 from djl_neo.model.weights import Weights
 
 
@@ -30,7 +34,10 @@ class LazyModel:
         self.weights = (
             DequantizedWeights(folder, config.quantization, dtype) if config.quantization else Weights(folder)
         )
-        self.blueprint = Blueprint(config.raw, config.path, trust_remote_code, self.weights.shapes)
+        with surveying(config.architecture_name):
+            self.blueprint = Blueprint(config.raw, config.path, trust_remote_code, self.weights.shapes)
+            if adapter_files(folder):
+                self._merge_adapter()
         self.layers = self.blueprint.layers
         self.outer_origins = dict(self.blueprint.outer_origins)
         self.aliases: dict[str, str] = {}  # each parameter that is tied to another, and that other
@@ -58,9 +65,12 @@ class LazyModel:
         return max(filter(None, entries), key=lambda entry: entry.elements).dtype
 
     def is_kept_wide(self, origin: Origin) -> bool:
-        """Whether the model's makers stored it in float32 beside narrower weights, as they do a router's bias."""
+        """Whether it is stored in float32 and must stay so, as a router's bias must: because the model's makers stored
+        it beside narrower weights, or because transformers would keep it so."""
         entries = [self.weights.entries.get(name) for name in origin.sources]
-        return self.dtype_stored != "float32" and all(entry and entry.dtype == "float32" for entry in entries)
+        if not all(entry and entry.dtype == "float32" for entry in entries):
+            return False
+        return self.dtype_stored != "float32" or self.blueprint.stays_float32(origin.parameter, torch.float16)
 
     def read(self, origins: Iterable[tuple[str, Origin]]) -> Iterator[tuple[str, Tensor]]:
         """Each tensor as we run it, in its stored type."""
@@ -106,6 +116,26 @@ class LazyModel:
         self.fill_outside_layers(model, value, torch.empty(0))
         return self.blueprint.mockup.outer(model, tables=tables)
 
+    def _merge_adapter(self) -> None:
+        base, model, names = self.weights, self.blueprint.model, self.blueprint.names
+        tied = {
+            name: stored[0]
+            for group in self.blueprint.tied
+            if (stored := [names.renamed[name] for name in group if name in names.renamed])
+            for name in group
+            if name not in names.renamed
+        }
+
+        def locate(name: str) -> tuple[str, bool] | None:
+            """PEFT names a module as the version of transformers that trained it did."""
+            parameter = name if name in names.renamed or name in tied else names.resolve(name)[0]
+            if stored := names.renamed.get(parameter, parameter if parameter in tied else None):
+                return stored, isinstance(model.get_submodule(parameter.rpartition(".")[0]), Conv1D)
+            return (name, False) if name in base else None
+
+        self.weights = MergedWeights(base, locate, tied)
+        names.renamed |= {name: name for name in tied if name in self.weights}
+
     def _tie(self, first: str, *others: str) -> None:
         """As transformers 5 does: whichever is stored stands for all, and two that differ both keep their values."""
         origins = self.outer_origins
@@ -130,6 +160,12 @@ class LazyModel:
     def _check_shape(self, origin: Origin, found: tuple[int, ...] | None) -> None:
         if found != origin.shape:
             name = origin.sources[0] if origin.sources else origin.parameter
+            strays = sorted(self.weights.shapes.keys() - self.blueprint.names.used)
+            if found is None and (near := difflib.get_close_matches(name, strays[:2000], 1, 0.5)):
+                raise InputError(
+                    f"The weights in {self.folder} lack {name}, and hold {near[0]}, which the model has no place for; "
+                    "unwrap the model, merge any adapter, and save it with save_pretrained."
+                )
             problem = f"lack {name}" if found is None else f"give {name} the shape {list(found)}"
             raise InputError(
                 f"The weights in {self.folder} {problem}, where config.json implies {list(origin.shape)}; "

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from djl_neo.host.arithmetic import using_threads
 from djl_neo.model.attention import BANDED, EAGER, set_kv_hook, use_attention
 from djl_neo.model.outer import Batch, Outer
-from djl_neo.model.skeleton import UnknownModel, copy_module, one_line, quietly
+from djl_neo.model.skeleton import SurveyFailed, copy_module, one_line, quietly
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class Mockup:
             with self._tracing():
                 self.logits = self.run(input_ids=self.ids, use_cache=True).logits
         except Exception as error:  # anything that its code raises
-            raise UnknownModel(f"{type(model).__name__} does not run on text alone ({one_line(error)}).") from error
+            raise SurveyFailed(f"{type(model).__name__} does not run on text alone ({one_line(error)}).") from error
         self.attention = self._choose_attention()
 
     def run(self, **inputs: Any) -> Any:

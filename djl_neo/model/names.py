@@ -48,7 +48,7 @@ class StoredNames:
         self.renamed: dict[str, str] = {}  # by parameter: the one stored tensor that is its value
         self.converted: dict[str, Conversion] = {}  # by parameter
         parameters = model.state_dict()
-        resolve = _resolver(model, parameters) if _CONVERTS else _old_resolver(model, parameters)
+        self.resolve = resolve = _resolver(model, parameters) if _CONVERTS else _old_resolver(model, parameters)
         for name in sorted(stored, key=_natural_order):
             target, converter, pattern = resolve(name)
             if target not in parameters:
@@ -61,6 +61,10 @@ class StoredNames:
                 targets = [target, *(target.replace(first, other) for other in others)]
                 self.converted |= dict.fromkeys(targets, Conversion(converter, target))
             self.converted[target].sources.append((name, pattern))
+
+    @property
+    def used(self) -> set[str]:
+        return {*self.renamed.values(), *(name for each in self.converted.values() for name in each.stored)}
 
     def sources(self, parameter: str) -> list[str]:
         if parameter in self.renamed:

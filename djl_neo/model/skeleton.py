@@ -1,9 +1,13 @@
 """transformers' own model, without weights."""
 
 import copy
+import json
 import math
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,64 +15,109 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers.models.auto import modeling_auto
 
-from djl_neo.errors import InputError
+from djl_neo.errors import InputError, NeoError
+from djl_neo.model.files import AUTO_CLASSES, code_files
 
-_AUTO_CLASSES = {
-    "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-}
 _LARGE = 1 << 24
+_IS_VERSION_4 = int(transformers.__version__.partition(".")[0]) < 5
 
 
 class UnknownModel(InputError):
-    """transformers has no code for it."""
+    """transformers has no language model for it."""
 
 
-def empty_model(raw: dict[str, Any], path: Path, trust_remote_code: bool = False) -> Any:
-    """The model of the config.json at `path`. Its parameters are on the meta device, and its buffers are real."""
-    settings = copy.deepcopy({key: value for key, value in raw.items() if key != "quantization_config"})
-    model_class = _model_class(settings, path, trust_remote_code)
-    if int(transformers.__version__.partition(".")[0]) < 5:
-        settings = with_legacy_rope(settings, by_kind_of_layer=True)
-    elif hasattr(model_class.config_class, "_decode_special_floats"):  # JSON has no infinity
-        settings = model_class.config_class._decode_special_floats(settings)
+class SurveyFailed(InputError):
+    """transformers has code for it that we cannot follow. A runtime may still serve it unquantized."""
+
+
+@contextmanager
+def surveying(name: str) -> Iterator[None]:
+    """Turns whatever a model's code raises under our experiments into a refusal that names the model."""
     try:
-        config = model_class.config_class.from_dict(settings)
-        if not config.is_encoder_decoder:
-            config._attn_implementation = "eager"
-            with _without_parameters(), quietly():
-                return model_class(config).eval().requires_grad_(False)
+        yield
+    except (NeoError, MemoryError):
+        raise
+    except Exception as error:
+        raise SurveyFailed(f"{name} cannot be run on text a layer at a time ({one_line(error)}).") from error
+
+
+def load_config(raw: dict[str, Any], path: Path, trust_remote_code: bool = False) -> Any:
+    """What `from_pretrained` makes of these settings, were they the config.json at `path`."""
+    settings = {key: value for key, value in raw.items() if key != "quantization_config"}
+    if named := _named_class(raw):
+        settings.setdefault("model_type", named.config_class.model_type)
+    own_code = trust_remote_code and "AutoConfig" in (raw.get("auto_map") or ())
+    if not own_code and str(settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise _unknown(raw)
+    if _IS_VERSION_4:
+        settings = with_legacy_rope(settings, by_kind_of_layer=True)
+        if settings.get("model_type") == "mistral" and len(set(settings.get("layer_types") or ())) > 1:
+            raise UnknownModel(f"transformers 4 ignores the layer_types in {path}; use an image with version 5.")
+    try:
+        with tempfile.TemporaryDirectory(prefix="djl_neo-") as folder, quietly():
+            Path(folder, "config.json").write_text(json.dumps(settings))
+            for file in code_files(path.parent) if own_code else ():
+                shutil.copy(file, folder)
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
     except Exception as error:  # its validation raises many kinds
-        raise InputError(f"transformers rejects {path} ({one_line(error)}); correct that file.") from error
-    raise UnknownModel(f"{model_class.__name__} has an encoder and a decoder, and only a decoder alone can be served.")
+        raise _rejected(path, error, own_code) from error
+    config.name_or_path = str(path.parent)  # where the model's own code is looked for
+    return config
 
 
-def _model_class(settings: dict[str, Any], path: Path, trust_remote_code: bool) -> Any:
-    """transformers' own class where it has one. The folder's code is a last resort."""
-    names, model_type = settings.get("architectures"), settings.get("model_type")
-    name = str(names[0]) if names and isinstance(names, list) else ""
-    named: Any = getattr(transformers, name, None)
-    if hasattr(named, "can_generate") and model_type in (None, named.config_class.model_type):
+def empty_model(
+    raw: dict[str, Any], path: Path, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32
+) -> Any:
+    """The model of the config.json at `path`. Its parameters are on the meta device, and its buffers are real."""
+    config, named = load_config(raw, path, trust_remote_code), _named_class(raw)
+    own_code = [name for name in AUTO_CLASSES if trust_remote_code and name in (raw.get("auto_map") or ())]
+    with_tower = AUTO_CLASSES[::-1] if "vision_config" in raw else AUTO_CLASSES
+    built_in = [name for name in with_tower if type(config) in getattr(transformers, name)._model_mapping]
+    if config.is_encoder_decoder:
+        raise UnknownModel(f"{path} describes an encoder and a decoder, and only a decoder alone can be served.")
+    # The name in `architectures` decides only between the classes of one configuration.
+    if not own_code and named and named.config_class is type(config):
         if not named.can_generate():
-            raise UnknownModel(f"{path} describes a {name}, which generates no text; name a language model.")
-        return named
-    by_type = [table[model_type] for table in _AUTO_CLASSES.values() if str(model_type) in table]
-    if by_type:
-        return getattr(transformers, by_type[-1 if "vision_config" in settings else 0])
-    auto_map = settings.get("auto_map")
-    reference = next((auto_map[auto] for auto in _AUTO_CLASSES if isinstance(auto_map, dict) and auto in auto_map), "")
-    if reference and trust_remote_code:
-        try:
-            return transformers.dynamic_module_utils.get_class_from_dynamic_module(reference, path.parent)
-        except Exception as error:  # whatever that code raises
-            raise UnknownModel(f"The model's own code, {reference}, cannot be loaded ({one_line(error)}).") from error
-    remedy = "set option.trust_remote_code=true if you trust the code that comes with it" if reference else ""
-    raise UnknownModel(
-        f"transformers {transformers.__version__} has no language model of the type {model_type!r} "
-        f"({name or 'no architecture is named'}); {remedy or 'use an image with a newer one'}."
+            raise UnknownModel(f"{path} describes a {named.__name__}, which generates no text; name a language model.")
+        create = named._from_config
+    elif own_code or built_in:
+        create = partial(getattr(transformers, (own_code or built_in)[0]).from_config, trust_remote_code=bool(own_code))
+    else:
+        raise _unknown(raw)
+    try:
+        with _without_parameters(), quietly():
+            model = create(config, attn_implementation="eager", **{"torch_dtype" if _IS_VERSION_4 else "dtype": dtype})
+    except Exception as error:
+        raise _rejected(path, error, bool(own_code)) from error
+    return model.eval().requires_grad_(False)
+
+
+def _named_class(raw: dict[str, Any]) -> Any:
+    """The class of transformers' that `architectures` names, if there is one."""
+    names = raw.get("architectures")
+    named = getattr(transformers, str(names[0]), None) if names and isinstance(names, list) else None
+    return named if hasattr(named, "can_generate") and getattr(named, "config_class", None) else None
+
+
+def _unknown(raw: dict[str, Any]) -> UnknownModel:
+    has_code = any(name in (raw.get("auto_map") or ()) for name in AUTO_CLASSES)
+    remedy = "set option.trust_remote_code=true if you trust the code that comes with it" if has_code else ""
+    names = raw.get("architectures")
+    return UnknownModel(
+        f"transformers {transformers.__version__} has no language model of the type {raw.get('model_type')!r} "
+        f"({names[0] if names and isinstance(names, list) else 'no architecture is named'}); "
+        f"{remedy or 'use an image with a newer one'}."
     )
+
+
+def _rejected(path: Path, error: Exception, own_code: bool) -> InputError:
+    if own_code:
+        return UnknownModel(
+            f"The code that {path} names in auto_map cannot be loaded ({one_line(error)}); if transformers "
+            f"{transformers.__version__} has this model itself, set option.trust_remote_code=false."
+        )
+    return InputError(f"transformers rejects {path} ({one_line(error)}); correct that file.")
 
 
 class _LargeTensorsOnMeta(TorchFunctionMode):
@@ -125,7 +174,9 @@ def with_legacy_rope(raw: dict[str, Any], by_kind_of_layer: bool = False) -> dic
         return raw
     legacy = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "longrope":  # Phi-3's validation allows exactly these three keys
+    # Phi-3's validation in version 4 allows exactly three keys. Version 5 would miss any that is stated only here.
+    only_here = {key for key, value in rope.items() if value not in (None, raw.get(key))}
+    if kind == "longrope" and only_here <= {"rope_type", "type", "short_factor", "long_factor"}:
         legacy["rope_scaling"] = {"type": kind} | {key: rope[key] for key in ("short_factor", "long_factor")}
     elif kind != "default" or rope.keys() - {"rope_type", "type"}:
         legacy["rope_scaling"] = rope
@@ -148,7 +199,7 @@ def decoder_layers(model: Any) -> str:
         }
         if lists:
             return max(lists, key=lists.__getitem__)
-    raise UnknownModel(f"{type(model).__name__} has no list of layers.")
+    raise SurveyFailed(f"{type(model).__name__} has no list of layers.")
 
 
 def copy_module(module: nn.Module) -> Any:

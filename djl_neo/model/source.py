@@ -12,8 +12,18 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.formats import unified_config
-from djl_neo.model.config import ModelConfig, read_config
-from djl_neo.model.files import COMPANION_PATTERNS, QUANTIZER_FILES, companion_files, read_json, refuse_lfs_pointer
+from djl_neo.model.config import ModelConfig, read_config, refuse_ambiguous
+from djl_neo.model.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    COMPANION_PATTERNS,
+    QUANTIZER_FILES,
+    adapter_files,
+    companion_files,
+    read_adapter_config,
+    read_json,
+    refuse_lfs_pointer,
+)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -32,9 +42,12 @@ class ModelSource:
     def config(self) -> ModelConfig:
         """The model's configuration. Of a Hub model, nothing else is fetched, unless it does not say enough."""
         config = read_config(self.local or self._config_folder, self.trust_remote_code)
-        if self.local or (config.states_dtype and not (self.trust_remote_code and "auto_map" in config.raw)):
-            return config
-        return read_config(self._snapshot, self.trust_remote_code)
+        if not self.local and (not config.states_dtype or (self.trust_remote_code and "auto_map" in config.raw)):
+            config = read_config(self._snapshot, self.trust_remote_code)
+        refuse_ambiguous(config)
+        if self.local and adapter_files(self.local):
+            read_adapter_config(self.local)
+        return config
 
     def folder(self) -> Path:
         """The folder with the weights, which a Hub model is first downloaded to."""
@@ -80,8 +93,8 @@ class ModelSource:
         # The Hub's cache names a folder after its commit. A branch may have moved since config.json was checked, and a
         # mirror may list a newer commit than the one whose files it holds.
         commit = self._config_folder.name
-        wanted = ["config.json", "djl_neo.json", "report.json", "adapter_config.json", *COMPANION_PATTERNS]
-        wanted += QUANTIZER_FILES
+        wanted = ["config.json", "djl_neo.json", "report.json", ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *COMPANION_PATTERNS]
+        wanted += [*QUANTIZER_FILES, *["*.py"] * self.trust_remote_code]
         with self._hub() as hub:
             # Many repositories hold their weights twice; the pickled ones are fetched only if they are all there is.
             for weights in ("model*.safetensors*", "pytorch_model*.bin*"):

@@ -14,17 +14,23 @@ from torch import Tensor
 from djl_neo.errors import InputError
 from djl_neo.model import pickles
 from djl_neo.model.files import weight_files
-from djl_neo.model.headers import TensorEntry, read_header
+from djl_neo.model.headers import TensorEntry, read_header, unwrapped
 
 _BLOCK_ELEMENTS = 1 << 24
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Iterable[Path] = ()) -> None:
+        """`files` are by default those of the folder's model."""
         self.folder = folder
-        self.entries: dict[str, TensorEntry] = {}
-        for file in weight_files(folder):
-            self.entries |= read_header(file) if file.suffix == ".safetensors" else pickles.read_index(file)
+        stored: dict[str, TensorEntry] = {}
+        for file in files or weight_files(folder):
+            stored |= read_header(file) if file.suffix == ".safetensors" else pickles.read_index(file)
+        self._stored_names = {unwrapped(name): name for name in stored}
+        if twice := next((name for name in stored if self._stored_names[unwrapped(name)] != name), None):
+            other = self._stored_names[unwrapped(twice)]
+            raise InputError(f"The weights in {folder} hold both {twice} and {other}; save the model again.")
+        self.entries = {unwrapped(name): entry for name, entry in stored.items()}
         self.shapes = {name: entry.shape for name, entry in self.entries.items()}
         self._unpickle = lru_cache(2)(pickles.unpickle)  # a layer may lie across two shards
 
@@ -45,7 +51,7 @@ class Weights:
         """The tensor as stored, or a run of its rows."""
         entry = self._entry(name)
         if entry.offset is None:
-            return self._unpickle(entry.file)[name][... if rows is None else rows].clone().contiguous()
+            return self._unpickled(name)[... if rows is None else rows].clone().contiguous()
         if rows is None:
             return _read_pieces(entry, [0], entry.elements).view(entry.shape)
         chosen, width = range(entry.shape[0])[rows], math.prod(entry.shape[1:])
@@ -55,7 +61,7 @@ class Weights:
         """Single rows [n] of a matrix."""
         entry = self._entry(name)
         if entry.offset is None:
-            return self._unpickle(entry.file)[name][rows]
+            return self._unpickled(name)[rows]
         return _read_pieces(entry, (rows * entry.shape[1]).tolist(), entry.shape[1])
 
     def row_blocks(self, name: str) -> Iterator[Tensor]:
@@ -67,6 +73,9 @@ class Weights:
         step = max(1, _BLOCK_ELEMENTS // math.prod(shape[1:]))
         for start in range(0, shape[0], step):
             yield self.read(name, slice(start, start + step))
+
+    def _unpickled(self, name: str) -> Tensor:
+        return self._unpickle(self.entries[name].file)[self._stored_names[name]]
 
     def _entry(self, name: str) -> TensorEntry:
         if name not in self.entries:

@@ -1,6 +1,7 @@
 """Models that are more than a plain decoder. Whatever their folders hold is used, carried over, or named."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -21,7 +22,7 @@ from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.settings.sources import load_settings
 from tests.architectures import save_architecture
 from tests.command_line import configure
-from tests.tiny_models import edit_config, edit_weights, make_model, random_windows
+from tests.tiny_models import edit_config, edit_weights, make_model, random_windows, save_adapter
 
 IDS = random_windows(2, 32)
 FP8_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -210,12 +211,15 @@ def test_a_head_of_its_own_outlives_a_flag_that_ties_it(quantize, run, model):
         assert "lm_head.weight has values of its own" in warnings_of(built)
 
 
-def test_an_adapter_beside_the_weights_is_named_on_every_start(run, model):
-    (model / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
-    for command in ("check", "build", "build"):
-        outcome = run(command, model)
-        assert "adapter_config.json) is not applied" in warnings_of(outcome)
-    assert not (outcome.deployment / "adapter_config.json").exists()
+@pytest.mark.parametrize("quantize", ["fp8", "none"])
+def test_an_adapter_beside_the_weights_is_served_merged(quantize, run, model, tmp_path):
+    base, merged = run("build", model, quantize=quantize), shutil.copytree(model, tmp_path / "merged")
+    added = save_adapter(tmp_path / "adapter", model)
+    edit_weights(merged, lambda tensors: [tensors[name].add_(delta) for name, delta in added.items()])
+    shutil.copytree(tmp_path / "adapter", model, dirs_exist_ok=True)
+    built, meant = run("build", model, quantize=quantize), transformers_logits(merged)
+    assert served_kl(meant, built.deployment) < 0.02 < served_kl(meant, base.deployment)
+    assert not list(built.deployment.glob("adapter*"))
 
 
 @pytest.mark.parametrize(("dtype", "pickled"), [("bfloat16", False), ("float16", False), ("bfloat16", True)])
