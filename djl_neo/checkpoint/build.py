@@ -56,7 +56,7 @@ def build_checkpoints(
         remarks = list(notes.source_warnings(model, leftovers))
         for warning in remarks:
             log.warning("%s", warning)
-        writers, choices = [], []
+        writers, choices = [], list[dict[str, Any]]()
         for recipe, folder in targets:
             recipe, choice = spend_budget(model, recipe, windows, folder) if recipe.budget else (recipe, None)
             writers.append(stack.enter_context(CheckpointWriter(folder, model, recipe, leftovers.carried)))
@@ -99,7 +99,9 @@ def build_checkpoints(
         shared["starved_experts"] = notes.starved_experts(starved)
         remarks.append(notes.starvation_note(starved))
         log.info("%s", remarks[-1])
-    shared |= {"notes": remarks} if remarks else {}
+    for recipe, choice in zip(recipes, choices, strict=True):
+        if own := [*remarks, *notes.transformers_notes(model, recipe)]:
+            choice["notes"] = own
     results = zip(qualities, sizes, choices, strict=True)
     return [{"quality": quality, "size_bytes": size} | choice | shared for quality, size, choice in results]
 

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from djl_neo.formats.compressed_config import transformers_stacks
+from djl_neo.model.experts import RoutedExperts
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.leftovers import Leftovers, summarized
+from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.routing import FEWEST_TOKENS
 
 _LAYERS_NAMED = 6
@@ -39,6 +42,35 @@ def source_notes(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
         yield "The source is in FP8. The loss is measured against its FP8 weights, with unquantized activations."
     if leftovers.carried:
         yield f"Copied unquantized, and neither run nor scored: {summarized(leftovers.carried)}."
+
+
+def transformers_notes(model: LazyModel, recipe: Recipe) -> Iterator[str]:
+    """Where `transformers` loads the checkpoint wrongly or not at all. A test holds each case to that library."""
+    departures, of_experts, faults = recipe.assignment(model.blueprint.outline).departures, set(), []
+    for layer in model.layers:
+        wiring, module = model.blueprint.wirings[layer.number], model.blueprint.mockup.layer(layer.number)
+        for name in model.blueprint.linears(layer):
+            scheme, origin = departures.get(layer.stored_name(name), recipe.scheme), layer.origins[f"{name}.weight"]
+            if wiring.experts and name.startswith(f"{wiring.experts_path}."):
+                of_experts.add(scheme)
+                if origin.expert and isinstance(module.get_submodule(wiring.experts_path), RoutedExperts):
+                    faults.append("experts that the source keeps stacked")
+            elif scheme and origin.transposed:
+                faults.append("quantized Conv1D layers")
+            elif scheme and scheme.is_4_bit and "Mamba" in type(module.get_submodule(name.rpartition(".")[0])).__name__:
+                faults.append("Mamba layers in 4 bits")
+    stacks = any(isinstance(module, RoutedExperts) for module in model.blueprint.mockup.model.modules())
+    if stacks and of_experts != {recipe.scheme}:
+        faults.append("experts that are not all in the checkpoint's main format")
+    elif stacks and not transformers_stacks(recipe.scheme):
+        faults.append(f"experts with {recipe.scheme.weights_only()}")
+    if faults:
+        yield (
+            f"Do not load this checkpoint with transformers' from_pretrained: it cannot be trusted with {faults[0]}, "
+            "and may fail or give wrong answers without an error. The runtimes have loaders of their own."
+        )
+    elif stacks and recipe.scheme.activations:
+        yield "Loaded with transformers, the experts' inputs stay unrounded, so it loses a little less than reported."
 
 
 def starved_experts(starved: Mapping[int, Mapping[int, int]]) -> list[dict[str, Any]]:

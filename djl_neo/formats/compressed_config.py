@@ -190,3 +190,9 @@ def _read_format(arguments: dict[str, Any], role: str, *allowed: Format) -> Form
     if (found := format_of(arguments)) is None or found not in allowed:
         raise UnsupportedScheme(f"{arguments.get('num_bits', 8)}-bit {arguments.get('type', 'int')} {role}")
     return found
+
+
+def transformers_stacks(scheme: Scheme) -> bool:
+    """Whether transformers 5 decodes experts of this scheme rightly as it stacks them. It drops NVFP4's global scales,
+    and stops at INT8, at blocks and at zero points."""
+    return scheme.weights in ("fp8", "int4", "mxfp4") and not scheme.in_blocks and not scheme.zero_point
