@@ -1,38 +1,48 @@
-"""A record of SageMaker Data Capture: one request to an endpoint and its reply, as a record of the usual shapes."""
+"""A record of SageMaker Data Capture: one request to an endpoint and its replies, as records of the usual shapes."""
 
 import base64
 import json
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
+from djl_neo.calibration.coverage import note_unread
+from djl_neo.calibration.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError, depth_of
+from djl_neo.calibration.messages import read_replies
 from djl_neo.calibration.omissions import omit
 
 _SPOKEN = ("content", "reasoning_content", "reasoning")
 
 
-def read_capture(captured: dict[str, Any]) -> Any:
+def read_capture(captured: dict[str, Any]) -> list[Any]:
+    """A record for each reply, so that several replies to one request stay apart."""
     body = _body(captured.get("endpointInput"))
     requests, replies = _values(body), _values(_body(captured.get("endpointOutput")))
-    if not requests:
-        if body.lstrip().startswith("{") or not body:  # absent, binary, or cut at the limit of a capture's size
-            omit("requests that are not whole text")
-            return None
+    if not requests and (not body or body.lstrip().startswith(("{", "[{", '["'))):
+        omit("requests that are not whole text")  # absent, binary, or cut at the limit of a capture's size
+        return []
+    if not requests or not body.lstrip().startswith(("{", "[", '"')):
         requests = [body]
-    request = requests[0]
-    texts, message = _generated(replies), _message(replies)
-    if captured.get("endpointOutput") and not (texts or message):
+    texts, turns = _generated(replies), _turns(replies)
+    if captured.get("endpointOutput") and not (texts or turns):
         omit("replies without generated text")
-    match request:
-        case {"messages": list(messages)}:
-            return request | {"messages": messages + [message] * bool(message)}
-        case {"inputs": str(prompt)} | {"prompt": str(prompt)} | str(prompt):
-            return _continued(prompt, "".join(texts))
-        case {"inputs": list(prompts)} | {"prompt": list(prompts)} if all(isinstance(each, str) for each in prompts):
-            if len(texts) == len(prompts):
-                return list(map(_continued, prompts, texts))
-    if texts or message:
+    match requests:
+        case [{"messages": list(messages)} as request] if turns:
+            return [request | {"messages": messages + reply} for reply in turns]
+        case [dict(request)] if turns and not isinstance(request.get("inputs", request.get("prompt")), str):
+            return [request | {"response": reply} for reply in turns]
+        case [{"inputs": prompts} | {"prompt": prompts} | (str() as prompts)] if texts:
+            prompts = prompts if isinstance(prompts, list) else [prompts]
+            if prompts and all(isinstance(each, str) for each in prompts) and len(texts) % len(prompts) == 0:
+                if len(texts) * max(map(len, prompts)) > MAX_ROW_CHARACTERS:
+                    raise DataError(ROW_TOO_LONG)
+                each = len(texts) // len(prompts)  # with `n`, the replies to one prompt are neighbours
+                if isinstance(requests[0], dict):
+                    note_unread(requests[0], prompts)
+                return [_continued(prompts[number // each], text) for number, text in enumerate(texts)]
+    if texts or turns:
         omit("replies that fit no prompt")
-    return request
+    return requests
 
 
 def _continued(prompt: str, reply: str) -> str:
@@ -51,44 +61,68 @@ def _body(side: Any) -> str:
 
 def _values(body: str) -> list[Any]:
     """One JSON value, or those of a stream's lines or events."""
-    with suppress(ValueError):
-        return [json.loads(body)]
-    values = []
-    for line in body.split("\n"):
-        with suppress(ValueError):
-            values.append(json.loads(line.removeprefix("data:")))
-    return [value for value in values if isinstance(value, dict)]
+    try:
+        values = [json.loads(body)]
+    except ValueError:
+        values = []
+        for line in body.split("\n"):
+            with suppress(ValueError):
+                values.append(json.loads(line.removeprefix("data:")))
+        values = [value for value in values if isinstance(value, dict)]
+    if depth_of(values) > MAX_DEPTH:
+        raise DataError(ROW_TOO_DEEP)
+    return values
+
+
+def _choices(reply: Any) -> list[tuple[int, dict[str, Any]]]:
+    """Each with its index, by which a stream interleaves them."""
+    choices = reply.get("choices") if isinstance(reply, dict) else None
+    return [
+        (choice["index"] if isinstance(choice.get("index"), int) else place, choice)
+        for place, choice in enumerate(choices if isinstance(choices, list) else ())
+        if isinstance(choice, dict)
+    ]
 
 
 def _generated(replies: list[Any]) -> list[str]:
-    """The text for each prompt of a batch, or the pieces of one stream."""
-    texts = []
-    for reply in (each for value in replies for each in (value if isinstance(value, list) else [value])):
-        match reply:
-            case {"token": {"text": str(text)}} | {"generated_text": str(text)}:
-                texts.append(text)
-            case {"choices": list(choices)}:
-                texts += [
-                    each["text"] for each in choices if isinstance(each, dict) and isinstance(each.get("text"), str)
-                ]
-    return texts
+    """The whole text of each reply to a prompt."""
+    pieces = defaultdict[int, list[str]](list)
+    streamed = any(isinstance(value, dict) and "token" in value for value in replies)  # and repeated whole at its end
+    for value in replies:
+        for place, reply in enumerate(value if isinstance(value, list) else [value]):
+            match reply:
+                case {"token": {"text": str(text)}}:
+                    pieces[place].append(text)
+                case {"generated_text": str(text)} if not (streamed and pieces):
+                    pieces[len(pieces)].append(text)
+            for index, choice in _choices(reply):
+                if isinstance(choice.get("text"), str):
+                    pieces[index].append(choice["text"])
+    return ["".join(pieces[index]) for index in sorted(pieces)]
 
 
-def _message(replies: list[Any]) -> dict[str, Any]:
-    spoken, calls = dict.fromkeys(_SPOKEN, ""), dict[Any, dict[str, Any]]()
+def _turns(replies: list[Any]) -> list[list[Any]]:
+    """The turns of each reply to a conversation."""
+    deltas = defaultdict[int, list[dict[str, Any]]](list)
     for reply in replies:
-        match reply:
-            case {"choices": [{"message": dict(message)}, *_]}:
-                return {"role": "assistant", "content": ""} | message
-            case {"choices": [{"delta": dict(delta)}, *_]}:
-                spoken = {name: text + str(delta.get(name) or "") for name, text in spoken.items()}
-                for piece in delta["tool_calls"] if isinstance(delta.get("tool_calls"), list) else ():
-                    _add_to_call(calls, piece)
-    whole: dict[str, Any] = {"role": "assistant", **spoken, "tool_calls": list(calls.values())}
-    return whole if calls or any(spoken.values()) else {}
+        for index, choice in _choices(reply):
+            if isinstance(choice.get("delta"), dict):
+                deltas[index].append(choice["delta"])
+    streamed = [[message] for index in sorted(deltas) if (message := _joined(deltas[index]))]
+    return streamed or [turns for reply in replies for turns in read_replies(reply)]
 
 
-def _add_to_call(calls: dict[Any, dict[str, Any]], piece: Any) -> None:
+def _joined(deltas: list[dict[str, Any]]) -> dict[str, Any] | None:
+    spoken = {name: "".join(str(delta.get(name) or "") for delta in deltas) for name in _SPOKEN}
+    calls: dict[int, dict[str, Any]] = {}
+    for delta in deltas:
+        for piece in delta["tool_calls"] if isinstance(delta.get("tool_calls"), list) else ():
+            _add_to_call(calls, piece)
+    whole = {"role": "assistant", **spoken, "tool_calls": list(calls.values())}
+    return whole if calls or any(spoken.values()) else None
+
+
+def _add_to_call(calls: dict[int, dict[str, Any]], piece: Any) -> None:
     match piece:
         case {"index": int(index), "function": dict(function)}:
             begun = {"id": piece.get("id"), "type": "function", "function": {"name": "", "arguments": ""}}

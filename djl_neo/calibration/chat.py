@@ -1,12 +1,15 @@
 """Writes conversations as the model expects to see them."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from itertools import chain
 from typing import Any, SupportsIndex
 
+from djl_neo.calibration.coverage import strings_in
 from djl_neo.calibration.messages import Conversation, Message
 from djl_neo.model.mistral_chat import chat_ids, formats_chats_itself
 
@@ -18,6 +21,8 @@ _FIXED_CLOCK = (
     "{% for code, value in fixed_date.items() %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
     "{{ date.text }}{% endmacro %}{{ '' }}"
 )
+_ROLES = ("system", "user", "assistant", "tool")
+_SEAMS = re.compile(r"\n|</?\w{1,20}>|/(?:no_)?think")
 
 
 class Chat(str):
@@ -50,25 +55,40 @@ class ChatWriter:
     def write(self, conversation: Conversation) -> Chat:
         chat = self._write(conversation)
         chat.answers = list(_answers(chat, conversation.messages))
-        parts = {
-            "reasoning": [message.get("reasoning", "") for message in conversation.messages],
-            "tool calls": [name for message in conversation.messages for name in _names(message.get("tool_calls"))],
-            "tools": _names(conversation.tools),
-        }
-        self.left_out.update(what for what, texts in parts.items() if any(text.strip() not in chat for text in texts))
+        self.left_out.update(_left_out(chat, conversation))
         return chat
 
     def _write(self, conversation: Conversation) -> Chat:
-        for messages in (conversation.messages, _alternating(conversation.messages)) if self.has_template else ():
-            try:
-                if chat := self._apply_template(replace(conversation, messages=messages)):
-                    return chat
-            except ImportError:
-                raise
-            except Exception:  # A template is a program: it may raise anything, and may quote the text when it does.
-                continue
+        messages = conversation.messages
+        for form in _forms(conversation) if self.has_template else ():
+            if chat := self._try_template(form):
+                return self._mend(chat, form)
         self.written_plainly += 1
-        return Chat("\n\n".join(f"{message['role'].title()}: {_spoken(message)}" for message in conversation.messages))
+        return Chat("\n\n".join(f"{message['role'].title()}: {_spoken(message)}" for message in messages))
+
+    def _mend(self, chat: Chat, conversation: Conversation) -> Chat:
+        """Writes it again if the template passed over turns for their form alone, which a request would not have."""
+        messages = conversation.messages
+        lost = list(_lost_turns(chat, messages))
+        if any(message["role"] not in _ROLES for message in lost):
+            conversation = replace(conversation, messages=_with_known_roles(messages))
+            chat = self._try_template(conversation) or chat
+            lost = list(_lost_turns(chat, messages))
+        if lost and len(lost) == sum(bool(message["content"].strip()) for message in messages):
+            # Some multimodal templates read only lists of parts.
+            listed = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in conversation.messages]
+            again = self._try_template(replace(conversation, messages=listed))
+            if again and "'type': 'text'" not in again and not any(_lost_turns(again, messages)):
+                return again
+        return chat
+
+    def _try_template(self, conversation: Conversation) -> Chat | None:
+        try:
+            return self._apply_template(conversation)
+        except ImportError:
+            raise
+        except Exception:  # A template is a program: it may raise anything, and may quote the text when it does.
+            return None
 
     def _apply_template(self, conversation: Conversation) -> Chat:
         tokenizer, messages, tools = self._tokenizer, conversation.messages, conversation.tools
@@ -86,6 +106,70 @@ class ChatWriter:
             "fixed_date": _DATE,
         }
         return Chat(tokenizer.apply_chat_template(messages, **(conversation.chat_template_kwargs or {}) | settings))
+
+
+def _forms(conversation: Conversation) -> Iterator[Conversation]:
+    """The conversation, and then ever plainer forms of it for a template that rejects it."""
+    yield conversation
+    turns = _alternating(_with_known_roles(conversation.messages))
+    yield replace(conversation, messages=turns)
+    yield Conversation(turns)
+
+
+def _left_out(chat: str, conversation: Conversation) -> list[str]:
+    """The kinds of text that the conversation has and `chat` lacks."""
+    messages = conversation.messages
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    parts = {
+        "reasoning": [message.get("reasoning", "") for message in messages],
+        "tool calls": _texts(calls, "arguments"),
+        "tools": _texts(conversation.tools or [], "description"),
+    }
+    roles = dict.fromkeys(each["role"] if each["role"] in _ROLES else "other" for each in _lost_turns(chat, messages))
+    return [f"text of {role} turns" for role in roles] + [
+        what for what, texts in parts.items() if any(_end_of(text, chat, 0) is None for text in texts)
+    ]
+
+
+def _texts(calls_or_tools: list[Any], key: str) -> list[str]:
+    """Each one's name and what it has under `key`, or all of one that has no name."""
+    functions = [each.get("function", each) if isinstance(each, dict) else each for each in calls_or_tools]
+    named = [[each["name"], each.get(key)] if isinstance(each, dict) and "name" in each else each for each in functions]
+    return list(strings_in(named))
+
+
+def _lost_turns(chat: str, messages: list[Message]) -> Iterator[Message]:
+    """Turns are sought in order, since a short one may recur. Templates move only the system prompt."""
+    place = 0
+    for message in messages:
+        system = message["role"] == "system"
+        if (end := _end_of(message["content"], chat, 0 if system else place)) is None:
+            yield message
+        elif not system:
+            place = end
+
+
+def _end_of(text: str, chat: str, start: int) -> int | None:
+    """Where the text ends in `chat`. A template may write it as JSON, or change the space around lines and tags."""
+    text = text.strip()
+    escaped = (json.dumps(text, ensure_ascii=ascii_only)[1:-1] for ascii_only in (False, True))
+    for form in chain([text], escaped):
+        if (found := chat.find(form, start)) >= 0:
+            return found + len(form)
+    for piece in filter(None, map(str.strip, _SEAMS.split(text))):
+        if (found := chat.find(piece, start)) < 0:
+            return None
+        start = found + len(piece)
+    return start
+
+
+def _with_known_roles(messages: list[Message]) -> list[Message]:
+    """Speakers with other names take the roles that are free: first the user's, then the assistant's."""
+    roles = [message["role"] for message in messages]
+    user = "user" if "user" in roles else next((role for role in roles if role not in (*_ROLES, "ipython")), None)
+    other = "user" if {"user", "assistant"} <= set(roles) else "assistant"
+    known = {role: role for role in _ROLES} | {"ipython": "tool", user: "user"}
+    return [message | {"role": known.get(message["role"], other)} for message in messages]
 
 
 def _answers(chat: str, messages: list[Message]) -> Iterator[tuple[int, int]]:

@@ -1,21 +1,24 @@
 """Which columns of a record hold its text, going by their names."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 CHAT = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
 DOCUMENT = (
     *("content", "contents", "body", "document", "doc", "article", "passage", "paragraph", "sentence", "story"),
     *("review", "comment", "message", "code", "raw_content", "raw_text", "full_text", "page_content", "txt", "texts"),
 )
-SYSTEM = ("system", "system_prompt", "system_message")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
+HISTORY = ("history", "chat_history")  # the turns before a prompt
+TOOLS = ("tools", "toolconfig", "tool_config", "functions")
 PROMPT = ("instruction", "prompt", "question", "query", "problem", "inputs", "input", "input_text", "prompts")
 SPEAKER = ("user", "human")  # a prompt only beside an answer; elsewhere, somebody's name
 CONTEXT = ("input", "context")
 ANSWER = (
     *("completion", "generated_text", "response", "output", "outputs", "output_text", "answer", "solution"),
-    *("chosen", "assistant", "target", "targets"),
+    *("chosen", "assistant", "target", "targets", "preferred_output", "chosen_response", "modeloutput"),
 )
 REQUEST = ("body", "request", "payload", "modelinput")  # a request body inside a line of a log or a batch
 TABLE = ("data", "rows", "records", "examples", "samples", "instances", "items")  # {"data": [rows]}
@@ -44,12 +47,14 @@ def chosen_columns(column: str | None) -> tuple[str, ...]:
     return tuple(normalize(name) for name in (column or "").split(",") if name.strip())
 
 
-def useful(strings: Mapping[str, bool], chosen: tuple[str, ...]) -> list[str]:
-    """Of typed columns (name -> whether it holds strings), those worth decoding: no images, no embeddings."""
-    names = set(map(normalize, strings))
+def useful(schema: Any, chosen: tuple[str, ...]) -> list[str]:
+    """Of an Arrow schema's columns, those worth decoding: all that hold text at any depth, but no images."""
+    types = {field.name: str(field.type) for field in schema}
+    names = set(map(normalize, types))
     if not (names.issuperset(chosen) if chosen else names & MAIN):
-        return list(strings)  # a message will have to list them
-    return [name for name, string in strings.items() if string or normalize(name) in KNOWN.union(chosen)]
+        return list(types)  # a message will have to list them
+    textual = {name for name, kind in types.items() if re.search("string|json", kind) and "binary" not in kind}
+    return [name for name in types if name in textual or normalize(name) in KNOWN.union(chosen)]
 
 
 def is_name(cell: str) -> bool:

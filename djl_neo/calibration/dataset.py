@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from djl_neo.calibration.columns import KNOWN, NOT_TEXT, chosen_columns, is_name, normalize
+from djl_neo.calibration.columns import HISTORY, KNOWN, NOT_TEXT, TOOLS, chosen_columns, is_name, normalize
 from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.limits import MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError
-from djl_neo.calibration.omissions import counted_in
+from djl_neo.calibration.omissions import Notes, counted_in
 from djl_neo.calibration.records import format_of, read_records
 from djl_neo.calibration.rows import Row, read_rows
 from djl_neo.errors import InputError
@@ -36,7 +37,7 @@ class DataSource(ABC):
         """A SHA-256 that changes with the data. It needs no tokenizer and downloads no data."""
 
     @abstractmethod
-    def _read(self, warn: Warn) -> Iterator[Row]:
+    def _read(self, notes: Notes) -> Iterator[Row]:
         """All rows, the empty ones too."""
 
     def key(self) -> dict[str, Any]:
@@ -46,46 +47,51 @@ class DataSource(ABC):
     def rows(self, warn: Warn = lambda _: None) -> Iterator[Row]:
         """The rows that have text, in order and in bounded memory. There is at least one."""
         total = empty = 0
-        for row in self._read(warn):
+        notes = Notes(warn)
+        for row in self._read(notes):
             total += 1
             if row:
                 yield row
             else:
                 empty += 1
+        left_out = ", ".join(f"{what} ({count:,})" for what, count in notes.omitted.most_common())
+        left_out = left_out and f"left out of its rows: {left_out}"
         if empty == total:
             found = f"none of its {total:,} rows has text" if total else "it is empty"
-            raise self.error(f'{found}; add rows such as {{"text": "..."}}, or name other data')
-        if empty:
-            warn(f"{self.option}: {self.label}: {empty:,} of {total:,} rows have no text and were skipped")
+            advice = 'add rows such as {"text": "..."}, or name other data'
+            raise self.error("; ".join(filter(None, [found, left_out, advice])))
+        for what, names in notes.files.items():
+            others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+            warn(f"{self.option}: {next(iter(names))}{others}: {what}")
+        skipped = f"{empty:,} of {total:,} rows have no text and were skipped" if empty else ""
+        if skipped or left_out:
+            warn(f"{self.option}: {self.label}: " + "; ".join(filter(None, [skipped, left_out])))
 
     def error(self, problem: str, place: str | None = None) -> InputError:
         if self.option.endswith("eval_dataset") and "calib_" in problem:
             problem += " (calib_ options do not reach eval_dataset, so give it one file with a `text` column)"
         return InputError(f"{self.option}: {place or self.label}: {problem}")
 
-    def _read_file(self, path: Path, name: str, warn: Warn) -> Iterator[Row]:
-        chosen = chosen_columns(self.column)
-        records = read_records(path, name, chosen, lambda what: warn(f"{self.option}: {name}: {what}"))
-        return self._read_records(records, name, "row" if format_of(name) in ("parquet", "arrow") else "line", warn)
+    def _read_file(self, path: Path, name: str, notes: Notes) -> Iterator[Row]:
+        records = read_records(path, name, chosen_columns(self.column), partial(notes.about_file, name))
+        return self._read_records(records, name, "row" if format_of(name) in ("parquet", "arrow") else "line", notes)
 
-    def _read_records(self, records: Iterable[tuple[int, Any]], name: str, unit: str, warn: Warn) -> Iterator[Row]:
+    def _read_records(self, records: Iterable[tuple[int, Any]], name: str, unit: str, notes: Notes) -> Iterator[Row]:
         chosen = chosen_columns(self.column)
         read, unread = 0, Counter[str]()  # characters in the first records
-        omitted = Counter[str]()
         with self._explained(name, unit):
             for count, (position, record) in enumerate(records):
-                with counted_in(omitted):
+                with counted_in(notes.omitted):
                     rows = _checked_rows(record, chosen, position)
                 yield from rows
-                if count < _COMPARED_RECORDS and not chosen and isinstance(record, dict) and len(record) > 1:
+                is_table = isinstance(record, dict) and len(record) > 1 and "captureData" not in record
+                if count < _COMPARED_RECORDS and not chosen and is_table:
                     read += sum(map(len, rows))
                     unread.update({k: len(v) for k, v in record.items() if isinstance(v, str) and _is_unknown(k)})
-        if omitted:
-            listed = ", ".join(f"{what} ({count:,})" for what, count in omitted.most_common())
-            warn(f"{self.option}: {name}: left out of its rows: {listed}")
         for column, characters in unread.most_common(1):
             if characters > read:
-                warn(f"{self.option}: {name}: the column {column} is not read, yet has the most text; see calib_column")
+                notes.omitted.pop(f"the column {normalize(column)}", None)
+                notes.about_file(name, f"the column {column} is not read, yet has the most text; see calib_column")
 
     @contextmanager
     def _explained(self, name: str, unit: str = "line") -> Iterator[None]:
@@ -108,7 +114,8 @@ def _checked_rows(record: Any, chosen: tuple[str, ...], position: int) -> list[R
 
 
 def _is_unknown(column: str) -> bool:
-    return is_name(column) and normalize(column) not in KNOWN and not NOT_TEXT.fullmatch(normalize(column))
+    name = normalize(column)
+    return is_name(column) and name not in KNOWN and name not in HISTORY + TOOLS and not NOT_TEXT.fullmatch(name)
 
 
 @dataclass(kw_only=True)
@@ -130,12 +137,12 @@ class LocalData(DataSource):
     def key(self) -> dict[str, Any]:
         return {**super().key(), "formats": [format_of(file.name) for file in self.files]}
 
-    def _read(self, warn: Warn) -> Iterator[Row]:
+    def _read(self, notes: Notes) -> Iterator[Row]:
         for file in self.files:
             inside = self.path is not None and file != self.path
             name = f"{self.label}/{file.relative_to(self.path or '').as_posix()}" if inside else self.label
             self._require_as_digested(file, name)
-            yield from self._read_file(file, name, warn)
+            yield from self._read_file(file, name, notes)
             self._require_as_digested(file, name)
 
     def _require_as_digested(self, file: Path, name: str) -> None:

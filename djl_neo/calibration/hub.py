@@ -11,8 +11,8 @@ from typing import Any
 
 from djl_neo.calibration.columns import chosen_columns, useful
 from djl_neo.calibration.dataset import DataSource
-from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.folders import DEFAULT_SPLIT, listed
+from djl_neo.calibration.omissions import Notes
 from djl_neo.calibration.rows import Row
 from djl_neo.errors import InputError, NeoError
 from djl_neo.store.entry import digest_of
@@ -81,9 +81,9 @@ class HubData(DataSource):
             "correct the name, or pack the data as calibration.jsonl"
         )
 
-    def _read(self, warn: Warn) -> Iterator[Row]:
+    def _read(self, notes: Notes) -> Iterator[Row]:
         try:
-            yield from self._read_shards(self._open(), warn)
+            yield from self._read_shards(self._open(), notes)
         except NeoError:
             raise
         except Exception as error:  # The message of a parser inside `datasets` may quote the data.
@@ -114,10 +114,9 @@ class HubData(DataSource):
         dataset = splits[self.split if self.split in splits else next(iter(splits))]
         if not dataset.features:
             return dataset
-        strings = {name: getattr(feature, "dtype", None) == "string" for name, feature in dataset.features.items()}
-        return dataset.select_columns(useful(strings, chosen_columns(self.column)))
+        return dataset.select_columns(useful(dataset.features.arrow_schema, chosen_columns(self.column)))
 
-    def _read_shards(self, dataset: Any, warn: Warn) -> Iterator[Row]:
+    def _read_shards(self, dataset: Any, notes: Notes) -> Iterator[Row]:
         from datasets.distributed import split_dataset_by_node
 
         total = dataset.n_shards
@@ -127,14 +126,14 @@ class HubData(DataSource):
             name = f"{self.label}, shard {index + 1}" if total > 1 else self.label
             characters = 0
             records = enumerate(split_dataset_by_node(dataset, index, total), 1)
-            for row in self._read_records(records, name, "row", warn):
+            for row in self._read_records(records, name, "row", notes):
                 yield row
                 characters += len(row) + 1
                 if characters > MAX_CHARACTERS // count:
                     whole = False
                     break
         if not whole:
-            warn(
+            notes.warn(
                 f"{self.option}: {self.label} is large, so the sample comes from the beginnings of {count} of its "
                 f"{total} shards; to sample all of it, download it and name the folder"
             )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from djl_neo.calibration.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError
+from djl_neo.calibration.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError, depth_of
 from djl_neo.calibration.messages import is_message
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one meaning
@@ -79,7 +79,7 @@ class _Cursor:
         if end - self._index > MAX_ROW_CHARACTERS:
             raise DataError(ROW_TOO_LONG, self.line)
         brackets = self._text.count("[", self._index, end) + self._text.count("{", self._index, end)
-        if brackets > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+        if brackets > MAX_DEPTH and depth_of(value) > MAX_DEPTH:
             raise DataError(ROW_TOO_DEEP, self.line)
         self._move(end)
         return value
@@ -119,11 +119,3 @@ class _Cursor:
         if more:
             self._text, self._index = "".join([pending, *more]), 0
         return bool(more)
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return depth

@@ -2,6 +2,7 @@
 
 MAX_ROW_CHARACTERS = 32_000_000  # about 8 million tokens
 MAX_DEPTH = 64
+MAX_CAPTURED_MESSAGES = 10_000  # the time to look for turns that a template drops grows with their square
 
 ROW_TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters; split it, or save it as a .txt file"
 ROW_TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; keep only its text or messages"
@@ -13,3 +14,11 @@ class DataError(Exception):
     def __init__(self, problem: str, position: int | None = None) -> None:
         super().__init__(problem)
         self.position = position  # the line of a text file, or the row of a binary one, from 1
+
+
+def depth_of(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return depth

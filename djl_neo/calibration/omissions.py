@@ -4,11 +4,25 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 from djl_neo.calibration.columns import is_name
+from djl_neo.calibration.decoding import Warn
 
 _COUNTS: ContextVar[Counter[str] | None] = ContextVar("omissions", default=None)
-_MOST_KINDS = 12
+_MOST_KINDS = 24
+
+
+@dataclass
+class Notes:
+    """What one reading of a source has to say. It is gathered over all files, of which Data Capture has thousands."""
+
+    warn: Warn
+    omitted: Counter[str] = field(default_factory=Counter)
+    files: dict[str, dict[str, None]] = field(default_factory=dict)  # each remark, with its files in order
+
+    def about_file(self, name: str, remark: str) -> None:
+        self.files.setdefault(remark, {})[name] = None
 
 
 @contextmanager

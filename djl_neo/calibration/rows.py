@@ -1,30 +1,41 @@
 """Records of every common shape become rows: plain text, or a conversation."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from itertools import zip_longest
 from typing import Any
 
 from djl_neo.calibration import columns
 from djl_neo.calibration.capture import read_capture
-from djl_neo.calibration.limits import DataError
-from djl_neo.calibration.messages import Conversation, Message, is_message, parse_cell, parsed, read_messages, text_of
+from djl_neo.calibration.coverage import note_unread
+from djl_neo.calibration.limits import MAX_CAPTURED_MESSAGES, MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
+from djl_neo.calibration.messages import Conversation, Message, is_chat, read_messages, read_replies
+from djl_neo.calibration.omissions import omit
+from djl_neo.calibration.parts import parsed, read_tools, text_of
 
 Row = str | Conversation
 Fields = dict[str, Any]
+
+_STRUCTURED = {*columns.CHAT, *columns.HISTORY, *columns.TOOLS, "chat_template_kwargs"}  # a table holds these as JSON
+_COMPLETIONS = ("completion", "generated_text")
 
 
 def read_rows(record: Any, chosen: tuple[str, ...] = ()) -> Iterator[Row]:
     """The rows in one record: usually one, more for a batch. An empty row stands for a record without text."""
     if isinstance(record, str):
         yield record.strip()
+    elif isinstance(record, dict) and len(record) == 1 and isinstance(record.get("text"), str) and not chosen:
+        yield record["text"].strip()  # the usual shape of large files, where nothing can be left out
     elif isinstance(record, dict):
         yield from _read_object(record, chosen)
     elif record is None:
         yield ""
     elif not isinstance(record, list):
         raise DataError("it holds numbers where text should be; token ids suit one tokenizer only, so give the text")
-    elif not record or _is_chat(record):
-        yield Conversation(read_messages(record))
+    elif not record or is_chat(record):
+        conversation = Conversation(read_messages(record))
+        note_unread({"messages": record}, [conversation])
+        yield conversation
     else:
         for item in record:
             yield from read_rows(item, chosen)
@@ -32,23 +43,61 @@ def read_rows(record: Any, chosen: tuple[str, ...] = ()) -> Iterator[Row]:
 
 def _read_object(record: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
     fields = {columns.normalize(name): value for name, value in record.items()}
-    filled = {name: value for name, value in fields.items() if _is_filled(value)}
+    filled = {
+        name: parsed(value) if name in _STRUCTURED else value for name, value in fields.items() if _is_filled(value)
+    }
     if isinstance(captured := filled.get("capturedata"), dict):
-        yield from read_rows(read_capture(captured), chosen)
-    elif chosen and all(name in fields for name in chosen):
-        yield from _read_chosen(filled, chosen)
-    elif (inner := _unwrap(filled)) is not None:
-        yield from read_rows(inner, chosen)
+        yield from _read_captured(captured, chosen)
+        return
+    if chosen and all(name in fields for name in chosen):
+        rows = _bounded(_read_chosen(filled, chosen))
+        filled = {name: filled[name] for name in chosen if name in filled}
+    elif wrapped := _unwrap(filled):
+        inner, used = wrapped
+        rows = _bounded(read_rows(inner, chosen))  # which checks each record inside
+        filled = {name: value for name, value in filled.items() if name not in used and not chosen}
     elif chosen and filled:
         raise DataError(f"it lacks the column {', '.join(chosen)} ({columns.describe(record)}); correct calib_column")
-    elif name := _first(filled, columns.CHAT):
-        yield _read_chat(filled[name], filled)
+    else:
+        rows = _bounded(_read_shape(record, fields, filled))
+    note_unread(filled, rows)
+    yield from rows
+
+
+def _read_captured(captured: Fields, chosen: tuple[str, ...]) -> list[Row]:
+    """Any client can write here, and the owner cannot mend it, so nothing in a request is an error."""
+    try:
+        rows = _bounded(row for record in read_capture(captured) for row in read_rows(record, chosen))
+    except Exception:
+        omit("requests of no known shape")
+        return [""]
+    if any(isinstance(row, Conversation) and len(row.messages) > MAX_CAPTURED_MESSAGES for row in rows):
+        omit("requests with too many messages")
+        return [""]
+    return rows or [""]
+
+
+def _bounded(rows: Iterator[Row]) -> list[Row]:
+    """The rows of a batch repeat what they share, so together they may be far longer than their record."""
+    taken, characters = [], 0
+    for row in rows:
+        taken.append(row)
+        if (characters := characters + len(row)) > MAX_ROW_CHARACTERS:
+            raise DataError(ROW_TOO_LONG)
+    return taken
+
+
+def _read_shape(record: Fields, fields: Fields, filled: Fields) -> Iterator[Row]:
+    if name := _first(filled, columns.CHAT) or ("contents" if is_chat(filled.get("contents")) else None):
+        yield from _read_chat(filled[name], filled)
     elif "text" in filled:
         yield from _read_cell(filled["text"])
     elif name := _first(filled, columns.PROMPT + (columns.SPEAKER if _first(fields, columns.ANSWER) else ())):
         yield from _read_exchange(name, filled)
     elif len(names := _text_columns(fields, filled)) == 1:
         yield from _read_cell(filled[names[0]])
+    elif not names and "chosen" in filled and "rejected" in fields:  # a preference pair, each side with its prompt
+        yield from _read_chat(parsed(filled["chosen"]), {**filled, "chosen": None})
     elif not filled or (not names and not columns.MAIN.isdisjoint(fields)):
         yield ""
     else:
@@ -78,21 +127,28 @@ def _first(filled: Fields, names: tuple[str, ...]) -> str | None:
     return None
 
 
-def _unwrap(filled: Fields) -> Any:
-    """The records inside a wrapper, or None if this is a record itself."""
+def _unwrap(filled: Fields) -> tuple[Any, Collection[str]] | None:
+    """The records inside a wrapper and the columns that they are from, or None if this is a record itself."""
     if "text" in filled and isinstance(filled["text"], str):
         return None
-    if (name := _first(filled, columns.REQUEST)) and isinstance(filled[name], dict):
-        return filled[name]
+    name = _first(filled, columns.REQUEST)
+    if isinstance(filled.get("input"), dict) and "messages" in filled["input"]:  # OpenAI's preference pairs
+        name = "input"
+    if name and isinstance(filled[name], dict):
+        if (answer := _first(filled, columns.ANSWER)) and read_replies(filled[answer]) and answer not in filled[name]:
+            return filled[name] | {answer: filled[answer]}, (name, answer)
+        return filled[name], (name,)
     if columns.KNOWN.isdisjoint(filled) and (name := _first(filled, columns.TABLE)) and isinstance(filled[name], list):
         rows, header = filled[name], filled.get("columns")
         if isinstance(header, list) and all(isinstance(row, list) for row in rows):  # pandas' orient="split"
-            return [dict(zip(map(str, header), row, strict=False)) for row in rows]
-        return rows
+            return [dict(zip(map(str, header), row, strict=False)) for row in rows], (name, "columns")
+        return rows, (name,)
     if filled and all(isinstance(cells, dict) and all(map(_is_index, cells)) for cells in filled.values()):
-        # pandas' default layout: {column: {index: cell}}
-        indices = dict.fromkeys(index for cells in filled.values() for index in cells)
-        return [{name: cells.get(index) for name, cells in filled.items()} for index in indices]
+        records = defaultdict[Any, Fields](dict)  # pandas' default layout: {column: {index: cell}}
+        for column, cells in filled.items():
+            for index, cell in cells.items():
+                records[index][column] = cell
+        return list(records.values()), filled.keys()
     return None
 
 
@@ -105,8 +161,10 @@ def _read_chosen(filled: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
         yield "\n\n".join(text_of(filled[name]) for name in chosen if name in filled)
         return
     cell = filled.get(chosen[0])
-    if cell is not None and (chosen[0] in columns.CHAT or _is_chat(parsed(cell))):
-        yield _read_chat(cell, filled)
+    turns = cell if chosen[0] in _STRUCTURED else parsed(cell)
+    if cell is not None and (chosen[0] in columns.CHAT or is_chat(turns)):
+        beside = {name: value for name, value in filled.items() if name not in (*columns.ANSWER, *columns.HISTORY)}
+        yield from _read_chat(turns, beside)
     else:
         yield from _read_cell(cell)
 
@@ -123,56 +181,97 @@ def _read_cell(cell: Any) -> Iterator[Row]:
         yield str(cell)  # as the same cell would read in a CSV file
 
 
-def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and any(map(is_message, cell))
-
-
-def _read_chat(cell: Any, filled: Fields) -> Row:
-    turns = parse_cell(cell) if isinstance(cell, str) else cell
+def _read_chat(turns: Any, filled: Fields) -> Iterator[Row]:
     if isinstance(turns, dict) and all(isinstance(values, list) for values in turns.values()):
         # `datasets` stores a sequence of objects as an object of sequences.
         turns = [dict(zip(turns, values, strict=True)) for values in zip_longest(*turns.values())]
     if isinstance(turns, list | dict):
-        return _conversation(read_messages(turns if isinstance(turns, list) else [turns]), filled)
-    if isinstance(cell, str) and not cell.lstrip().startswith("[{"):
-        return cell.strip()  # a transcript
-    raise DataError("its messages are not a valid JSON list; mend or remove the row")
+        messages = read_messages(turns if isinstance(turns, list) else [turns])
+        answer = filled.get(_first(filled, columns.ANSWER) or "")
+        unanswered = messages and messages[-1]["role"] != "assistant" and isinstance(answer, str | list | dict)
+        yield from _answered(messages, answer if unanswered else None, filled)
+    elif isinstance(turns, str) and not turns.lstrip().startswith("[{"):
+        yield turns.strip()  # a transcript
+    else:
+        raise DataError("its messages are not a valid JSON list; mend or remove the row")
+
+
+def _answered(asked: list[Message], answer: Any, filled: Fields) -> Iterator[Conversation]:
+    """A conversation for each reply that `answer` holds."""
+    if is_chat(answer):
+        replies = [read_messages(answer)]
+    else:
+        replies = _spelled(answer, "assistant") or [
+            [{"role": "assistant", "content": text_of(each)}] for each in _alternatives(answer)
+        ]
+    for reply in replies or [[]]:
+        # Preference data may repeat the prompt before each answer.
+        users = [[turn["content"].strip() for turn in turns if turn["role"] == "user"] for turns in (asked, reply)]
+        repeated = users[1] and (len(asked) == 1 or users[1][: len(users[0])] == users[0])
+        system = [turn for turn in asked[:1] if turn["role"] == "system" and repeated and reply[0]["role"] != "system"]
+        yield _conversation(system + reply if repeated else asked + reply, filled)
+
+
+def _spelled(cell: Any, role: str) -> list[list[Message]]:
+    """The conversations in a cell, if `role` speaks in each: an answer may itself be JSON with a key `role`."""
+    try:
+        found = [read_messages(turns) for turns in read_replies(parsed(cell))]
+    except DataError:
+        return []
+    return found if all(any(turn["role"] == role for turn in turns) for turns in found) else []
+
+
+def _alternatives(answer: Any) -> list[Any]:
+    """A list of strings is several answers; a list of parts is one."""
+    if isinstance(answer, list) and all(isinstance(each, str) for each in answer):
+        return answer
+    return [] if answer is None else [answer]
+
+
+def _history(filled: Fields) -> list[Message]:
+    turns = filled.get(_first(filled, columns.HISTORY) or "")
+    try:
+        return read_messages(turns) if isinstance(turns, list) else []
+    except DataError:  # The column has other meanings, such as a page's edits. It is named as unread.
+        return []
 
 
 def _conversation(messages: list[Message], filled: Fields) -> Conversation:
+    start = int(bool(messages) and messages[0]["role"] == "system")
+    history = _history(filled)
+    if messages[: len(history)] != history and messages[start : start + len(history)] != history:
+        messages = [*messages[:start], *history, *messages[start:]]
     if messages and messages[0]["role"] != "system" and (name := _first(filled, columns.SYSTEM)):
         messages = [{"role": "system", "content": text_of(filled[name])}, *messages]
-    tools, switches = (parsed(filled.get(name)) for name in ("tools", "chat_template_kwargs"))
-    offered = isinstance(tools, list) and tools and filled.get("tool_choice") != "none"
-    return Conversation(
-        messages, list(map(parsed, tools)) if offered else None, switches if isinstance(switches, dict) else None
-    )
+    offered = filled.get(_first(filled, columns.TOOLS) or "") if filled.get("tool_choice") != "none" else None
+    switches = filled.get("chat_template_kwargs")
+    return Conversation(messages, list(read_tools(offered)) or None, switches if isinstance(switches, dict) else None)
 
 
 def _read_exchange(prompt_name: str, filled: Fields) -> Iterator[Row]:
     """A prompt, with or without its answer."""
     answer_name = _first(filled, columns.ANSWER) or ""
     prompt, answer = filled[prompt_name], filled.get(answer_name)
-    if _is_chat(prompt):
-        reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}] if answer else []
-        yield _conversation(read_messages([*prompt, *reply]), filled)
-    elif isinstance(answer, list) and _is_chat(answer):
-        messages = read_messages(answer)
-        asked = any(message["role"] == "user" for message in messages)  # preference data repeats the prompt
-        yield _conversation(messages if asked else read_messages([text_of(prompt), *messages]), filled)
+    if chats := [read_messages(prompt)] if is_chat(prompt) else _spelled(prompt, "user"):
+        yield from _answered(chats[0], answer, filled)
+    elif is_chat(answer):
+        yield from _answered(read_messages([text_of(prompt)]), answer, filled)
     elif isinstance(prompt, list) and isinstance(answer, list) and len(prompt) == len(answer):
+        shared = {name: value for name, value in filled.items() if name in columns.KNOWN}
         for one_prompt, one_answer in zip(prompt, answer, strict=True):
-            yield from read_rows({**filled, prompt_name: one_prompt, answer_name: one_answer})
+            one = {**shared, prompt_name: one_prompt, answer_name: one_answer}
+            yield from _read_shape(one, one, {name: value for name, value in one.items() if _is_filled(value)})
     elif isinstance(prompt, list | dict):
         yield from read_rows([prompt] if answer is None else [prompt, answer])
-    elif answer_name in ("completion", "generated_text"):
+    elif answer_name in _COMPLETIONS and not _history(filled):
         # The completion API applies no template, so these are the very characters that the model sees.
-        prompt, answer = str(prompt), answer if isinstance(answer, str) else text_of(answer)
-        yield (prompt + ("" if prompt[-1].isspace() or answer[:1].isspace() else "\n") + answer).strip()
+        for each in _alternatives(answer):
+            start, rest = str(prompt), each if isinstance(each, str) else text_of(each)
+            yield (start + ("" if start[-1].isspace() or rest[:1].isspace() else "\n") + rest).strip()
     else:
         extras = [name for name in (*columns.CONTEXT, *columns.DOCUMENT) if name in filled and name != prompt_name]
         question = "\n\n".join(text_of(part) for part in (prompt, *(filled[name] for name in extras)))
-        if answer is None and not _first(filled, columns.SYSTEM):
+        if answer is None and not _first(filled, columns.SYSTEM) and not _history(filled):
             yield question
         else:
-            yield _conversation(read_messages([question, *([] if answer is None else [text_of(answer)])]), filled)
+            yield from _answered([{"role": "user", "content": question.strip()}], answer, filled)

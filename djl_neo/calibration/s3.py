@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from djl_neo.calibration.dataset import DataSource
-from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.folders import DEFAULT_SPLIT, choose_files
+from djl_neo.calibration.omissions import Notes
 from djl_neo.calibration.records import format_of
 from djl_neo.calibration.rows import Row
 from djl_neo.errors import NeoError
@@ -42,15 +42,15 @@ class S3Data(DataSource):
         # An ETag changes whenever the content does, so a warm start needs no download.
         return digest_of([(format_of(entry.key), entry.size, entry.etag) for entry in self._listing[0]])
 
-    def _read(self, warn: Warn) -> Iterator[Row]:
+    def _read(self, notes: Notes) -> Iterator[Row]:
         objects, warnings = self._listing
         for warning in warnings:
-            warn(f"{self.option}: {self.label}: {warning}")
+            notes.warn(f"{self.option}: {self.label}: {warning}")
         with tempfile.TemporaryDirectory(prefix="djl-neo-data-") as scratch:
             copy = Path(scratch, "object")
             for entry in objects:
                 self._download(entry, copy)
-                yield from self._read_file(copy, f"s3://{self._bucket}/{entry.key}", warn)
+                yield from self._read_file(copy, f"s3://{self._bucket}/{entry.key}", notes)
 
     def _download(self, entry: _Object, path: Path) -> None:
         try:

@@ -27,6 +27,7 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.chats = ChatWriter(tokenizer)
+        self.rejected = 0  # passages on which the tokenizer failed
         # Having a BOS token is not using one: SmolLM2 names one and never adds it.
         bos = tokenizer.bos_token_id
         self.start: list[int] = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
@@ -55,11 +56,22 @@ class Encoder:
     def pieces(self, passages: Iterable[Passage]) -> Iterator[Piece]:
         """Tokenizes as the caller advances."""
         for batch in self._batches(passages):
-            for (passage, text), ids in zip(batch, self.encode([text for _, text in batch]), strict=True):
+            for (passage, text), ids in zip(batch, self._encode_or_skip([text for _, text in batch]), strict=True):
                 if ids and passage.last and self.end[-1] not in ids[-2:]:  # templates put a line break after their EOS
                     ids += self.end
                 if ids:
                     yield Piece(passage.row, passage.part, ids, text, passage.last)
+
+    def _encode_or_skip(self, texts: list[str]) -> list[list[int]]:
+        try:
+            return self.encode(texts)
+        except BaseException as error:  # Its message may quote the text. A panic in Rust is no Exception.
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                raise
+        if len(texts) > 1:
+            return [self._encode_or_skip([text])[0] for text in texts]
+        self.rejected += 1
+        return [[]]
 
     def _batches(self, passages: Iterable[Passage]) -> Iterator[list[tuple[Passage, str]]]:
         batch, characters = [], 0

@@ -124,10 +124,12 @@ class _Cutter:
         if (size := sum(file.stat().st_size for file in data.files)) > _SLOW_BYTES:
             logger.info(f"Sampling {data.label}: all {size / 1e9:.1f} GB are read once, so a smaller file is quicker")
         chats = self.encoder.chats
-        chats.written_plainly, chats.left_out = 0, Counter()
+        chats.written_plainly, chats.left_out, self.encoder.rejected = 0, Counter(), 0
         passages, rows = sample_passages(data.rows(self._warn), passed + windows, body, self._seed, chats.write)
         unseen = (piece for piece in self.encoder.pieces(passages) if not seen or piece.text not in seen)
         pieces = take(unseen, windows * body)
+        if rejected := self.encoder.rejected:
+            self._warn(f"{data.option}: {data.label}: skipped {rejected:,} passages on which the tokenizer fails")
         if chats.written_plainly and data.kind != "builtin":
             reason = (
                 "the model's chat template rejects them" if chats.has_template else "the model has no chat template"

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from djl_neo.calibration.capture import read_capture
+from djl_neo.calibration.messages import Conversation
+from djl_neo.calibration.rows import read_rows
 from djl_neo.calibration.source import find_data
 from djl_neo.calibration.windows import make_windows
 from djl_neo.model.source import ModelSource
@@ -92,7 +93,76 @@ VALUES = st.recursive(st.none() | st.integers() | st.text(max_size=3), lambda x:
 
 @given(VALUES)
 def test_no_reply_costs_a_request_its_text(reply):
-    assert read_capture(captured({"inputs": "Asked"}, json.dumps(reply))["captureData"]).startswith("Asked")
+    rows = list(read_rows(captured({"inputs": "Asked"}, json.dumps(reply))))
+    assert rows and all(row.startswith("Asked") for row in rows)
+
+
+def test_several_replies_to_one_request_stay_apart(tmp_path):
+    def stream(wrap):
+        pieces = [(0, " a"), (1, " b"), (1, "2"), (0, "1")]
+        return lines(*({"choices": [{"index": index, **wrap(text)}]} for index, text in pieces), prefix="data: ")
+
+    texts = [" a1", " b2"]
+    answers = [{"role": "assistant", "content": text} for text in texts]
+    exchanges = [
+        ({"prompt": "P", "n": 2}, {"choices": [{"text": text} for text in texts]}),
+        ({"prompt": "P", "n": 2}, stream(lambda text: {"text": text})),
+        ({"inputs": "P"}, [{"generated_text": text} for text in texts]),
+        ({"prompt": ["P", "Q"], "n": 2}, {"choices": [{"text": text} for text in texts * 2]}),
+        ({"messages": ASKED, "n": 2}, {"choices": [{"message": answer} for answer in answers]}),
+        ({"messages": ASKED, "n": 2}, stream(lambda text: {"delta": {"content": text}})),
+    ]
+    warnings = []
+    rows = list(data_of(tmp_path, [captured(*each) for each in exchanges]).rows(warnings.append))
+    chats = [Conversation([*ASKED, answer]) for answer in answers]
+    assert rows == ["P a1", "P b2"] * 4 + ["Q a1", "Q b2"] + chats * 2 and not warnings
+
+
+ODD_REQUESTS = [
+    {"prompt": [5, 6, 7]},
+    {"input_prompt": "SECRET", "parameters": {"max_new_tokens": 9}},
+    {"messages": [{"role": "user"}]},
+    {"messages": [{"role": "user", "content": "SECRET"}] * 10_001},
+    {"question": ["a"] * 1000, "answer": ["b"] * 1000, "system": "SECRET" * 10_000},
+    '{"inputs": ' + "[" * 500 + "]" * 500 + "}",
+    '{"inputs": ' + "[" * 100_000,
+    '{"inputs": ' + "9" * 5000 + "}",
+]
+
+
+def test_odd_requests_in_any_number_of_files_cost_one_warning(tmp_path):
+    odd = [captured(request, {"error": "no"}) for request in ODD_REQUESTS]
+    data_of(tmp_path, [*odd, captured({"inputs": "Good"})])
+    for number in range(100):
+        data = data_of(tmp_path, odd[:2] * 50, f"capture/AllTraffic/2026/01/02/04/{number}.jsonl")
+    warnings = []
+    assert list(data.rows(warnings.append)) == ["Good"]
+    [warning] = warnings
+    assert "10,008 of 10,009 rows" in warning and "requests of no known shape" in warning and "SECRET" not in warning
+
+
+def test_a_request_on_which_the_template_or_the_tokenizer_fails_costs_no_other(tokenizer, tmp_path, monkeypatch):
+    class PanicException(BaseException):
+        """A stand-in for what a Rust tokenizer raises."""
+
+    encode = type(tokenizer).__call__
+
+    def touchy(self, texts, **options):
+        if any("SECRET" in text for text in texts):
+            raise PanicException("SECRET")
+        return encode(self, texts, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", touchy)
+    unwritable = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{(1, 2): 3}"}}, 7]}
+    requests = [
+        {"inputs": "SECRET"},
+        {"messages": [{"role": "user", "content": "First"}, unwritable]},
+        {"messages": [{"role": "user", "content": "Second"}], "chat_template_kwargs": {"conversation": 1}},
+    ]
+    windows = make_windows(data_of(tmp_path, map(captured, requests)), tokenizer, 1, 512, 0, 0)
+    text, said = tokenizer.decode(windows.calibration[0]), " ".join(windows.warnings)
+    assert "[user]First" in text and "[user]Second" in text
+    assert "skipped 1 passages on which the tokenizer fails" in said and "SECRET" not in said
 
 
 def test_a_conversation_has_the_servers_tokens_in_every_format(tiny_model, tokenizer, tmp_path):
