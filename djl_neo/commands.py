@@ -221,7 +221,7 @@ def _settings(arguments: Namespace) -> Settings:
 def _describe_deployment(folder: Path, settings: Settings) -> Result:
     from djl_neo.pipeline.finished import check_deployment
 
-    report = check_deployment(folder, settings)
+    report = check_deployment(folder, settings, weights=False)
     data = {name: report.get(name) for name in ("method", "runtime", "valid_tensor_parallel_degrees")}
     data |= {"group_size": report["settings"].get("group_size"), "warnings": list(settings.warnings)}
     return Result(data, f"A finished {data['method']} deployment for the {data['runtime']} runtime: nothing to build.")

@@ -64,22 +64,20 @@ def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> 
         return None, "There is too little text to measure on; add more, or set option.eval_dataset."
     gpu = serving_gpu(settings, local_gpu())
     where = f" and run on {gpu}" if gpu and gpu.compute_capability else ""
-    usable = sorted(
-        (
-            report
-            for plan, report in zip(plans, methods, strict=True)
-            if report["verdict"] == gate.PASSED and report["gpus"] and _runs_on(plan, gpu)
-        ),
-        key=lambda report: report["quality"]["kl"],
-    )
+    runs = [report for plan, report in zip(plans, methods, strict=True) if report["gpus"] and _runs_on(plan, gpu)]
+    usable = sorted((each for each in runs if each["verdict"] == gate.PASSED), key=lambda each: each["quality"]["kl"])
     if not usable:
         return None, f"No methods meet their quality limit{where}; serve the model unquantized, or raise the limit."
 
     def spelled(report: Report) -> str:
         return f"{report['method']} ({spell_method(report['method'], settings)})"
 
-    best = usable[0]
-    sentences = [f"Take {spelled(best)}: of the methods that meet their limit{where}, it loses least."]
+    best = gate.most_faithful(usable[0], runs, settings.options)
+    if best is usable[0]:
+        sentences = [f"Take {spelled(best)}: of the methods that meet their limit{where}, it loses least."]
+    else:
+        limit = usable[0]["quality_limits"]["max_kl"]
+        sentences = [f"Take {spelled(best)} with option.max_kl={limit:g}: every method that passes loses more."]
     for need, meets in ALTERNATIVES.items():
         other = next((report for report in usable if meets(METHODS[report["method"]].scheme)), best)
         if other is not best:

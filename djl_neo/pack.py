@@ -14,13 +14,13 @@ from typing import Any
 from djl_neo import pipeline
 from djl_neo.calibration.source import DataSource
 from djl_neo.errors import InputError
-from djl_neo.pipeline.finished import check_deployment, finished_deployment
+from djl_neo.pipeline.finished import check_deployment, disclose_edits, finished_deployment
 from djl_neo.pipeline.inputs import model_files
-from djl_neo.pipeline.intact import check_destination, require_intact
+from djl_neo.pipeline.intact import check_destination, vouched_report
 from djl_neo.pipeline.marker import read_marker
 from djl_neo.pipeline.server_files import NEVER_COPIED, PACKAGE, add_server_files, copy_tree
 from djl_neo.planning.planner import make_plan
-from djl_neo.report.files import REPORT_HTML, REPORT_JSON, write_report
+from djl_neo.report.files import write_report
 from djl_neo.runtimes import checkpoint_lines
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import ANY_IMAGE_LINES, BACKENDS, GPU_BACKENDS
@@ -43,11 +43,12 @@ def pack(settings: Settings, output: Path, built: bool = False) -> dict[str, Any
     """With `built`, the quantized checkpoint takes the place of the source weights and the calibration text."""
     check_destination(output, settings)
     if deployment := finished_deployment(settings):
-        require_intact(deployment, settings)
-        method = check_deployment(deployment, settings)["method"]
+        report = check_deployment(deployment, settings)
+        method = report["method"]
         properties = read_properties(deployment / PROPERTIES_FILE) | dict(settings.properties)
         with filled(output) as folder:
             copy_tree(deployment, [name for name in os.listdir(deployment) if name not in NEVER_COPIED], folder)
+            disclose_edits(folder, report)
             _finish(folder, settings, properties, read_marker(deployment).runtime)
     else:
         plan = make_plan(settings)
@@ -95,10 +96,12 @@ def _add_checkpoint(folder: Path, plan: Plan) -> tuple[Plan, Properties]:
 def _add_source(folder: Path, plan: Plan) -> Properties:
     settings = plan.settings
     weights = settings.source.folder()
-    if plan.prequantized:  # or the new inventory would vouch for the damage
-        require_intact(weights, settings)
-    reports = [name for name in (REPORT_JSON, REPORT_HTML) if plan.prequantized and (weights / name).is_file()]
-    place_files(weights, [*model_files(weights), *reports], folder)
+    report = vouched_report(weights, settings) if plan.prequantized else None
+    place_files(weights, model_files(weights), folder)
+    if report:
+        write_report(folder, report)
+        if report.get("edited"):
+            logger.warning("%s", report["note"])
     properties = dict(settings.properties)
     for option, candidates in (
         ("calib_dataset", [candidate.data for candidate in (plan, *plan.fallbacks)]),

@@ -13,7 +13,7 @@ from djl_neo.pipeline.checkpoint import BuiltCheckpoint
 from djl_neo.pipeline.choice import first_that_passes
 from djl_neo.pipeline.deployment import deployed
 from djl_neo.pipeline.finished import check_deployment, export, finished_deployment
-from djl_neo.pipeline.intact import check_destination, require_intact
+from djl_neo.pipeline.intact import check_destination
 from djl_neo.pipeline.marker import HERE, read_marker, reroot
 from djl_neo.planning.planner import make_plan
 from djl_neo.report import Report
@@ -45,10 +45,9 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True, m
     if output and not (folder and output.resolve() == folder.resolve()):
         check_destination(output, settings)
     if folder:
-        require_intact(folder, settings)
         report = check_deployment(folder, settings)
         cached = {"checkpoint": True, "deployment": True}
-        return Build(None, folder, export(folder, output, settings) if output else folder, cached, report, {})
+        return Build(None, folder, export(folder, report, output, settings) if output else folder, cached, report, {})
 
     plan = make_plan(settings)
     for warning in plan.warnings:
@@ -61,7 +60,7 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True, m
     checkpoint = first_that_passes(plan, cache)
     deployment = deployed(checkpoint, cache, engine)
 
-    folder = export(deployment.folder, output, settings) if output else deployment.folder
+    folder = export(deployment.folder, deployment.report, output, settings) if output else deployment.folder
     logger.info("The deployment%s is %s", ", which was cached," if deployment.cached else "", folder)
     cached = {
         "checkpoint": deployment.cached if plan.native_recipe else checkpoint.cached,
@@ -79,7 +78,6 @@ def build_checkpoint(plan: Plan) -> BuiltCheckpoint:
 def build_for_embedded(settings: Settings) -> Path:
     """A folder that the embedded runtime loads. Settings for a GPU runtime give their checkpoint, and no engine."""
     if folder := finished_deployment(settings):
-        require_intact(folder, settings)
         check_deployment(folder, settings)
         if BACKENDS[read_marker(folder).runtime].builds_engine:
             raise InputError(f"{folder} holds a TensorRT engine, which only a GPU runs; name the original model")

@@ -2,20 +2,23 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from djl_neo.checkpoint.plain_copy import needs_rewriting, write_plain_copy
 from djl_neo.errors import InputError, NeoError
+from djl_neo.model.files import MERGE_IT, adapter_files, companion_files
 from djl_neo.pipeline import reuse
 from djl_neo.pipeline.forecast import forecaster
-from djl_neo.pipeline.inputs import ModelFiles, as_first_released, checkpoint_inputs, text_inputs
-from djl_neo.pipeline.intact import require_intact
-from djl_neo.pipeline.reports import measured_report, source_report
-from djl_neo.pipeline.text import windows_for
+from djl_neo.pipeline.inputs import ModelFiles, checkpoint_inputs, code_inputs, text_inputs
+from djl_neo.pipeline.intact import vouched_report
+from djl_neo.pipeline.known_faults import known_fault
+from djl_neo.pipeline.reports import layer_names, measured_report, source_report, with_layer_numbers
+from djl_neo.pipeline.text import scored_text, windows_for
 from djl_neo.planning.budget import as_built
 from djl_neo.planning.build_time import loading_timeout
 from djl_neo.planning.checks import check_disk
@@ -26,7 +29,7 @@ from djl_neo.report.files import REPORT_HTML, read_report, write_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.store.cache import Cache
-from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, Entry, make_key
+from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, UNNAMED_RELEASE, Entry, make_key
 from djl_neo.store.files import place_files
 
 logger = logging.getLogger(__name__)
@@ -35,12 +38,12 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class BuiltCheckpoint:
     plan: Plan
-    folder: Path  # the user's own where there was nothing to quantize
+    folder: Path  # the user's own where there was nothing to quantize or merge
     files: dict[str, str]  # the digests of the model's files in it, which leaves out the reports
     report: Report
     cached: bool  # nothing had to be calibrated
     entry: Entry | None = None
-    source: ModelFiles | None = None  # where there is no entry
+    source: ModelFiles | None = None  # where we did not quantize
 
     @property
     def passed(self) -> bool:
@@ -51,13 +54,32 @@ def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The weights as they came: unquantized by request, already quantized, or left to TensorRT-LLM's quantizer."""
     folder = plan.source.folder()
     source = ModelFiles.of(folder, cache.local)
-    if plan.prequantized:
-        require_intact(folder, plan.settings, cache.local)
-    files = source.digests
-    report = source_report(plan, folder, sum((folder / name).stat().st_size for name in files))
-    # A checkpoint of ours met the limit that it was built under, which stands until the user sets another.
-    report = gate.judge(report, plan.settings.options, report.get("quality_limits", {}).get("max_kl"))
-    return BuiltCheckpoint(plan, folder, files, report, cached=True, source=source)
+    carried = vouched_report(folder, plan.settings, cache.local) if plan.prequantized else None
+    if plan.prequantized and adapter_files(folder):
+        raise InputError(f"The adapter in {folder} cannot be merged into quantized weights; {MERGE_IT}")
+    entry = _plain_copy(plan, source, cache) if not plan.prequantized and needs_rewriting(folder) else None
+    folder, files = (entry.folder, entry.digests) if entry else (folder, source.digests)
+    report = source_report(plan, carried, sum((folder / name).stat().st_size for name in files))
+    # The limits that a checkpoint of ours was built under stand until the user sets others.
+    report = gate.judge(report, plan.settings.options, report.get("quality_limits"))
+    return BuiltCheckpoint(plan, folder, files, report, cached=True, entry=entry, source=source)
+
+
+def _plain_copy(plan: Plan, source: ModelFiles, cache: Cache) -> Entry:
+    """The source with its adapter merged, and its tensors under their plain names. It stays on this host."""
+    inputs = {"model": source.digests, "recipe": {"method": "none"}, **code_inputs(plan)}
+    key = make_key(inputs)
+    if entry := cache.local.find(CHECKPOINTS, key):
+        return entry
+    with cache.building(key), cache.local.staged(key) as staging:
+        if entry := cache.local.find(CHECKPOINTS, key, warn=False):
+            return entry
+        check_disk(plan, cache.local.folder, sum((source.folder / name).stat().st_size for name in source.digests))
+        write_plain_copy(source.folder, staging, plan.source.trust_remote_code)
+        companions = (file.relative_to(source.folder).as_posix() for file in companion_files(source.folder))
+        place_files(source.folder, companions, staging)
+        source.require_unchanged(cache.local)
+        return cache.commit(staging, CHECKPOINTS, inputs)
 
 
 def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
@@ -81,21 +103,9 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
         if request.result and (entry := request.result.entry):
             if not request.is_new:
                 logger.info("Found the %s %s in %s", request.plan.method, entry.kind.removesuffix("s"), entry.folder)
-                for warning in _shortfalls(request.result.plan, request.plan, entry):
-                    logger.warning("%s", warning)
+                _mention_gain(request.plan, entry)
             cache.share(entry, fresh=request.is_new)
     return [request.result for request in requests if request.result]
-
-
-def stored(plan: Plan, cache: Cache) -> BuiltCheckpoint | None:
-    """The plan's checkpoint or rejection, if the cache or its bucket has one. Nothing is built."""
-    text = text_inputs(plan, cache.local)
-    request = _Request(plan, checkpoint_inputs(plan, ModelFiles.of(plan.source.folder(), cache.local).digests, text))
-    request.look_up(cache, locked=False)
-    if not request.result:
-        with cache.building(request.key):
-            request.look_up(cache, locked=True)
-    return request.result
 
 
 def keep_report(checkpoint: BuiltCheckpoint, cache: Cache) -> Path:
@@ -104,13 +114,14 @@ def keep_report(checkpoint: BuiltCheckpoint, cache: Cache) -> Path:
     key = make_key(inputs)
     with cache.building(key):
         entry = cache.local.find(REJECTIONS, key, warn=False)
+        entry = None if entry and known_fault(checkpoint.plan, entry) else entry
         if not entry or read_report(entry.folder) != checkpoint.report:
             with cache.local.staged(key) as staging:
                 known = entry.model_digests if entry else {}
                 if entry:
                     place_files(entry.folder, known, staging, link=entry.folder.is_relative_to(cache.local.folder))
                 write_report(staging, checkpoint.report)
-                entry = cache.commit(staging, REJECTIONS, inputs, known)
+                entry = cache.commit(staging, REJECTIONS, inputs, known, entry if known else checkpoint.entry)
     return entry.folder / REPORT_HTML
 
 
@@ -121,22 +132,18 @@ class _Request:
         self.key = make_key(inputs)
         self.result: BuiltCheckpoint | None = None
         self.is_new = False
+        self.fault: str | None = None  # of a stored entry that would otherwise have served
+
+    def is_sound(self, entry: Entry) -> bool:
+        fault = known_fault(self.plan, entry)
+        self.fault = self.fault or fault
+        return fault is None
 
     def look_up(self, cache: Cache, locked: bool) -> None:
-        """Under today's key, and then under any other that an earlier release gave the same request."""
-        self._look_up(cache, locked)
-        if self.result or not self.plan.config.family:
-            return
-        if (earlier := _Request(*as_first_released(self.plan, self.inputs))).key != self.key:
-            with cache.building(earlier.key) if locked else nullcontext():
-                earlier._look_up(cache, locked)
-            self.result = earlier.result
-
-    def _look_up(self, cache: Cache, locked: bool) -> None:
         """A rejection answers too while its figures miss the limits: measuring again would not change them."""
         for kind in (CHECKPOINTS, REJECTIONS):
-            entry = cache.fetch(kind, self.key) if locked else cache.local.find(kind, self.key)
-            if entry:
+            entry = cache.fetch(kind, self.key, self.is_sound) if locked else cache.local.find(kind, self.key)
+            if entry and (locked or self.is_sound(entry)):
                 found = self.settle(entry, cached=True)
                 if kind == CHECKPOINTS or not found.passed:
                     self.result = found
@@ -144,19 +151,27 @@ class _Request:
 
     def reuse_weights(self, source: ModelFiles, cache: Cache) -> None:
         """Those of an entry that differs only in its prose, its verdict or the text that it was scored on."""
-        relative = reuse.find_relative(self.inputs, cache)
-        if relative and (report := reuse.report_for(self.plan, self.inputs, relative)):
-            with cache.local.staged(self.key) as staging:
-                known = reuse.place_weights(relative, source.folder, source.digests, staging, cache)
-                source.require_unchanged(cache.local)
-                self.store(staging, report, cache, known)
+        for relative in reuse.relatives(self.inputs, cache, self.is_sound):
+            if report := reuse.report_for(self.plan, self.inputs, relative):
+                with cache.local.staged(self.key) as staging:
+                    known = reuse.place_weights(relative, source.folder, source.digests, staging, cache)
+                    source.require_unchanged(cache.local)
+                    self.store(staging, report, cache, relative, known)
+                return
 
-    def store(self, staging: Path, report: Report, cache: Cache, reused: dict[str, str] | None = None) -> None:
+    def store(
+        self,
+        staging: Path,
+        report: Report,
+        cache: Cache,
+        reused: Entry | None = None,
+        known: dict[str, str] | None = None,
+    ) -> None:
         """A rejection keeps its weights, for a looser limit, but no deployment is ever made of it."""
         report = with_advice(_judged(report, self.plan), self.plan)
         kind = REJECTIONS if report["verdict"] == gate.FAILED else CHECKPOINTS
         write_report(staging, report)
-        entry = cache.commit(staging, kind, self.inputs, reused)
+        entry = cache.commit(staging, kind, self.inputs, known, reused)
         logger.info("Stored the %s %s in %s", self.plan.method, kind.removesuffix("s"), entry.folder)
         self.result, self.is_new = self.settle(entry, cached=reused is not None), True
 
@@ -166,33 +181,25 @@ class _Request:
         return BuiltCheckpoint(plan, entry.folder, entry.model_digests, report, cached, entry)
 
 
-def _shortfalls(found: Plan, asked: Plan, entry: Entry) -> Iterator[str]:
-    """Where a new build would differ from what the first release stored."""
-    if found.dtype != asked.dtype:
-        yield (
-            f"The cached checkpoint has the dtype {found.dtype}, and the weights {asked.dtype}; set option.dtype to "
-            "build anew"
-        )
-    if found.scheme != asked.scheme:
-        yield (
-            "The cached checkpoint's KV cache is neither calibrated nor scored; set option.kv_cache_quant_algo=fp8 to "
-            "build anew"
-        )
-    if found.data is not asked.data:
-        yield (
-            f"The cached {asked.method} {entry.kind.removesuffix('s')} was made and scored with about half of today's "
-            f"built-in text, and a new build tends to lose less; remove it with djl-neo cache prune --key {entry.key}"
+def _mention_gain(plan: Plan, entry: Entry) -> None:
+    if entry.release == UNNAMED_RELEASE and plan.data and plan.data.kind != "builtin":
+        logger.info(
+            "djl_neo %s made it, and read some conversations only in part. If your text has any, a new build may lose "
+            "less: djl-neo cache prune --key %s",
+            entry.release,
+            entry.key,
         )
 
 
 def _judged(report: Report, plan: Plan) -> Report:
-    return gate.judge(report, plan.settings.options, plan.max_kl)
+    return gate.judge(with_layer_numbers(report, plan), plan.settings.options, {"max_kl": plan.max_kl})
 
 
 def with_advice(report: Report, plan: Plan) -> Report:
     """A failure gets the remedies that this plan's runtime and GPU would take."""
-    failed = report["verdict"] == gate.FAILED and report["quality"] and plan.recipe
-    return report | {"advice": gate.remedies(report, partial(is_possible, plan))} if failed else report
+    if report["verdict"] != gate.FAILED or not report["quality"] or not plan.recipe:
+        return report
+    return report | {"advice": gate.remedies(report, partial(is_possible, plan), layer_names(plan)[0][0])}
 
 
 def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None:
@@ -210,9 +217,10 @@ def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None
 
 def _calibrate(requests: list[_Request], source: ModelFiles, cache: Cache, started: float) -> None:
     for request in requests:
-        reason = cache.explain_miss(CHECKPOINTS, request.inputs)
-        refuse_calibration(request.plan, "checkpoint", reason, cache)
-        logger.info("No cached %s checkpoint: %s", request.plan.method, reason)
+        plan, level = request.plan, logging.WARNING if request.fault else logging.INFO
+        reason = request.fault or cache.explain_miss(CHECKPOINTS, request.inputs, plan.settings.options.require_cached)
+        refuse_calibration(plan, "checkpoint", reason, cache)
+        logger.log(level, "No cached %s checkpoint: %s", plan.method, reason)
 
     plans = [request.plan for request in requests]
     # An engine's rank files come later, but finding no room for them after an hour would be too late.
@@ -236,9 +244,10 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
     if plan.data:
         windows = windows_for(plan)
         calibration, held_out, answers, text = windows.calibration, windows.held_out, windows.answers, windows.report
+        evaluation = scored_text(plan, windows)
     else:
         calibration = held_out = torch.empty(0, sampling.window_length, dtype=torch.int64)
-        answers, text = None, None
+        answers, text, evaluation = None, None, ""
     # The time that missing text would have taken goes into a closer look at the rest.
     short = calibration.numel() <= 3 / 4 * sampling.calib_size * sampling.window_length
     recipes = [replace(plan.recipe, short_of_text=short) for plan in plans if plan.recipe]
@@ -253,4 +262,4 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         plan.source.trust_remote_code,
         answers,
     )
-    return [measured_report(plan, text, result) for plan, result in zip(plans, results, strict=True)]
+    return [measured_report(plan, text, evaluation, result) for plan, result in zip(plans, results, strict=True)]

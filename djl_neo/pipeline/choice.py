@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from djl_neo.errors import QualityError
-from djl_neo.pipeline.checkpoint import BuiltCheckpoint, from_source, keep_report, quantized, stored, with_advice
+from djl_neo.pipeline.checkpoint import BuiltCheckpoint, from_source, keep_report, quantized, with_advice
 from djl_neo.planning.outlines import keep_outline
 from djl_neo.report import figures, gate
 from djl_neo.runtimes.plan import Plan
@@ -18,7 +18,8 @@ def first_that_passes(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The checkpoint of the plan, else of its first fallback that passes the gate."""
     keep_outline(plan.config, cache.local)
     failures: list[BuiltCheckpoint] = []
-    for candidate in _ladder(plan, cache):
+    ladder = plan, *plan.fallbacks
+    for candidate in ladder:
         if failures:
             logger.warning("%s, so option.quantize=auto tries %s", _brief(failures[-1]), candidate.rung)
             for warning in candidate.warnings:
@@ -26,6 +27,7 @@ def first_that_passes(plan: Plan, cache: Cache) -> BuiltCheckpoint:
                     logger.warning("%s", warning)
         checkpoint = quantized([candidate], cache)[0] if candidate.recipe else from_source(candidate, cache)
         if checkpoint.passed:
+            checkpoint = _most_faithful(checkpoint, failures, ladder, cache)
             _announce(checkpoint)
             return checkpoint
         failures.append(checkpoint)
@@ -37,23 +39,21 @@ def first_that_passes(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     raise QualityError(f"{others}{explanation}. The report is {keep_report(best, cache)}")
 
 
-def _ladder(plan: Plan, cache: Cache) -> Sequence[Plan]:
-    ladder = plan, *plan.fallbacks
-    may_be_older = plan.recipe and plan.released_ladder and not _cached_choice(ladder, cache)
-    if may_be_older and (earlier := _cached_choice(plan.released_ladder, cache)):
-        logger.info("The cache has what an earlier release chose; remove it to have quicker methods tried")
-        return [earlier]
-    return ladder
-
-
-def _cached_choice(ladder: Sequence[Plan], cache: Cache) -> Plan | None:
-    """The first plan that passes, if every step of the way to it is stored."""
-    for candidate in ladder:
-        if (checkpoint := stored(candidate, cache)) is None:
-            break
-        if checkpoint.passed:
-            return candidate
-    return None
+def _most_faithful(
+    passed: BuiltCheckpoint, failures: Sequence[BuiltCheckpoint], ladder: Sequence[Plan], cache: Cache
+) -> BuiltCheckpoint:
+    """A rung that passes a looser limit gives way to a rejected one that loses less."""
+    best = gate.most_faithful(passed.report, [failure.report for failure in failures], passed.plan.settings.options)
+    if best is passed.report:
+        return passed
+    plan = next(rung for rung, failure in zip(ladder, failures, strict=False) if failure.report is best)
+    reason = f"{passed.plan.rung} passes only the looser limit of {passed.plan.max_kl:g}, and {plan.rung} loses less."
+    logger.warning("%s", reason)
+    chosen = quantized([replace(plan, usual_max_kl=passed.plan.max_kl, reason=reason)], cache)[0]
+    if made := chosen.report.get("provenance"):  # by itself, the method has its own limit
+        made = made | {"command": f"{made['command']} -o max_kl={passed.plan.max_kl:g}"}
+        chosen = replace(chosen, report=chosen.report | {"provenance": made})
+    return chosen if chosen.passed else passed  # where only its report was stored, it has been built again
 
 
 def _announce(checkpoint: BuiltCheckpoint) -> None:

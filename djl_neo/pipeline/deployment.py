@@ -4,14 +4,15 @@ import logging
 import resource
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.pipeline import marker as marker_format
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint, refuse_calibration
-from djl_neo.pipeline.inputs import text_inputs, with_first_text
+from djl_neo.pipeline.inputs import code_inputs, text_inputs
+from djl_neo.pipeline.known_faults import known_fault
 from djl_neo.pipeline.left_behind import mention_left_behind
 from djl_neo.pipeline.marker import HERE, MARKER, Marker, read_marker, reroot
 from djl_neo.pipeline.provenance import provenance, runtime_version
@@ -42,18 +43,23 @@ class Deployment:
 
 
 def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deployment:
-    checkpoint = _with_stored_text(checkpoint, cache, engine)
     plan = checkpoint.plan
     inputs = _inputs(checkpoint, cache, engine)
     key = make_key(inputs)
     # Only an engine is worth a transfer. Any other deployment is the checkpoint's files under a second name.
     shared = BACKENDS[plan.runtime].builds_engine and engine
+
+    def is_sound(entry: Entry | None) -> bool:
+        return entry is not None and not known_fault(plan, entry)
+
     entry, cached = cache.local.find(DEPLOYMENTS, key), True
-    if not entry:
+    if not entry or not is_sound(entry):
         with cache.building(key):
-            entry = cache.fetch(DEPLOYMENTS, key) if shared else cache.local.find(DEPLOYMENTS, key, warn=False)
+            found = cache.local.find(DEPLOYMENTS, key, warn=False)
+            entry = found if is_sound(found) else cache.fetch(DEPLOYMENTS, key, is_sound) if shared else None
             if not entry:
-                reason = cache.explain_miss(DEPLOYMENTS, inputs)
+                will_refuse = bool(plan.native_recipe) and plan.settings.options.require_cached
+                reason = (found and known_fault(plan, found)) or cache.explain_miss(DEPLOYMENTS, inputs, will_refuse)
                 if plan.native_recipe:
                     refuse_calibration(plan, "engine", reason, cache)
                 logger.info("No cached %s deployment: %s", plan.runtime, reason)
@@ -70,21 +76,6 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
     return Deployment(entry.folder, marker, report, cached)
 
 
-def _with_stored_text(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> BuiltCheckpoint:
-    """NVIDIA's quantizer makes no checkpoint, so it is its engine that the first release's built-in text may name."""
-    if not checkpoint.plan.native_recipe or (earlier := with_first_text(checkpoint.plan)) is checkpoint.plan:
-        return checkpoint
-    by_key = {make_key(_inputs(each, cache, engine)): each for each in (checkpoint, replace(checkpoint, plan=earlier))}
-    for key, each in by_key.items():
-        if cache.local.find(DEPLOYMENTS, key, warn=False):
-            return each
-    for key, each in by_key.items() if engine else ():
-        with cache.building(key):
-            if cache.fetch(DEPLOYMENTS, key):
-                return each
-    return checkpoint
-
-
 def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str, Any]:
     plan = checkpoint.plan
     inputs = {
@@ -98,6 +89,8 @@ def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str
     if plan.native_recipe:
         inputs |= {"recipe": plan.native_recipe.key(), "calib_batch_size": plan.sampling.batch_size}
         inputs |= text_inputs(plan, cache.local)
+    else:
+        inputs |= code_inputs(plan)
     return inputs
 
 
@@ -155,7 +148,7 @@ def _variant(base: Entry, properties: dict[str, str], report: Report, cache: Cac
         place_files(base.folder, known, staging, link=base.folder.is_relative_to(cache.local.folder))
         cache.local.remember(base)
         _write_metadata(staging, properties, report)
-        return cache.commit(staging, DEPLOYMENTS, inputs, known)
+        return cache.commit(staging, DEPLOYMENTS, inputs, known, base)
 
 
 def _properties_and_report(checkpoint: BuiltCheckpoint, marker: Marker) -> tuple[dict[str, str], Report]:

@@ -6,16 +6,17 @@ from pathlib import Path
 
 from djl_neo.errors import InputError, QualityError
 from djl_neo.model.files import read_json
+from djl_neo.pipeline.intact import vouched_report
 from djl_neo.pipeline.marker import MARKER, Marker, read_marker
 from djl_neo.pipeline.server_files import add_server_files
 from djl_neo.planning.methods import requested_method
 from djl_neo.report import Report, gate
-from djl_neo.report.files import read_report
+from djl_neo.report.files import REPORT_HTML, REPORT_JSON, write_report
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import METHODS, family_of, members
 from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import MANIFEST
-from djl_neo.store.files import list_files, place_files
+from djl_neo.store.files import delete, list_files, place_files
 from djl_neo.store.inventory import INVENTORY
 from djl_neo.store.output import filled
 
@@ -28,19 +29,29 @@ def finished_deployment(settings: Settings) -> Path | None:
     return folder if folder and (folder / MARKER).exists() else None
 
 
-def export(deployment: Path, output: Path, settings: Settings) -> Path:
+def export(deployment: Path, report: Report, output: Path, settings: Settings) -> Path:
     """Copies, not links: the folder is the user's to edit."""
     if output.resolve() != deployment.resolve():
         names = [name for name in list_files(deployment) if name not in (MANIFEST, INVENTORY)]
         with filled(output) as staging:
             place_files(deployment, names, staging)
+            disclose_edits(staging, report)
             add_server_files(staging, settings)
     return output.absolute()
 
 
-def check_deployment(folder: Path, settings: Settings) -> Report:
+def disclose_edits(copy: Path, report: Report) -> None:
+    """A copy gets a new list of digests, which would hide an edit if the old figures went along."""
+    if report.get("edited"):
+        for name in (REPORT_JSON, REPORT_HTML):
+            delete(copy / name)
+        write_report(copy, report)
+
+
+def check_deployment(folder: Path, settings: Settings, weights: bool = True) -> Report:
     """Check that a deployment is what the settings ask for. Nothing is built: its weights are past changing."""
-    marker, report = read_marker(folder), read_report(folder)
+    marker, report = read_marker(folder), vouched_report(folder, settings, weights=weights)
+    assert report
     options = settings.options
     again = "run the command on the original model instead"
     if not marker.servable and not (folder / "rank0.engine").exists():
@@ -61,6 +72,8 @@ def check_deployment(folder: Path, settings: Settings) -> Report:
     judged = gate.judge(report | {"prequantized": True}, options)
     if judged["verdict"] == gate.FAILED:
         raise QualityError(gate.explain_failure(judged))
+    if report.get("edited"):
+        logger.warning("%s", report["note"])
     logger.info("%s is a finished %s deployment for the %s runtime", folder, marker.method, marker.runtime)
     return report
 

@@ -1,27 +1,25 @@
 """What a cache key is made from: content and settings, and never a path, a host's name or a file's time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from djl_neo.calibration.dataset import LocalData
-from djl_neo.calibration.source import WINDOWS_VERSION, DataSource, builtin_data
+from djl_neo.calibration.source import WINDOWS_VERSION, DataSource
 from djl_neo.checkpoint.schema import MANIFEST
 from djl_neo.errors import InputError
 from djl_neo.formats.compressed_config import QUANT_METHOD
 from djl_neo.model.config import read_config
 from djl_neo.model.files import (
-    PROCESSOR_PATTERNS,
     QUANTIZER_FILES,
+    adapter_files,
     companion_files,
-    is_named,
     read_json,
     refuse_dangling,
     weight_files,
 )
-from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.plan import Plan
-from djl_neo.settings.names import OURS
 from djl_neo.store.digests import signatures
 from djl_neo.store.local import LocalCache
 
@@ -31,7 +29,7 @@ INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_mode
 def model_files(folder: Path) -> list[str]:
     """Everything in a folder that belongs to the model, and so not its old weights, its data or its reports."""
     weights = weight_files(folder)
-    paths = [folder / "config.json", *weights, *companion_files(folder)]
+    paths = [folder / "config.json", *weights, *adapter_files(folder), *companion_files(folder)]
     stored = read_config(folder).quantization
     optional = [MANIFEST, *(QUANTIZER_FILES if stored and stored.get("quant_method") != QUANT_METHOD else ())]
     if [path.name for path in weights] not in (["model.safetensors"], ["pytorch_model.bin"]):
@@ -69,27 +67,21 @@ class ModelFiles:
 def checkpoint_inputs(plan: Plan, model: dict[str, str], text: dict[str, Any]) -> dict[str, Any]:
     """Not the runtime, the GPU, the degrees or the limits: one checkpoint serves them all."""
     assert plan.recipe
-    return {"model": model, "recipe": plan.recipe.key(), **text}
+    return {"model": model, "recipe": plan.recipe.key(), **code_inputs(plan), **text}
 
 
-def as_first_released(plan: Plan, inputs: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
-    """The first release left a processor's files out, took a model that states no type for float16, calibrated no
-    KV cache that only the runtime's own option asked for, and had less built-in text."""
-    assert plan.recipe
-    recipe = plan.recipe
-    if not plan.config.states_dtype and plan.settings.options.dtype not in TORCH_DTYPES:
-        recipe = replace(recipe, dtype="float16")
-    if (cache := plan.settings.written.get("kv_cache_quant_algo")) and cache.name not in OURS:
-        recipe = replace(recipe, scheme=replace(recipe.scheme, kv_cache=None))
-    model = {name: digest for name, digest in inputs["model"].items() if not is_named(name, PROCESSOR_PATTERNS)}
-    earlier = replace(with_first_text(plan), dtype=recipe.dtype, scheme=recipe.scheme, recipe=recipe)
-    text = {"calibration": earlier.data.key()} if earlier.data and earlier.data is not plan.data else {}
-    return earlier, inputs | {"model": model, "recipe": recipe.key()} | text
+def code_inputs(plan: Plan) -> dict[str, Any]:
+    """Where both the folder and transformers have code for a model, `trust_remote_code` chooses between two models."""
+    config = plan.config
+    if config.raw.get("auto_map") and config.trust_remote_code and _transformers_has(config.raw.get("model_type")):
+        return {"code": "the folder's"}
+    return {}
 
 
-def with_first_text(plan: Plan) -> Plan:
-    """With the built-in text as the first release had it. Any other plan is returned itself."""
-    return replace(plan, data=builtin_data(first_edition=True)) if plan.data and plan.data.kind == "builtin" else plan
+def _transformers_has(model_type: object) -> bool:
+    """Read from the text of its tables of model classes, since importing them imports torch."""
+    tables = metadata.distribution("transformers").locate_file("transformers/models/auto/modeling_auto.py")
+    return f'"{model_type}",' in tables.read_text(encoding="utf-8")
 
 
 def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from djl_neo.calibration.dataset import LocalData
 from djl_neo.pipeline.inputs import model_files
 from djl_neo.pipeline.server_files import SERVER_FILES
 from djl_neo.runtimes.plan import Plan
+from djl_neo.store.entry import MANIFEST
 
 logger = logging.getLogger(__name__)
 
 _MAY_MATTER = (".json", ".py", ".jinja", ".txt", ".yaml", ".yml", ".model", ".safetensors", ".bin", ".pt", ".pth")
-# Ours, the server's, and those with a warning of their own.
-_ACCOUNTED_FOR = (".*", "calibration*", "report.*", "djl_neo*", "adapter_*", *SERVER_FILES)
+# Ours, and the server's.
+_ACCOUNTED_FOR = (".*", "calibration*", "report.*", "djl_neo*", MANIFEST, *SERVER_FILES)
 _MOST_NAMED = 12
 
 

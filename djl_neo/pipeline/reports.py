@@ -1,16 +1,15 @@
 """What a report says. It names the calibration text by its digest and never quotes it."""
 
+import re
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.pipeline.marker import Marker
 from djl_neo.pipeline.provenance import provenance
 from djl_neo.planning.budget import as_built
 from djl_neo.planning.estimates import bits_per_weight, format_shares
 from djl_neo.report import Report
-from djl_neo.report.files import FORMAT_VERSION, REPORT_JSON, plain, read_report
+from djl_neo.report.files import FORMAT_VERSION, plain
 from djl_neo.runtimes.plan import Plan
 
 # Beyond the keys that every report has.
@@ -25,41 +24,61 @@ CARRIED_TOO = (
     "formats",
     "budget",
     "provenance",
+    "edited",
 )
 FAR_LONGER = 8  # times the scored length
 
 
-def measured_report(plan: Plan, calibration: dict[str, Any] | None, result: dict[str, Any]) -> Report:
+def measured_report(plan: Plan, calibration: dict[str, Any] | None, evaluation: str, result: dict[str, Any]) -> Report:
     """For a checkpoint that we have just made. `result` is the quantizer's."""
     report = _outline(plan) | {"calibration": calibration} | result
     built = as_built(plan, result.get("budget", ()))
     report |= {"bits_per_weight": bits_per_weight(built), "formats": format_shares(built)}
-    return _with_evaluation(report, plan)
+    return _with_evaluation(report, plan, evaluation)
 
 
-def rescored_report(report: Report, plan: Plan, quality: dict[str, Any] | None, held_out_first: int) -> Report:
+def rescored_report(
+    report: Report, plan: Plan, quality: dict[str, Any] | None, evaluation: str, held_out_first: int
+) -> Report:
     kept = {name: value for name, value in report.items() if name not in ("note", "evaluation")}
-    return _with_evaluation(kept | {"quality": quality, "held_out_first": held_out_first}, plan)
+    return _with_evaluation(kept | {"quality": quality, "held_out_first": held_out_first}, plan, evaluation)
 
 
-def _with_evaluation(report: Report, plan: Plan) -> Report:
+def _with_evaluation(report: Report, plan: Plan, evaluation: str) -> Report:
     if report["quality"] is None:
         turned_off = plan.sampling.eval_size == 0
         report["note"] = f"Quality went unmeasured: {'option.eval_size is 0' if turned_off else 'too little text'}."
     else:
-        report["evaluation"] = plan.eval_data.label if plan.eval_data else "held out from the calibration data"
+        report["evaluation"] = evaluation
     return plain(report | {"provenance": provenance(plan)})
 
 
-def source_report(plan: Plan, folder: Path, size_bytes: int) -> Report:
+def layer_names(plan: Plan) -> list[tuple[str, int]]:
+    """Of each layer that text passes through: its list and its number there, such as ("layers", 3)."""
+    paths = (layer.prefix or next(iter(layer.shapes), "") for layer in plan.config.outline.layers)
+    matches = (re.search(r"(\w+)\.(\d+)\.", path) for path in paths)
+    return [(match[1], int(match[2])) if match else ("layers", place) for place, match in enumerate(matches)]
+
+
+def with_layer_numbers(report: Report, plan: Plan) -> Report:
+    """Scoring lists the layers that it ran. A report gives them the model's own numbers, which may have gaps."""
+    quality, names = report["quality"], layer_names(plan)
+    if not quality or len(quality["layers"]) != len(names):
+        return report
+    numbers = {row["layer"]: number for row, (_, number) in zip(quality["layers"], names, strict=True)}
+    layers = [row | {"layer": numbers[row["layer"]]} for row in quality["layers"]]
+    worst = [numbers[layer] for layer in quality["worst_layers"]]
+    return report | {"quality": quality | {"layers": layers, "worst_layers": worst}}
+
+
+def source_report(plan: Plan, carried: Report | None, size_bytes: int) -> Report:
     """For weights that we take as they are. A checkpoint of ours brings its own measurements along."""
     report = _outline(plan) | {"size_bytes": size_bytes}
     if plan.prequantized:
         report["prequantized"] = True
     if plan.native_recipe:
         report["note"] = "Quality went unmeasured: TensorRT-LLM's own quantizer (option.quantizer) made this model."
-    elif plan.prequantized and read_manifest(folder) and (folder / REPORT_JSON).exists():
-        carried = read_report(folder)
+    elif carried:
         report |= {name: value for name, value in carried.items() if name in report or name in CARRIED_TOO}
     elif plan.prequantized:
         report["note"] = "Quality went unmeasured: the model came already quantized, without its original."

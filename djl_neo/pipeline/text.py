@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Any
 
+from djl_neo.calibration.source import builtin_data
+from djl_neo.errors import InputError
 from djl_neo.report import Report
 from djl_neo.runtimes.plan import Plan
 
@@ -19,6 +22,39 @@ def windows_for(plan: Plan, held_first: int | None = None) -> Windows:
     sampling = plan.sampling
     sizes = sampling.calib_size, sampling.window_length, sampling.random_seed, sampling.eval_size
     return make_windows(plan.data, plan.source.tokenizer(), *sizes, plan.eval_data, held_first)
+
+
+def scored_text(plan: Plan, windows: Windows) -> str:
+    """Where the held-out windows come from, as a report names it."""
+    if any("the built-in text scores quality" in warning for warning in windows.warnings):
+        return builtin_data().label
+    return plan.eval_data.label if plan.eval_data else "held out from the calibration data"
+
+
+def windows_for_rescoring(plan: Plan, held_first: int) -> Windows | None:
+    """None if the stored weights have seen text that a new build would be scored on, and no other takes its place."""
+    windows = _on_trial(plan, held_first)
+    if windows and (len(windows.held_out) < plan.sampling.eval_size or windows.warnings):
+        anew = _on_trial(plan)
+        if not anew or scored_text(plan, anew) != scored_text(plan, windows):
+            return None
+        if anew.held_out.numel() > windows.held_out.numel():
+            return None
+    return windows
+
+
+def _on_trial(plan: Plan, held_first: int | None = None) -> Windows | None:
+    """Logs nothing, since these windows may go unused. An error that matters comes again from the build."""
+    from djl_neo.calibration import windows
+
+    logger = logging.getLogger(windows.__name__)
+    logger.disabled = True
+    try:
+        return windows_for(plan, held_first)
+    except InputError:
+        return None
+    finally:
+        logger.disabled = False
 
 
 def held_out_first(report: Report, inputs: dict[str, Any]) -> int:

@@ -36,7 +36,6 @@ def collect_warnings(plan: Plan) -> tuple[str, ...]:
     found = [
         *plan.settings.warnings,
         *_without_effect(plan),
-        *_folder(plan),
         *_surprises(plan),
         *from_runtime,
         *from_data,
@@ -94,20 +93,6 @@ def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("max_num_tokens",), f"{backend.title} runs one request at a time"
     if "model_id" not in plan.settings.written or plan.settings.source.local:
         yield ("revision",), "the model is a folder, not a Hub id"
-
-
-def _folder(plan: Plan) -> Iterator[str]:
-    """Where transformers would load something other than what we serve."""
-    config = plan.config
-    if (config.path.parent / "adapter_config.json").is_file():
-        yield (
-            "The LoRA adapter beside the weights (adapter_config.json) is not applied, so the base model alone is "
-            "served; merge it with PEFT's merge_and_unload, or move it into a folder of its own under adapters/."
-        )
-    auto_map = config.raw.get("auto_map")
-    has_code = isinstance(auto_map, dict) and "AutoModelForCausalLM" in auto_map
-    if has_code and config.trust_remote_code and config.family and not plan.native_recipe:
-        yield f"The code in config.json's auto_map is not run: transformers has its own {config.architecture_name}."
 
 
 def _surprises(plan: Plan) -> Iterator[str]:

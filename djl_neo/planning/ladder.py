@@ -21,7 +21,7 @@ class Rung:
 
 
 def climb(base: Plan, planned: Callable[[Plan, str], Plan]) -> tuple[list[Plan], list[Plan]]:
-    """Today's ladder, and the first release's. `planned` gives a method's plan, or refuses it."""
+    """The rungs in order. `planned` gives a method's plan, or refuses it."""
     ladder = _Ladder(base, planned)
     quickest, wide, narrow = _rungs(base)
     eight_bits = list(ladder.plans(wide))
@@ -37,8 +37,7 @@ def climb(base: Plan, planned: Callable[[Plan, str], Plan]) -> tuple[list[Plan],
     if not plans:
         reasons = " ".join(dict.fromkeys(ladder.refusals.values()))
         raise InputError(f"{base.settings.spell('quantize')} finds no method that works here. {reasons}")
-    released = [Rung(base.settings.options.fp8_scheme), Rung(_int8(base)), narrow[0]]
-    return plans, list(_Ladder(base, planned).plans(released))
+    return plans, []
 
 
 def _int8(base: Plan) -> str:

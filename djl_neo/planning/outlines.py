@@ -12,8 +12,8 @@ from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import digest_of
 from djl_neo.store.local import LocalCache
 from djl_neo.store.location import locate
+from djl_neo.version import __version__
 
-FORMAT_VERSION = 1
 _FOLDER = "outlines"
 
 
@@ -40,4 +40,4 @@ def _is_worth_keeping(config: ModelConfig) -> bool:
 
 
 def _file_name(config: ModelConfig) -> str:
-    return f"{digest_of([FORMAT_VERSION, metadata.version('transformers'), config.raw])}.json"
+    return f"{digest_of([__version__, metadata.version('transformers'), config.raw])}.json"

@@ -71,6 +71,7 @@ class _Report(BaseModel):
     provenance: _Provenance | None = None
     notes: list[str] = []
     advice: list[str] = []
+    edited: list[str] = []
     budget: list[_Unit] = []
 
 

@@ -1,6 +1,6 @@
 """The quality gate. Limits are no part of a cache key, so every start judges the stored figures by its own."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from djl_neo.formats.catalog import FORMATS
@@ -20,11 +20,11 @@ AMPLE_TOKENS = 16_384
 BROKEN_KL = 5.0
 
 
-def judge(report: Report, options: Options, default_max_kl: float | None = None) -> Report:
-    """The report with the limits that apply now, and the verdict under them."""
+def judge(report: Report, options: Options, defaults: Mapping[str, float | None] | None = None) -> Report:
+    """The report with the limits that apply now, and the verdict under them. The user's own beat `defaults`."""
     given = {name: limit for name in LIMITS if (limit := getattr(options, name)) is not None}
     report = {name: value for name, value in report.items() if name != "advice"}  # it was for another start
-    report |= {"quality_limits": dict.fromkeys(LIMITS) | {"max_kl": default_max_kl} | given}
+    report |= {"quality_limits": {name: (defaults or {}).get(name) for name in LIMITS} | given}
     if report["method"] == "none":
         verdict = UNQUANTIZED
     elif report["quality"] is None:
@@ -33,6 +33,16 @@ def judge(report: Report, options: Options, default_max_kl: float | None = None)
     else:
         verdict = FAILED if exceeded(report) else PASSED
     return report | {"verdict": verdict}
+
+
+def most_faithful(passed: Report, rejected: Sequence[Report], options: Options) -> Report:
+    """A default limit is looser for 4 bits than for 8, so a result may pass that loses more than a rejected one.
+
+    Returns whichever loses least of those that meet the limits of `passed`.
+    """
+    limits = passed["quality_limits"]
+    fit = [report for report in rejected if judge(report, options, limits)["verdict"] == PASSED]
+    return min([passed, *fit], key=lambda report: report["quality"]["kl"]) if passed["quality"] else passed
 
 
 def exceeded(report: Report) -> list[str]:
@@ -48,6 +58,12 @@ def explain_failure(report: Report) -> str:
     """The figures, where the loss arises, and the next thing to try."""
     method, quality = report["method"], report["quality"]
     rebuildable = not report.get("prequantized")
+    if report.get("edited"):
+        return (
+            f"This {method} model was edited after its build ({', '.join(report['edited'])}), so it cannot be shown to "
+            "meet option.max_kl or option.max_perplexity_increase; make the edit in the original and build again, or "
+            "remove the limit"
+        )
     if quality is None:
         measurable = rebuildable and "rounding" in report["settings"]  # only our own quantizer measures
         remedy = "give it more text, or option.eval_dataset" if measurable else "let djl_neo quantize the original"
@@ -64,11 +80,16 @@ def explain_failure(report: Report) -> str:
     )
 
 
-def remedies(report: Report, is_possible: Callable[[Mapping[str, str]], bool] = lambda _: True) -> list[str]:
-    """At most two changes, the likeliest to help first. `is_possible` says which options the target would take."""
+def remedies(
+    report: Report, is_possible: Callable[[Mapping[str, str]], bool] = lambda _: True, layers: str = "layers"
+) -> list[str]:
+    """At most two changes, the likeliest to help first.
+
+    `is_possible` says which options the target would take, and `layers` what the model calls its list of layers.
+    """
     advised = (
         " with ".join(f"option.{name}={value}" for name, value in changes.items()) + reason
-        for changes, reason in _changes(report)
+        for changes, reason in _changes(report, layers)
         if is_possible(changes)
     )
     calibration = report["calibration"]
@@ -76,7 +97,7 @@ def remedies(report: Report, is_possible: Callable[[Mapping[str, str]], bool] = 
     return [*islice(advised, 2), *more_text, "djl-neo compare, which measures every method"][:2]
 
 
-def _changes(report: Report) -> Iterator[tuple[dict[str, str], str]]:
+def _changes(report: Report, layers: str) -> Iterator[tuple[dict[str, str], str]]:
     recipe = report["settings"]
     weights, activations = FORMATS.get(recipe.get("weights")), FORMATS.get(recipe.get("activations"))
     narrow, static = weights is not None and weights.bits == 4, activations is not None and not recipe.get("per_token")
@@ -85,7 +106,7 @@ def _changes(report: Report) -> Iterator[tuple[dict[str, str], str]]:
     if recipe.get("dtype") == "float16" and (report["quality"]["kl"] or BROKEN_KL) >= BROKEN_KL:
         yield {"dtype": "bf16"}, ", since float16 may have overflowed"
     layer, bits = _outstanding_layer(report), report.get("bits_per_weight") or 0
-    excluded = ",".join([*recipe.get("exclude_modules", ()), f"*.layers.{layer}.*"])
+    excluded = ",".join([*recipe.get("exclude_modules", ()), f"*.{layers}.{layer}.*"])
     # A change of method must also undo the options that chose the present one.
     plain = {"dtype": "auto"} if activations and weights and activations.bits > weights.bits else {}
     candidates: list[tuple[object, dict[str, str]]] = [

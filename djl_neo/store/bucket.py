@@ -2,6 +2,7 @@
 
     <prefix>/<kind>/<key>/files/<sha256>    a file's content
     <prefix>/<kind>/<key>/entry.json        the list of files, written last: without it there is no entry
+    <prefix>/weights/<weights key>/<key>    empty: it leads from a request to the checkpoints with the same weights
 
 Objects are named by content because S3 has no locks. Two hosts may upload the same key at once, with engines that
 differ in their bytes, and whichever entry.json lands last still lists files that agree with it.
@@ -23,7 +24,7 @@ from typing import Any
 from djl_neo.errors import InputError, NeoError
 from djl_neo.store import transfer
 from djl_neo.store.digests import hash_file
-from djl_neo.store.entry import KEY_PATTERN, KINDS, MANIFEST, DamagedEntry, Entry, read_entry
+from djl_neo.store.entry import CHECKPOINTS, KEY_PATTERN, KINDS, MANIFEST, DamagedEntry, Entry, read_entry, weights_key
 
 logger = logging.getLogger(__name__)
 
@@ -74,12 +75,16 @@ class Bucket:
             transfer.in_parallel(partial(self._upload_file, entry), distinct.values())
             manifest = (folder / MANIFEST).read_bytes()
             client.put_object(Bucket=self.name, Key=self._object(kind, key, MANIFEST), Body=manifest)
+            if kind == CHECKPOINTS:
+                client.put_object(Bucket=self.name, Key=self._by_weights(entry.inputs) + key, Body=b"")
 
     def remove(self, kind: str, key: str) -> None:
         with self._explained(f"remove {self.location(kind, key)}"):
+            entry = self._manifest(kind, key) if kind == CHECKPOINTS else None
             # The manifest goes first, so that no host starts on an entry that is half gone.
             self._client.delete_object(Bucket=self.name, Key=self._object(kind, key, MANIFEST))
             objects = [{"Key": item["Key"]} for item in self._list(self._object(kind, key, "files/"))]
+            objects += [{"Key": self._by_weights(entry.inputs) + key}] if entry else []
             for start in range(0, len(objects), DELETIONS_PER_REQUEST):
                 batch = {"Objects": objects[start : start + DELETIONS_PER_REQUEST], "Quiet": True}
                 if refused := self._client.delete_objects(Bucket=self.name, Delete=batch).get("Errors"):
@@ -93,19 +98,40 @@ class Bucket:
         with self._explained(f"list {self.url}"):
             return [self._describe(kind, key, objects) for kind in KINDS for key, objects in self._by_key(kind).items()]
 
-    def _by_key(self, kind: str) -> dict[str, list[dict[str, Any]]]:
+    def has(self, kind: str, key: str) -> bool:
+        """Whether that entry is there, and complete."""
+        with self._explained(f"list {self.location(kind, key)}"):
+            objects = self._by_key(kind, key).get(key)
+            return bool(objects and self._describe(kind, key, objects)["complete"])
+
+    def with_same_weights(self, inputs: dict[str, Any]) -> list[str]:
+        """The keys of the checkpoints that share `weights_key(inputs)`."""
+        start = self._by_weights(inputs)
+        with self._explained(f"list {self.url}"):
+            return list(filter(KEY_PATTERN.fullmatch, (item["Key"].removeprefix(start) for item in self._list(start))))
+
+    def latest_inputs(self, kind: str, count: int) -> dict[str, dict[str, Any]]:
+        """Of the entries that were uploaded last, by key."""
+        with self._explained(f"list {self.url}"):
+            modified = {key: max(item["LastModified"] for item in items) for key, items in self._by_key(kind).items()}
+            latest = (self._manifest(kind, key) for key in sorted(modified, key=modified.__getitem__)[-count:])
+            return {entry.key: entry.inputs for entry in latest if entry}
+
+    def require_access(self) -> None:
+        with self._explained(f"list {self.url}"):
+            self._client.list_objects_v2(Bucket=self.name, Prefix=self._prefix, MaxKeys=1)
+
+    def _by_key(self, kind: str, only: str = "") -> dict[str, list[dict[str, Any]]]:
         start = f"{self._prefix}{kind}/"
         groups = defaultdict(list)
-        for item in self._list(start):
+        for item in self._list(start + only):
             # A prefix may be shared, and `checkpoints/` is a popular name: other objects are not ours to prune.
             if ours := OUR_OBJECT.fullmatch(item["Key"].removeprefix(start)):
                 groups[ours[1]].append(item)
         return groups
 
     def _describe(self, kind: str, key: str, objects: list[dict[str, Any]]) -> dict[str, Any]:
-        entry = None
-        with tempfile.TemporaryDirectory() as scratch, suppress(DamagedEntry):
-            entry = self._download_manifest(kind, key, Path(scratch))
+        entry = self._manifest(kind, key)
         files = entry.files if entry else {}
         sizes = {PurePosixPath(item["Key"]).name: item["Size"] for item in objects}
         return {
@@ -117,6 +143,12 @@ class Bucket:
             "modified": max(item["LastModified"] for item in objects).timestamp(),
             "complete": entry is not None and all(sizes.get(file["sha256"]) == file["size"] for file in files.values()),
         }
+
+    def _manifest(self, kind: str, key: str) -> Entry | None:
+        """None if it is absent or damaged."""
+        with tempfile.TemporaryDirectory() as scratch, suppress(DamagedEntry):
+            return self._download_manifest(kind, key, Path(scratch))
+        return None
 
     def _download_manifest(self, kind: str, key: str, folder: Path) -> Entry | None:
         try:
@@ -147,6 +179,9 @@ class Bucket:
 
     def _object(self, kind: str, key: str, name: str) -> str:
         return f"{self._prefix}{kind}/{key}/{name}"
+
+    def _by_weights(self, inputs: dict[str, Any]) -> str:
+        return f"{self._prefix}weights/{weights_key(inputs)}/"
 
     def _content(self, entry: Entry, name: str) -> str:
         return self._object(entry.kind, entry.key, f"files/{entry.files[name]['sha256']}")

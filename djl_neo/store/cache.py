@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,12 @@ from djl_neo.store.entry import (
 from djl_neo.store.files import delete, place_files
 from djl_neo.store.local import LocalCache
 from djl_neo.store.location import Location, locate
+from djl_neo.version import __version__
 
 logger = logging.getLogger(__name__)
 
 CHANGES_SHOWN = 6
+LATEST_COMPARED = 3  # of a bucket's entries, to explain a miss
 # By name, since the first of these is that botocore, which defines the others, is not installed.
 UNREACHABLE = {"ImportError", "ConnectionError", "NoCredentialsError"}
 
@@ -41,20 +43,34 @@ class Cache:
         """The lock under which an entry is fetched or built, so that of several starts only one does it."""
         return self.local.locked(key, announce=f"Waiting for another process, which is building {key}")
 
-    def fetch(self, kind: str, key: str) -> Entry | None:
+    def fetch(self, kind: str, key: str, is_sound: Callable[[Entry], bool] = lambda _: True) -> Entry | None:
         """Under the key's lock: the entry that the lock's last holder made, else the bucket's."""
-        if entry := self.local.find(kind, key, warn=False):
+        if (entry := self.local.find(kind, key, warn=False)) and is_sound(entry):
             return entry
         if self.bucket and self._reachable:
             with self._tolerating_bucket(), self.local.staged(key) as staging:
-                if self.bucket.download(kind, key, staging):
-                    entry = self.local.publish(self._downloaded(staging, key))
+                if self.bucket.download(kind, key, staging) and is_sound(entry := self._downloaded(staging, key)):
+                    entry = self.local.publish(entry)
                     self._note_shared(entry)
-        return entry
+                    return entry
+        return None
 
-    def commit(self, staging: Path, kind: str, inputs: dict[str, Any], known: Mapping[str, str] | None = None) -> Entry:
-        """Under the key's lock: make a filled staging folder the entry for those inputs."""
-        return self.local.publish(self.local.seal(staging, kind, inputs, known or {}))
+    def commit(
+        self,
+        staging: Path,
+        kind: str,
+        inputs: dict[str, Any],
+        known: Mapping[str, str] | None = None,
+        made_from: Entry | None = None,
+    ) -> Entry:
+        """Under the key's lock: make a filled staging folder the entry for those inputs.
+
+        One that takes over the weights of `made_from` keeps its release, by which known faults are judged.
+        """
+        release = made_from.release if made_from else __version__
+        entry = self.local.publish(self.local.seal(staging, kind, inputs, known or {}, release))
+        self.local.forget_sharing(kind, entry.key)  # the receipt was for the entry that this one replaces
+        return entry
 
     def share(self, entry: Entry, fresh: bool) -> None:
         """Upload an entry. One that was not built just now goes up only if the bucket lacks it."""
@@ -67,7 +83,7 @@ class Cache:
             self._tolerating_bucket(self.must_share),
         ):
             if alone:
-                if fresh or entry.key not in {listed["key"] for listed in self._in_bucket(entry.kind)}:
+                if fresh or not self.bucket.has(entry.kind, entry.key):
                     self._upload(entry, self.bucket)
                 self._note_shared(entry)
 
@@ -78,7 +94,7 @@ class Cache:
             return
         with self.local.staged(f"upload-{entry.key}") as staging:
             place_files(entry.folder, entry.files.keys() - entry.model_digests.keys(), staging)
-            self.local.seal(staging, entry.kind, entry.inputs, {})
+            self.local.seal(staging, entry.kind, entry.inputs, {}, entry.release)
             bucket.upload(entry.kind, entry.key, staging)
 
     def discard(self, deployment: Path) -> Path | None:
@@ -98,9 +114,12 @@ class Cache:
         logger.info("Discarded the deployment %s", key)
         return None
 
-    def explain_miss(self, kind: str, inputs: dict[str, Any]) -> str:
+    def explain_miss(self, kind: str, inputs: dict[str, Any], ask_bucket: bool) -> str:
         """How the nearest stored entry differs from the one that is wanted."""
-        stored = self.shared_inputs(kind) | {entry.key: entry.inputs for entry in self.local.entries(kind)}
+        stored = {entry.key: entry.inputs for entry in self.local.entries(kind)}
+        if ask_bucket and self.bucket and self._reachable:
+            with contextlib.suppress(BucketError):
+                stored |= self.bucket.latest_inputs(kind, LATEST_COMPARED)
         if make_key(inputs) in stored:
             return "the stored one cannot be used"
         if not stored:
@@ -109,16 +128,12 @@ class Cache:
         more = f" and {len(changes) - CHANGES_SHOWN} more" if len(changes) > CHANGES_SHOWN else ""
         return f"the nearest, {key[:12]}, differs in {', '.join(changes[:CHANGES_SHOWN]) or 'its format'}{more}"
 
-    def shared_inputs(self, kind: str) -> dict[str, dict[str, Any]]:
-        """Of the bucket's entries, by key."""
-        if self._reachable:
+    def shared_with_same_weights(self, inputs: dict[str, Any]) -> list[str]:
+        """The keys of the bucket's checkpoints that have the weights which these inputs ask for."""
+        if self.bucket and self._reachable:
             with contextlib.suppress(BucketError):  # a role may be allowed to read objects but not to list them
-                return {listed["key"]: listed["inputs"] for listed in self._in_bucket(kind)}
-        return {}
-
-    def _in_bucket(self, kind: str) -> list[dict[str, Any]]:
-        listing = self.bucket.entries() if self.bucket else []
-        return [listed for listed in listing if listed["kind"] == kind and listed["complete"]]
+                return self.bucket.with_same_weights(inputs)
+        return []
 
     @staticmethod
     def _downloaded(staging: Path, key: str) -> Entry:
@@ -162,7 +177,7 @@ def open_cache(build_cache_dir: str | None, home: Path | None, must_share: bool 
         logger.log(level, "%s cannot be written, so new results go to %s", location.read_only, location.folder)
     cache = Cache(location, must_share)
     if must_share and cache.bucket:
-        cache.bucket.entries()  # a bucket that is not there is better found before a calibration
+        cache.bucket.require_access()  # a bucket that is not there is better found before a calibration
     cache.local.sweep()
     return cache
 

@@ -11,10 +11,12 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from djl_neo.errors import NeoError
+from djl_neo.model.files import PROSE, is_named
 
 FORMAT_VERSION = 1
 MANIFEST = "entry.json"
 MAX_MANIFEST_BYTES = 16 << 20
+UNNAMED_RELEASE = "0.1.0"  # whose manifests have no `release`
 
 CHECKPOINTS, DEPLOYMENTS, REJECTIONS = KINDS = ("checkpoints", "deployments", "rejections")
 KEY_PATTERN = re.compile(r"[0-9a-f]{32}")
@@ -35,6 +37,7 @@ class _Manifest(BaseModel):
     key: str
     inputs: dict[str, Any]
     files: dict[str, _File]
+    release: str = UNNAMED_RELEASE
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Entry:
     key: str
     inputs: dict[str, Any]
     files: dict[str, dict[str, Any]]  # relative path: {sha256, size}
+    release: str  # of the djl_neo that made its weights
 
     @property
     def digests(self) -> dict[str, str]:
@@ -73,6 +77,7 @@ class Entry:
             "key": self.key,
             "inputs": self.inputs,
             "files": self.files,
+            "release": self.release,
         }
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=2, sort_keys=True) + "\n", encoding="ascii")
 
@@ -84,6 +89,13 @@ def digest_of(value: Any) -> str:
 def make_key(inputs: Mapping[str, Any]) -> str:
     """128 bits of the inputs' digest. The format is an input too, so releases that differ can share a cache."""
     return digest_of([FORMAT_VERSION, inputs])[:32]
+
+
+def weights_key(inputs: Mapping[str, Any]) -> str:
+    """Shared by checkpoints that differ only in the model's prose, or in the text that they were scored on."""
+    model = {name: digest for name, digest in inputs.get("model", {}).items() if not is_named(name, PROSE)}
+    windows = inputs.get("windows", {}) | {"eval_size": None}
+    return make_key({**inputs, "model": model, "evaluation": None, "windows": windows})
 
 
 def is_inside(name: str) -> bool:
@@ -106,7 +118,8 @@ def read_entry(folder: Path) -> Entry:
         raise DamagedEntry(f"{MANIFEST} {first_fault(error)}") from None
     if outside := [name for name in read.files if not is_inside(name)]:
         raise DamagedEntry(f"{MANIFEST} names {outside[0]!r}, which is outside its folder")
-    return Entry(folder, read.kind, read.key, read.inputs, {name: dict(file) for name, file in read.files.items()})
+    files = {name: dict(file) for name, file in read.files.items()}
+    return Entry(folder, read.kind, read.key, read.inputs, files, read.release)
 
 
 def first_fault(error: ValidationError) -> str:

@@ -1,18 +1,27 @@
 """djl_neo_output.json, which lists what we put into a user's folder, and how a folder differs from its list."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from djl_neo.model.files import COMPANION_PATTERNS, PROSE, is_named
 from djl_neo.store.digests import hash_file
 from djl_neo.store.entry import DamagedEntry, is_inside, read_entry
 from djl_neo.store.files import list_files
 
 INVENTORY = "djl_neo_output.json"
+
+# What some loader reads from a model's folder. Nobody edits the first kind by hand.
+WEIGHTS_AND_VOCABULARY = (
+    *("*.safetensors", "*.bin", "*.engine", "*.index.json", "adapter_config.json"),
+    *("tokenizer.json", "*.model", "tekken.json"),
+)
+_SETTINGS = ("config.json", "params.json", "*quant*.json", "djl_neo.json", *COMPANION_PATTERNS)
+_LOADED_FOLDERS = ("additional_chat_templates", "custom_generate")
 
 # By relative path: a SHA-256. The first release gave only the size of a file above 1 MiB.
 Listing = Mapping[str, str | int | None]
@@ -50,14 +59,29 @@ def listing_of(folder: Path) -> Listing | None:
     return None
 
 
+def is_loaded(name: str) -> bool:
+    """Whether a file at this relative path has a part in what the model computes."""
+    if "/" in name:
+        return name.rpartition("/")[0] in _LOADED_FOLDERS
+    return is_named(name, (*WEIGHTS_AND_VOCABULARY, *_SETTINGS)) and not is_named(name, PROSE)
+
+
+def additions(folder: Path, listed: Collection[str]) -> list[str]:
+    """Files that a loader would read beside the listed ones. Others, such as a log, do no harm."""
+    paths = (path for place in ("", *_LOADED_FOLDERS) for path in (folder / place).glob("*") if not path.is_dir())
+    names = (path.relative_to(folder).as_posix() for path in paths)
+    # After --no-engine there is no config.json: the user's own trtllm-build writes it, with the engines.
+    expected = () if "config.json" in listed else ("config.json", "*.engine")
+    return sorted(name for name in names if name not in listed and is_loaded(name) and not is_named(name, expected))
+
+
 def differences(folder: Path, listing: Listing, hasher: Hasher = hash_files) -> dict[str, str]:
-    """By name: `missing`, `changed`, or `added` for weights that a runtime might load beside the listed ones."""
+    """By name: `missing`, `changed` or `added`."""
     present = {name: folder / name for name in listing if (folder / name).is_file()}
     digests = hasher(path for name, path in present.items() if isinstance(listing[name], str))
     found = dict.fromkeys(listing.keys() - present.keys(), "missing")
     found |= {name: "changed" for name, path in present.items() if listing[name] != (digests.get(path) or _size(path))}
-    weights = (path.name for path in folder.glob("*.safetensors") if not path.name.startswith("adapter_"))
-    found |= {name: "added" for name in weights if name not in listing}
+    found |= dict.fromkeys(additions(folder, listing), "added")
     return dict(sorted(found.items()))
 
 

@@ -13,6 +13,7 @@ from djl_neo.store.digests import Digests, hash_file
 from djl_neo.store.entry import KEY_PATTERN, MANIFEST, DamagedEntry, Entry, make_key, read_entry
 from djl_neo.store.files import delete, flush, list_files
 from djl_neo.store.holds import alone_with, hold
+from djl_neo.store.inventory import additions
 from djl_neo.store.location import Location
 
 logger = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ class LocalCache:
         finally:
             delete(folder)
 
-    def seal(self, staging: Path, kind: str, inputs: dict[str, Any], known: Mapping[str, str]) -> Entry:
+    def seal(self, staging: Path, kind: str, inputs: dict[str, Any], known: Mapping[str, str], release: str) -> Entry:
         """Write the manifest of a filled folder. `known` has the digests of files that need no hashing."""
 
         def describe(name: str) -> dict[str, Any]:
@@ -93,7 +94,7 @@ class LocalCache:
             flushed = pool.map(flush, [staging / name for name in names])
             files = dict(zip(names, pool.map(describe, names), strict=True))
             list(flushed)
-        entry = Entry(staging, kind, make_key(inputs), inputs, files)
+        entry = Entry(staging, kind, make_key(inputs), inputs, files, release)
         entry.write_manifest()
         flush(staging / MANIFEST)
         return entry
@@ -173,10 +174,8 @@ class LocalCache:
     def _verify(self, entry: Entry, kind: str, key: str) -> Entry:
         if (entry.kind, entry.key, make_key(entry.inputs)) != (kind, key, key):
             raise DamagedEntry(f"{MANIFEST} describes another entry")
-        for name in list_files(entry.folder):
-            # vLLM would load stray weights. Other additions, such as a log, do no harm.
-            if name not in entry.files and name.endswith((".safetensors", ".bin")):
-                raise DamagedEntry(f"{name} is not in {MANIFEST}")
+        if added := additions(entry.folder, entry.files):
+            raise DamagedEntry(f"{added[0]} is not in {MANIFEST}")
         root = entry.folder.resolve()
         for name, listed in entry.files.items():
             path = entry.folder / name

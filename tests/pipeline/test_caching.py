@@ -3,20 +3,21 @@ import os
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from djl_neo.calibration import source
+from djl_neo.planning import outlines
 from djl_neo.settings.properties import read_properties
 from djl_neo.store import digests, local
 from tests.command_line import configure, contents, flip_byte
+from tests.tiny_models import make_model, save_adapter
 
 HIT = {"checkpoint": True, "deployment": True}
 MISS = {"checkpoint": False, "deployment": False}
 REPORTS = ("report.json", "report.html", "entry.json")
-FIRST_TEXT = "4160c0b97dbc0e0b95539db26dbacf06fb0020fa2c200ed4263873ad74b2a14c"
 
 
 def test_a_second_start_reuses_the_first(run, model, calibrations):
@@ -224,16 +225,39 @@ def test_vllm_gets_properties_in_its_own_words(model, options, expected):
     assert properties["option.entryPoint"] == "djl_python.lmi_vllm.vllm_async_service"
 
 
-def test_a_checkpoint_from_the_first_releases_built_in_text_is_still_found(run, model, monkeypatch):
-    (model / "calibration.jsonl").unlink()
-    with monkeypatch.context() as then:
-        then.setattr(source, "builtin_data", partial(source.builtin_data, first_edition=True))
-        earlier = run("build", model)
-    assert earlier.json["report"]["calibration"]["sha256"] == FIRST_TEXT
-    found = run("build", model, require_cached="true")
-    assert found.checkpoint == earlier.checkpoint
-    assert found.log.count(f"cache prune --key {earlier.checkpoint.name}") == 1
-    for _ in ("built", "found"):
-        today = run("build", model, calib_size=3)
-        assert today.json["report"]["calibration"]["sha256"] == source.builtin_data().digest()
-        assert "cache prune" not in today.log
+def test_a_kv_cache_that_vllms_own_option_asks_for_is_not_answered_by_a_plain_build(run, model):
+    run("build", model, runtime="vllm")
+    report = run("build", model, runtime="vllm", kv_cache_dtype="fp8").json["report"]
+    assert report["settings"]["kv_cache"] == "fp8"
+
+
+def test_an_outline_is_not_taken_from_another_release(run, model, monkeypatch):
+    make_model(model, family="olmo")
+    run("build", model, quantize="none")
+    monkeypatch.setattr(outlines, "__version__", "99.0")
+    run("build", model, quantize="none")
+    assert len(list(model.glob("djl_neo_cache/outlines/*"))) == 2
+
+
+def test_an_adapter_beside_the_weights_is_in_the_key_and_travels_only_with_them(run, model, tmp_path):
+    base = run("build", model)
+    added = save_adapter(tmp_path / "adapter", model)
+    shutil.copytree(tmp_path / "adapter", model, dirs_exist_ok=True)
+    tuned, merged = run("build", model), run("build", model, quantize="none")
+    run("pack", model, "--output", tmp_path / "source")
+    run("pack", model, "--built", "--output", tmp_path / "built", quantize="none")
+
+    assert tuned.json["cached"] == MISS and tuned.checkpoint != base.checkpoint
+    assert run("build", model, quantize="none").json["cached"] == HIT
+    assert len(list((tmp_path / "source").glob("adapter_*"))) == 2
+    assert not list(tuned.deployment.glob("adapter_*"))
+    original = load_file(model / "model.safetensors")
+    for folder in (merged.deployment, tmp_path / "built"):
+        assert not list(folder.glob("adapter_*")) and (folder / "tokenizer.json").exists()
+        served = load_file(folder / "model.safetensors")
+        for name, change in added.items():
+            torch.testing.assert_close(served[name].float(), original[name].float() + change, atol=2e-3, rtol=1e-2)
+
+    output = run("build", model, "--output", tmp_path / "output").deployment
+    shutil.copytree(tmp_path / "adapter", output, dirs_exist_ok=True)
+    assert "adapter_config.json is added" in run("build", output, status=2).last_line

@@ -4,8 +4,10 @@ import shutil
 import socket
 
 import pytest
+from botocore.client import BaseClient
 
 from djl_neo import pipeline
+from djl_neo.pipeline import known_faults
 from djl_neo.settings.sources import load_settings
 from tests.command_line import configure
 from tests.s3_server import BUCKET, object_keys, point_boto3_at, running_s3
@@ -94,6 +96,37 @@ def test_prebuild_succeeds_only_if_the_bucket_has_the_result(run, model, s3, cal
 
     lose_the_disk(model)
     run("build", model, eval_size=3, require_cached="true")
+
+
+def test_a_miss_downloads_no_other_entrys_manifest(run, model, s3, monkeypatch):
+    strangers = [f"{number:032x}" for number in range(10)]
+    for kind in ("checkpoints", "deployments", "rejections"):
+        for key in strangers:
+            s3.put_object(Bucket=BUCKET, Key=f"cache/{kind}/{key}/entry.json", Body=b"{}")
+    asked, real = [], BaseClient._make_api_call
+
+    def recorded(client, operation, parameters):
+        asked.extend([parameters["Key"].split("/")[2]] if operation == "GetObject" else [])
+        return real(client, operation, parameters)
+
+    monkeypatch.setattr(BaseClient, "_make_api_call", recorded)
+    run("build", model)
+    shutil.rmtree(model / "djl_neo_cache" / "shared")
+    run("build", model)
+    assert asked and not set(asked) & set(strangers)
+
+
+def test_an_entry_with_a_known_fault_is_replaced_in_the_bucket_too(run, model, s3, calibrations, monkeypatch):
+    with monkeypatch.context() as then:
+        then.setattr("djl_neo.store.cache.__version__", "0.1.0")
+        run("build", model)
+    monkeypatch.setattr(known_faults, "KNOWN_FAULTS", [known_faults.Fault(("0.1.0",), "erred", lambda *_: True)])
+    stale = shutil.move(model / "djl_neo_cache", model.parent / "stale")
+    assert "which erred" in run("build", model).log
+    lose_the_disk(model)
+    shutil.move(stale, model / "djl_neo_cache")
+    run("build", model, require_cached="true")
+    assert len(calibrations) == 2
 
 
 def test_list_and_prune_cover_the_bucket(run, model, s3):

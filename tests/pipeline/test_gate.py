@@ -5,9 +5,12 @@ import re
 import shutil
 from pathlib import Path
 
+import transformers
+
+from djl_neo.runtimes.plan import DEFAULT_MAX_KL
 from tests.command_line import configure
 from tests.standins import spoiled_scale
-from tests.tiny_models import make_model
+from tests.tiny_models import edit_config, make_model
 
 
 def kept_report(outcome):
@@ -101,13 +104,68 @@ def test_auto_takes_the_first_method_that_passes_and_remembers_the_failures(run,
     assert calibrations[2:] == [["smoothquant_fp8"], ["smoothquant_int8"], ["smoothquant_int8"]]
 
 
-def test_auto_keeps_to_what_the_first_releases_order_has_stored(run, model, monkeypatch, calibrations):
+def test_auto_climbs_in_order_whatever_else_is_stored(run, model, monkeypatch):
     spoiled_scale.install(monkeypatch.setattr, layer=1, methods=["fp8"])
     run("build", model, status=3)
-    chosen = run("build", model, quantize="smoothquant").checkpoint
+    run("build", model, quantize="smoothquant")
+    assert run("build", model, quantize="auto").json["report"]["method"] == "fp8_dynamic"
 
-    assert run("build", model, quantize="auto", require_cached="true").checkpoint == chosen
-    assert len(calibrations) == 2
+
+def test_neither_auto_nor_compare_prefers_what_loses_more_than_a_rejected_method(run, model, monkeypatch, calibrations):
+    monkeypatch.setitem(DEFAULT_MAX_KL, 8, 1e-9)
+    configure(model, target_compute_capability="8.0")
+    built, again = (run("build", model, quantize="auto") for _ in range(2))
+    measured = [json.loads(path.read_text()) for path in model.glob("djl_neo_cache/*/*/report.json")]
+
+    report = built.json["report"]
+    assert calibrations == [["smoothquant_int8"], ["smoothquant_int8"], ["awq_w4a16"]]
+    assert report["quality"]["kl"] == min(each["quality"]["kl"] for each in measured)
+    assert (report["verdict"], report["quality_limits"]["max_kl"]) == ("passed", 0.3)
+    assert again.deployment == built.deployment
+    options = re.findall(r"-o (?:option[.])?(\w+)=(\S+)", report["provenance"]["command"])
+    assert run("build", model, require_cached="true", **dict(options)).checkpoint == built.checkpoint
+
+    comparison = run("compare", model).json
+    assert "int8" in comparison["recommended"] and "option.max_kl=0.3" in comparison["recommendation"]
+
+
+def test_layers_go_by_the_models_own_numbers_where_text_skips_some(run, model, monkeypatch):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MllamaTextConfig(
+        **sizes,
+        num_hidden_layers=5,
+        cross_attention_layers=[1],
+        vocab_size=384,
+        pad_token_id=0,
+        initializer_range=0.08,
+        bos_token_id=1,
+        eos_token_id=2,
+        rope_scaling={"rope_type": "default"},
+    )
+    transformers.set_seed(0)
+    transformers.MllamaForCausalLM(config).bfloat16().save_pretrained(model)
+    spoiled_scale.install(monkeypatch.setattr, layer=3)
+    failed = run("build", model, status=3, max_kl=0.02)
+
+    quality = kept_report(failed)["quality"]
+    assert [row["layer"] for row in quality["layers"]] == [0, 2, 3, 4] and quality["worst_layers"][0] == 3
+    assert "Try option.exclude_modules=*.layers.3.*" in failed.last_line
+
+
+def test_a_rejection_stays_rejected_when_it_is_named_as_the_model(run, model, tmp_path, monkeypatch):
+    spoiled_scale.install(monkeypatch.setattr, layer=1)
+    run("build", model, status=3, max_kl=99, max_perplexity_increase=0)
+    rejection = shutil.copytree(next(model.glob("djl_neo_cache/rejections/*")), tmp_path / "rejection")
+    configure(rejection)
+
+    assert "max_perplexity_increase" in run("build", rejection, status=3).last_line
+    run("pack", rejection, "--output", tmp_path / "packed")
+    run("build", tmp_path / "packed", status=3)
+    run("build", rejection, max_perplexity_increase=1e9)
+    for spoil in (lambda: edit_config(rejection, rms_norm_eps=1e-4), (rejection / "report.json").unlink):
+        spoil()
+        run("build", rejection, status=3)
+        run("pack", rejection, "--output", tmp_path / "never", status=3)
 
 
 def test_auto_ends_in_mixed_precision_and_says_how_to_repeat_it(run, model):

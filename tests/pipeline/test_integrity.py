@@ -18,6 +18,7 @@ from djl_neo.calibration import windows
 from djl_neo.checkpoint import build
 from djl_neo.store import digests
 from tests.command_line import configure, contents, flip_byte
+from tests.tiny_models import edit_config
 
 
 def largest(folder):
@@ -57,7 +58,7 @@ def test_a_flipped_byte_is_never_served(run, model, tmp_path, monkeypatch, comma
         run("build", folder)
 
     (folder / "tokenizer_config.json").write_text((folder / "tokenizer_config.json").read_text() + "\n")
-    assert "not what was measured: tokenizer_config.json" in run("build", folder).log
+    assert "tokenizer_config.json is changed" in run("build", folder).log
     shutil.copyfile(largest(folder), folder / "stray.safetensors")
     assert "stray.safetensors is added" in run("build", folder, status=2).last_line
     (folder / "stray.safetensors").unlink()
@@ -66,6 +67,44 @@ def test_a_flipped_byte_is_never_served(run, model, tmp_path, monkeypatch, comma
         assert f"{weights.name} is changed" in run(*again, folder, status=2).last_line
     outcome = run("verify", folder, status=2)
     assert weights.name in outcome.last_line and outcome.json["problems"]["tokenizer_config.json"] == "changed"
+
+
+EDITS = {
+    "config.json": lambda folder: edit_config(folder, rms_norm_eps=0.5),
+    "tokenizer_config.json": lambda folder: (folder / "tokenizer_config.json").unlink(),
+    "added_tokens.json": lambda folder: (folder / "added_tokens.json").write_text("{}"),
+    "additional_chat_templates/tools.jinja": lambda folder: (
+        (folder / "additional_chat_templates").mkdir(),
+        (folder / "additional_chat_templates/tools.jinja").write_text("{{ messages }}"),
+    ),
+    "report.json": lambda folder: (folder / "report.json").write_text((folder / "report.json").read_text() + " "),
+    "djl_neo_output.json": lambda folder: (folder / "djl_neo_output.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("command", [["build"], ["pack", "--built"]])
+def test_figures_vouch_only_for_the_bytes_that_gave_them(run, model, tmp_path, command):
+    run(*command, model, "--output", tmp_path / "made")
+    for number, (name, edit) in enumerate(EDITS.items()):
+        folder = shutil.copytree(tmp_path / "made", tmp_path / f"edited-{number}")
+        (folder / "notes.txt").write_text("No loader reads this.")
+        assert run("build", folder, max_kl=1).json["report"]["verdict"] == "passed"
+        edit(folder)
+        copies = [tmp_path / f"{copier}-{number}" for copier in ("pack", "build")]
+        for copy in copies:
+            run(copy.name.partition("-")[0], folder, "--output", copy)
+            assert json.loads((copy / "report.json").read_text())["quality"] is None
+            assert "Passed" not in (copy / "report.html").read_text()
+        for each in (folder, *copies):
+            served = run("build", each)
+            assert served.json["report"]["verdict"] == "unmeasured" and f"{name} is " in served.log
+            assert name in run("build", each, status=3, max_kl=1).last_line
+
+
+def test_a_file_that_a_loader_would_read_spoils_a_cache_entry(run, model):
+    (run("build", model).deployment / "added_tokens.json").write_text("{}")
+    again = run("build", model)
+    assert "added_tokens.json is not in" in again.log and not (again.deployment / "added_tokens.json").exists()
 
 
 def test_verify_names_the_damaged_files_of_a_cache(run, model, tmp_path):
@@ -171,6 +210,24 @@ def test_new_prose_a_new_gate_or_other_held_out_text_calibrates_nothing(run, mod
     assert edited.json["report"]["quality"] == first.json["report"]["quality"]
     assert longer.json["report"]["quality"]["tokens"] == 4 * 48 and other.json["report"]["evaluation"] == "other.txt"
     assert run("build", model, eval_size=4).json["cached"] == {"checkpoint": True, "deployment": True}
+
+
+@pytest.mark.parametrize("calib_size", [10_000, 8])
+def test_weights_that_saw_all_the_text_are_not_scored_on_other_text(run, model, tmp_path, calib_size):
+    if calib_size == 8:  # just enough to calibrate on
+        (model / "calibration.jsonl").write_text(
+            "".join((model / "calibration.jsonl").read_text().splitlines(True)[:4])
+        )
+    configure(model, calib_size=calib_size, rounding="nearest")
+    run("build", model, eval_size=0)
+    again, anew = (run("build", model, eval_size=4, **more) for more in ({}, {"build_cache_dir": tmp_path / "new"}))
+    assert again.json["report"]["quality"] == anew.json["report"]["quality"]
+    assert again.json["report"]["evaluation"] == "held out from the calibration data" and "built-in" not in again.log
+
+
+def test_a_report_names_the_built_in_text_where_that_scored_it(run, model):
+    (model / "calibration.jsonl").write_text('{"text": "the quiet river runs under seven winter markets"}\n' * 40)
+    assert run("build", model).json["report"]["evaluation"] == "built-in"
 
 
 @pytest.mark.parametrize("method", ["fp8", "awq"])

@@ -1,13 +1,13 @@
 """What earlier releases stored still opens, answers as it did, and is found in its cache.
 
-Each archive here is one release's own work on a small random Llama, `source/`. For each method it holds the cache and
-the output of `djl-neo build`, the result of `djl-neo pack --built`, and in `expected.json` their keys, their KL and the
-answer of `djl-neo generate`. The README.md inside it has the exact commands and versions. Never make an archive again
-with later code: add one for each release.
+Each archive here is one release's own work on small random models, and is named after its commit. For each build it
+holds the cache and the output of `djl-neo build`, the result of `djl-neo pack --built`, and in `expected.json` their
+key, their KL and the answer of `djl-neo generate`. The README.md inside it has the commands. Never make an archive
+again with later code: add one for each release.
 """
 
 import json
-import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -19,24 +19,27 @@ from tests.command_line import calibrations, contents, run
 
 __all__ = ["calibrations", "run"]
 
-pytestmark = pytest.mark.parametrize("method", ["fp8", "awq"])
+BUILDS = {"764cb64.tar.gz": ["fp8", "awq"], "3d6cfe4.tar.xz": ["nvfp4", "mxfp4", "block", "budget", "moe"]}
+pytestmark = pytest.mark.parametrize(("archive", "name"), [(file, name) for file in BUILDS for name in BUILDS[file]])
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name)
-def kit(request, tmp_path):
-    (tmp_path / "kit").mkdir()
-    subprocess.run(["tar", "-xzf", request.param, "--no-same-owner", "-C", tmp_path / "kit"], check=True)
+@pytest.fixture
+def kit(archive, tmp_path):
+    with tarfile.open(Path(__file__).with_name(archive)) as file:
+        file.extractall(tmp_path / "kit", filter="data")
     return tmp_path / "kit"
 
 
 @pytest.fixture
-def expected(kit, method):
-    return json.loads((kit / "expected.json").read_text())[method]
+def expected(kit, archive, name):
+    builds = json.loads((kit / "expected.json").read_text())
+    assert {key for key in builds if (kit / key).is_dir()} == set(BUILDS[archive])
+    return {"source": "source", "options": {"quantize": name}} | builds[name]
 
 
 @pytest.fixture
-def cached(kit, method):
-    return {"quantize": method, "build_cache_dir": kit / method / "cache", "require_cached": "true"}
+def cached(kit, name, expected):
+    return expected["options"] | {"build_cache_dir": kit / name / "cache", "require_cached": "true"}
 
 
 def assert_greedy(checkpoint, prompt, tokens):
@@ -46,31 +49,32 @@ def assert_greedy(checkpoint, prompt, tokens):
     assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() < 0.15
 
 
-def test_the_cache_hits_and_stays_as_it_was(run, kit, method, expected, cached, calibrations):
-    before = contents(kit / method / "cache" / "checkpoints")
-    built = run("build", kit / "source", **cached)
+def test_the_cache_hits_and_stays_as_it_was(run, kit, name, expected, cached, calibrations):
+    cache = kit / name / "cache"
+    before, keys = contents(cache / "checkpoints"), {path.parent.name for path in cache.glob("*/*/entry.json")}
+    built = run("build", kit / expected["source"], **cached)
     assert built.json["cached"] == {"checkpoint": True, "deployment": True}
-    assert (built.checkpoint.name, built.deployment.name) == (expected["checkpoint_key"], expected["deployment_key"])
+    assert built.checkpoint.name == expected["checkpoint_key"] and built.deployment.name in keys
     assert built.json["report"]["quality"]["kl"] == expected["kl"]
-    assert contents(kit / method / "cache" / "checkpoints") == before and not calibrations
-
-    entries = run("cache", "list", kit / method / "cache").json["entries"]
-    assert {entry["key"] for entry in entries} == {expected["checkpoint_key"], expected["deployment_key"]}
+    assert contents(cache / "checkpoints") == before and not calibrations
+    assert {entry["key"] for entry in run("cache", "list", cache).json["entries"]} == keys
 
 
-def test_everything_stored_opens_and_answers_as_it_did(run, kit, method, expected, cached, calibrations):
-    stored = kit / method
+def test_everything_stored_opens_and_answers_as_it_did(run, kit, name, expected, cached, calibrations):
+    stored = kit / name
     checkpoint = stored / "cache" / "checkpoints" / expected["checkpoint_key"]
     folders = {
-        kit / "source": cached,
+        kit / expected["source"]: cached,
         stored / "output": {},
         stored / "packed": {},
-        stored / "cache" / "deployments" / expected["deployment_key"]: {},
+        next(stored.glob("cache/deployments/*")): {},
         checkpoint: {"runtime": "embedded", "build_cache_dir": kit / "another-cache"},
     }
     answers = []
     for folder, options in folders.items():
-        assert run("check", folder, **options).json["method"].startswith(method), folder
+        assert run("check", folder, **options).json["method"].startswith(expected["options"]["quantize"]), folder
+        report = run("build", folder, **options).json["report"]
+        assert (report["verdict"], report["quality"]["kl"]) == ("passed", expected["kl"]), folder
         answer = run("generate", folder, "--prompt", expected["prompt"], "--max-new-tokens", 12, **options)
         answers.append(answer.json["token_ids"])
     assert answers == [answers[0]] * len(folders) and len(answers[0]) == len(expected["token_ids"])
@@ -79,12 +83,7 @@ def test_everything_stored_opens_and_answers_as_it_did(run, kit, method, expecte
     assert not calibrations
 
 
-def test_a_new_build_loses_no_more(run, kit, method, expected):
-    built = run("build", kit / "source", quantize=method)
+def test_a_new_build_loses_no_more(run, kit, expected):
+    built = run("build", kit / expected["source"], **expected["options"])
     assert not built.json["cached"]["checkpoint"]
     assert built.json["report"]["quality"]["kl"] < 1.3 * expected["kl"]
-
-
-def test_a_cache_made_beside_vllms_own_kv_cache_dtype_still_hits(run, kit, expected, cached):
-    built = run("build", kit / "source", runtime="vllm", kv_cache_dtype="fp8", **cached)
-    assert built.checkpoint.name == expected["checkpoint_key"] and "neither calibrated nor scored" in built.log

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from djl_neo import __version__
 from djl_neo.errors import NeoError
 from djl_neo.store import digests
 from djl_neo.store.cache import copy_entry, open_cache
@@ -37,6 +38,7 @@ def test_the_stored_format_does_not_drift(entry):
         "key": hashlib.sha256(b'[1, {"shape": {"degree": 2}, "weights": "abc"}]').hexdigest()[:32],
         "inputs": INPUTS,
         "files": {"inner/weights": {"sha256": hashlib.sha256(b"12345").hexdigest(), "size": 5}},
+        "release": __version__,
     }
 
 

@@ -1,12 +1,10 @@
 """`option.quantizer=tensorrt_llm`, over a stand-in for NVIDIA's quantizer."""
 
 import json
-from functools import partial
 
 import pytest
 
 from djl_neo import pipeline
-from djl_neo.calibration import source
 from djl_neo.errors import NeoError
 from djl_neo.settings.sources import load_settings
 from tests.standins import trtllm_quantizer
@@ -47,14 +45,6 @@ def test_it_calibrates_on_the_packed_text_without_padding(model):
         assert ids[0] == tokenizer.bos_token_id != ids[1]
     assert built.report["quality"] is None
     assert built.report["calibration"].items() >= {"source": "calibration.jsonl", "tokens": 6 * 64}.items()
-
-
-def test_an_engine_from_the_first_releases_built_in_text_is_still_found(model, monkeypatch):
-    (model / "calibration.jsonl").unlink()
-    with monkeypatch.context() as then:
-        then.setattr(source, "builtin_data", partial(source.builtin_data, first_edition=True))
-        earlier = build(model, quantize="fp8")[0]
-    assert build(model, quantize="fp8", require_cached="true")[0].deployment == earlier.deployment
 
 
 def test_new_text_quantizes_again(model):
