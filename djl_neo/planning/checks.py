@@ -12,9 +12,12 @@ from djl_neo.host.gpus import KNOWN_GPUS, MOST_GPUS_IN_A_HOST
 from djl_neo.planning.estimates import estimate, gpu_bytes, weight_bytes
 from djl_neo.planning.methods import has_adapters
 from djl_neo.report import figures
+from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS, GPU_BACKENDS
 from djl_neo.runtimes.splitting import check_heads
+from djl_neo.runtimes.unheeded import unheeded
+from djl_neo.settings.sources import Settings
 
 HIGHEST_DEGREE = 128
 # A GPU without room for this many tokens beside the weights serves nobody, whatever the limits are set to.
@@ -40,6 +43,16 @@ def check_plan(plan: Plan) -> None:
     _check_instance(plan)
     _check_gpu(plan)
     _check_memory(plan)
+
+
+def refuse_unheeded(settings: Settings, backend: Backend) -> None:
+    for problem in unheeded(settings, backend.title, backend.own_options, backend.formatters):
+        raise InputError(problem)
+    if settings.options.enable_lora and not backend.serves_adapters:
+        able = " or ".join(name for name, other in BACKENDS.items() if other.serves_adapters)
+        raise InputError(
+            f"{settings.spell('enable_lora')} cannot be honoured: only option.runtime={able} serves adapters."
+        )
 
 
 def unmet_needs(plan: Plan) -> list[str]:

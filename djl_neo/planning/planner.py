@@ -8,10 +8,10 @@ from djl_neo.calibration.source import find_data
 from djl_neo.checkpoint.schema import is_fp8_source
 from djl_neo.errors import InputError
 from djl_neo.host.gpus import local_gpu
-from djl_neo.model.config import ModelConfig
+from djl_neo.model.config import ModelConfig, refuse_unrun_code
 from djl_neo.planning.advice import collect_warnings
 from djl_neo.planning.budget import with_recipe
-from djl_neo.planning.checks import check_plan, refusal, valid_degrees
+from djl_neo.planning.checks import check_plan, refusal, refuse_unheeded, valid_degrees
 from djl_neo.planning.image import choose_backend, refuse_engine
 from djl_neo.planning.ladder import climb
 from djl_neo.planning.limits import make_limits
@@ -90,7 +90,12 @@ def comparable_plans(settings: Settings) -> list[Plan]:
 def _unquantized_plan(settings: Settings) -> Plan:
     backend = choose_backend(settings)
     refuse_engine(settings)
+    if settings.unread_lines:
+        raise InputError(settings.unread_lines[0])
+    if backend.needs_gpu or settings.options.runtime != "auto":  # or else another host's runtime may be what serves
+        refuse_unheeded(settings, backend)
     config = with_known_outline(settings.source.config(), settings)
+    refuse_unrun_code(config, stated="trust_remote_code" in settings.written)
     limits = make_limits(settings, config, backend.default_length(config))
     gpu, version = serving_gpu(settings, local_gpu()), stated_version(settings, backend)
     dtype = _dtype(settings, config, backend)
@@ -127,23 +132,36 @@ def _check_request(base: Plan, method: str) -> None:
             f"{settings.spell('kv_cache_quant_algo')} needs scales, which are calibrated along with the weights; "
             "set option.quantize too, or remove it."
         )
-    if options.quantizer == "tensorrt_llm" and method != "none":
+    native = options.quantizer == "tensorrt_llm"
+    if method != "none" and (native or not options.eval_size):
+        _refuse_limits(settings, "quantizer" if native else "eval_size")
+    if native and method != "none":
         _check_native_request(base, method)
         return
-    outline = base.config.outline
-    if not outline.known:
+    outline, name = base.config.outline, base.config.architecture_name
+    if not outline.known and not (method == "none" and BACKENDS[base.runtime].reads):  # those find the model themselves
         raise InputError(
-            f"{outline.obstacle} TensorRT-LLM's own quantizer takes some older families: set "
-            "option.quantizer=tensorrt_llm, option.runtime=trtllm, option.trust_remote_code=true and option.quantize."
+            f"{outline.obstacle} With option.quantize=none, option.runtime=vllm or trtllm_pytorch serves {name} if it "
+            "knows it. TensorRT-LLM's own quantizer takes some older families: set option.quantizer=tensorrt_llm, "
+            "option.runtime=trtllm, option.trust_remote_code=true and option.quantize."
         )
     if outline.obstacle and method != "none":
         raise InputError(
-            f"{outline.obstacle} It cannot be quantized here, but can be served with option.quantize=none."
+            f"{outline.obstacle} {name} cannot be quantized here, but can be served with option.quantize=none."
         )
     if options.kv_cache_quant_algo and not outline.plain_kv_cache:
         raise InputError(
             f"{settings.spell('kv_cache_quant_algo')} cannot be calibrated or scored for "
             f"{base.config.architecture_name}, whose cache does not hold plain keys and values; remove it."
+        )
+
+
+def _refuse_limits(settings: Settings, cause: str) -> None:
+    """`cause` is the option under which quality goes unmeasured."""
+    for limit in sorted(settings.written.keys() & {"max_kl", "max_perplexity_increase"}):
+        raise InputError(
+            f"{settings.spell(limit)} cannot be enforced, since {settings.spell(cause)} measures no quality; "
+            "remove one of them."
         )
 
 

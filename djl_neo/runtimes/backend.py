@@ -33,7 +33,7 @@ class Backend:
     serves_adapters: bool = False
     batches_requests: bool = True
     uses_buckets: bool = False  # of KV cache lengths, where others have paged attention
-    own_options: frozenset[str] = frozenset()  # passed through to it, and read by no other runtime
+    own_options: frozenset[str] = frozenset()  # passed through to it, and read
     reads: frozenset[str] = frozenset()  # other tools' layouts that it takes as they are, each by its `quant_method`
     default_length: Callable[[ModelConfig], int]
     w4a8_per_token: bool = False  # its kernel for INT4 weights takes FP8 inputs by token, and not under a stored scale
@@ -60,7 +60,8 @@ class Backend:
 
     # How it serves.
     async_only: bool = True
-    runs_users_handle: bool = False  # a `handle` in model.py comes first, as with LMI's own handler
+    runs_users_handle: bool = True
+    formatters: frozenset[str] = frozenset()  # the hooks of model.py that it calls. Our handler calls a `handle`
     required_lines: Mapping[str, str] = field(default_factory=dict)  # so that the server hands us the untouched model
     default_lines: Mapping[str, str] = field(default_factory=dict)  # for a packed folder, unless the user has others
     load: Callable[[Path, dict[str, Any], Options], Awaitable[Runtime]]  # (deployment, LMI's properties, options)

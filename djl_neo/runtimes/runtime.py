@@ -40,9 +40,6 @@ class Runtime(ABC):
     async def adapter_call(self, name: str, inputs: Input) -> Output:
         raise NeoError("This runtime loads no adapters; serve them with option.runtime=vllm, in LMI 0.34 or later")
 
-    async def offer_users_handle(self, properties: dict[str, Any]) -> None:  # noqa: B027
-        """Called if model.py has a `handle`. For a runtime without a place for it, the plan has warned."""
-
 
 class StockRuntime(Runtime):
     """One of LMI's handler modules, which gets each request as it came.

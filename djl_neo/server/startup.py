@@ -14,13 +14,14 @@ from djl_neo.host.processes import RANK_VARIABLE, leave_mpi_job
 from djl_neo.pipeline.finished import finished_deployment
 from djl_neo.pipeline.marker import Marker, read_marker
 from djl_neo.planning import image
+from djl_neo.planning.checks import refuse_unheeded
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.server.builder import Built, build_here, build_in_child
 from djl_neo.server.selftest import SelfTestError, self_test
+from djl_neo.server.users_handle import UsersHandle, load_users_handle
 from djl_neo.settings import names
-from djl_neo.settings.model_py import has_own_handle
 from djl_neo.settings.sources import PREFIX, Settings, load_settings, settings_from_server
 from djl_neo.store.holds import hold
 
@@ -35,7 +36,8 @@ DEGREE = "tensor_parallel_degree"
 class Started:
     runtime: Runtime
     marker: Marker
-    for_users_handle: dict[str, Any] | None  # the properties, if model.py has a `handle` that is not what called us
+    properties: dict[str, Any]  # as the runtime got them
+    users_handle: UsersHandle | None  # unless it is what called us
 
 
 async def start(properties: Mapping[str, Any], async_mode: bool) -> Started:
@@ -43,6 +45,11 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> Started:
     settings = _read_settings(properties)
     backend = choose_backend(settings)
     check_mode(properties, backend, async_mode)
+    refuse_unheeded(settings, backend)
+    entry_point = str(properties.get("entryPoint") or os.environ.get("DJL_ENTRY_POINT")).strip()
+    users_handle = load_users_handle(settings.home, async_mode) if entry_point == "djl_neo" else None
+    for warning in settings.warnings if finished_deployment(settings) else ():  # a build gives them itself
+        logger.warning("%s", warning)
     built = _build(settings, backend)
     deployment = built.deployment
     marker = read_marker(deployment)
@@ -57,8 +64,7 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> Started:
             raise _discard(deployment, settings, error) from None
         raise
     logger.info("Serving %s on the %s runtime, from %s", marker.method, marker.runtime, deployment)
-    users_turn = str(properties.get("entryPoint")).strip() == "djl_neo" and has_own_handle(settings.home)
-    return Started(runtime, marker, rewritten if users_turn else None)
+    return Started(runtime, marker, rewritten, users_handle)
 
 
 def choose_backend(settings: Settings) -> Backend:

@@ -52,3 +52,18 @@ ALIASES = {"num_engine_workers": "workers", "max_multimodal_len": "max_prompt_em
 OF_THE_CLUSTER = ("gpus_per_node", "cluster_key")
 
 NAMES = frozenset({*FEATURES, *SWITCHES, *NUMBERS, *CHOICES, *PATHS, *ALIASES, *OF_THE_CLUSTER})
+
+# Flags that the builder has or had, and why each cannot be given.
+REFUSED = {
+    **dict.fromkeys(
+        ("checkpoint_dir", "output_dir", "model_config", "build_config", "model_cls_file", "model_cls_name"),
+        "djl_neo chooses what trtllm-build reads and writes, and `djl-neo build --no-engine` prints its command",
+    ),
+    **dict.fromkeys(("dry_run", "strip_plan"), "the result would be no engine that can serve"),
+    **dict.fromkeys(
+        ("lora_dir", "lora_plugin", "dora_plugin"), "LMI's TensorRT-LLM handler has no way to select an adapter"
+    ),
+    "auto_parallel": "the engine is split by option.tensor_parallel_degree and option.pipeline_parallel_degree",
+    "paged_kv_cache": "trtllm-build has replaced it with kv_cache_type, which is paged by default",
+    **dict.fromkeys(("builder_opt", "enable_xqa", "strongly_typed"), "trtllm-build no longer has this flag"),
+}

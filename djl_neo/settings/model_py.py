@@ -1,24 +1,49 @@
 """What the user's model.py offers, found without running it."""
 
 import ast
+from collections.abc import Iterator
 from pathlib import Path
 
 MODEL_PY = "model.py"
+HANDLE = "handle"
+# LMI's handlers look for these decorators, and for functions of these names.
+_DECORATORS = {"input_formatter", "output_formatter", "prediction_handler", "init_handler"}
+_FUNCTIONS = {HANDLE, "model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn"}
+_FUNCTIONS |= {"register_adapter", "update_adapter", "unregister_adapter"}
+
+
+def hooks(home: Path | None) -> frozenset[str]:
+    """The functions that it defines or imports for a handler to call, other than ours. Formatters go by their kind."""
+    try:
+        return frozenset(_hooks_below(ast.parse((home / MODEL_PY).read_bytes())) if home else ())
+    except (OSError, SyntaxError, ValueError):  # the server reports a model.py that cannot be run
+        return frozenset()
 
 
 def has_own_handle(home: Path | None) -> bool:
-    """Whether it defines or imports a `handle` other than ours."""
-    try:
-        statements = ast.parse((home / MODEL_PY).read_bytes()).body if home else []
-    except (OSError, SyntaxError, ValueError):  # the server reports a model.py that cannot be run
-        return False
-    for statement in statements:
-        match statement:
-            case ast.FunctionDef(name="handle") | ast.AsyncFunctionDef(name="handle"):
-                return True
-            case ast.Assign(targets=[ast.Name(id="handle")]):
-                return True
-            case ast.ImportFrom(module=module, names=names) if module != "djl_neo":
-                if any((alias.asname or alias.name) == "handle" for alias in names):
-                    return True
-    return False
+    return HANDLE in hooks(home)
+
+
+def users_code(home: Path | None, entry_point: str) -> list[Path]:
+    """The Python files that the worker may run: model.py or another entry point, and the modules beside it."""
+    if home is None or not any((home / name).is_file() for name in (MODEL_PY, entry_point, f"{entry_point}.py")):
+        return []
+    packages = [file.parent for file in home.glob("*/__init__.py") if file.parent.name != "djl_neo"]
+    return [*home.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]
+
+
+def _hooks_below(parent: ast.AST) -> Iterator[str]:
+    """Those of the module's own scope, which includes the bodies of `if` and `try`."""
+    for node in ast.iter_child_nodes(parent):
+        match node:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                yield from {node.name} & _FUNCTIONS
+                yield from {ast.unparse(each).rpartition(".")[2] for each in node.decorator_list} & _DECORATORS
+            case ast.ImportFrom(module=module, names=names):
+                yield from {each.asname or each.name for each in names if module != "djl_neo"} & _FUNCTIONS
+            case ast.Name(id=name, ctx=ast.Store()):
+                yield from {name} & _FUNCTIONS
+            case ast.Attribute(attr=mark, ctx=ast.Store()) if mark.startswith("is_"):  # all that a decorator does
+                yield from {mark.removeprefix("is_")} & _DECORATORS
+            case _:
+                yield from _hooks_below(node)

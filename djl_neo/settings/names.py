@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from djl_neo.errors import InputError
-from djl_neo.settings import build_flags
+from djl_neo.settings import build_flags, readers
 from djl_neo.settings.options import Options, Written, split_list
 
 PREFIX = "option."
@@ -143,18 +143,13 @@ TRTLLM_SWITCHES = frozenset(
     | {"gather_generation_logits", "normalize_log_probs", "onboard_blocks", "skip_tokenizer_init"}
 )
 
-# Common names of the server and of vLLM. We only need them to tell a near miss from somebody else's option.
-_OTHERS = re.findall(
-    r"\w+",
-    """async_mode backend block_size chat_template cpu_offload_gb device_map enable_chunked_prefill
-    enable_prefix_caching enable_streaming enforce_eager engine entryPoint gpu_memory_utilization hf_overrides
-    kv_cache_dtype load_format log_level max_lora_rank max_loras max_rolling_batch_prefill_tokens max_tokens model
-    model_loading_timeout mpi_mode output_formatter predict_timeout quantization_config rolling_batch seed tgi_compat
-    tokenizer tokenizer_revision""",
-)
+# The user's list of options that have a reader whom we cannot know of. It stays in a rewritten serving.properties.
+PASS_THROUGH = "pass_through"
 
-PASSED_ON = TRTLLM_ONLY.union(_OTHERS)
 OURS = frozenset({*Options.model_fields, *ALIASES, *TRANSLATED, *EXCLUSIONS, *FIXED, *OBSOLETE})
+FOR_TRTLLM = TRTLLM_ONLY | readers.TRTLLM_HANDLER | frozenset(build_flags.REFUSED)
+FOR_VLLM = (readers.VLLM_HANDLER | readers.VLLM_ENGINE) - OURS - readers.SERVER
+PASSED_ON = FOR_TRTLLM | FOR_VLLM | readers.SERVER | readers.OTHER_HANDLERS | {PASS_THROUGH}
 
 
 def translate(given: Written) -> dict[str, Written]:
@@ -187,19 +182,29 @@ def as_handlers_read(key: str, value: str) -> str:
 
 
 def name_problem(key: str) -> str | None:
-    """What is wrong with a key's name, if anything, as the end of a sentence that begins with the key."""
+    """What there is to say of a known key's name, if anything, as the end of a sentence that begins with the key."""
     name = key.removeprefix(PREFIX)
     if name in OBSOLETE:
         return f"has no effect: {OBSOLETE[name]}."
-    if name in OURS:
-        return f"lacks its prefix; it was read as {PREFIX}{name}." if key == name else None
-    if name in PASSED_ON or len(name) > 64:
-        return None
+    if name in readers.OTHER_HANDLERS:
+        return "has no effect: only LMI's handlers for rolling batches and for transformers read it."
+    return f"lacks its prefix; it was read as {PREFIX}{name}." if key in OURS else None
+
+
+def is_known(key: str) -> bool:
+    name = key.removeprefix(PREFIX)
+    if name in OURS or name in PASSED_ON or re.sub(r"^(cpu|gpu)\.", "", key) in readers.SERVER:
+        return True
+    return name in readers.installed_vllm_arguments()
+
+
+def remedy_for_unknown(key: str) -> str:
+    name = key.removeprefix(PREFIX)[:64]
     known = {option.lower(): option for option in sorted(OURS | PASSED_ON)}
     spelled = re.sub(r"^([a-z]+\.|options?_)", "", name.lower().replace("-", "_").replace("calibration", "calib"))
-    # Keys without the prefix are the server's, so there we point out only a mistyped prefix.
-    close = difflib.get_close_matches(spelled, known, n=1, cutoff=1 if key == name else 0.82)
-    return f"is not an option that djl_neo knows; did you mean {PREFIX}{known[close[0]]}?" if close else None
+    close = difflib.get_close_matches(spelled, known, n=1, cutoff=0.82)
+    remedy = f"remove it, or list it in {PREFIX}{PASS_THROUGH} if something else does"
+    return f"{remedy}. Or did you mean {PREFIX}{known[close[0]]}?" if close else f"{remedy}."
 
 
 def unquote(text: str) -> str:

@@ -1,7 +1,7 @@
 """Gathers settings from the file, the environment, the command line and the server, and decides which one wins."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.model.source import HUB_ID, ModelSource
-from djl_neo.settings import layers, names
+from djl_neo.settings import layers, names, readers
 from djl_neo.settings.layers import Layer, Line
+from djl_neo.settings.model_py import users_code
 from djl_neo.settings.names import PREFIX
-from djl_neo.settings.options import Options, Written, parse_options
+from djl_neo.settings.options import Options, Written, parse_options, split_list
 from djl_neo.settings.properties import PROPERTIES_FILE
 
 
@@ -25,6 +26,7 @@ class Settings:
     properties: Mapping[str, str]  # every effective key in the file's spelling, less secrets from the environment
     passthrough: Mapping[str, str]  # those of them that still apply once the model is built
     warnings: tuple[str, ...] = ()
+    unread_lines: tuple[str, ...] = ()  # refusals, unless the file is that of a deployment which was already built
     neo_job: bool = False
     under_server: bool = False
     server_degree: int | None = None  # how many GPUs the server gave each stage of this worker
@@ -126,6 +128,13 @@ def _merge(stack: Iterable[Layer], home: Path | None, file_warnings: list[str]) 
                 others[names.RENAMED.get(key, key)] = line
             if problem := names.name_problem(key):
                 warnings.append(f"{key} ({line.where}) {problem}")
+    unread_lines = []
+    for line, problem in _unread(others, home):
+        if line.where.startswith(PROPERTIES_FILE):
+            unread_lines.append(problem)
+        elif not line.secret:  # a credential is more likely for somebody else, who takes it from the environment
+            raise InputError(problem)
+        warnings.append(problem)
     written = {field: given for field, given in written.items() if given.value}
     options = parse_options(written)
 
@@ -139,7 +148,23 @@ def _merge(stack: Iterable[Layer], home: Path | None, file_warnings: list[str]) 
         elif not given.secret:
             ours[PREFIX + field] = given.value
     location = _locate(options.model_id, home) if options.model_id else str(home)
-    return Settings(options, home, location, written, passthrough | ours, passthrough, tuple(warnings))
+    return Settings(
+        options, home, location, written, passthrough | ours, passthrough, tuple(warnings), tuple(unread_lines)
+    )
+
+
+def _unread(others: Layer, home: Path | None) -> Iterator[tuple[Line, str]]:
+    """The lines that nobody will read, each with what to say. A value is never shown, since it may be anything."""
+    values = {key.removeprefix(PREFIX): names.unquote(line.value) for key, line in others.items()}
+    vouched = {name.removeprefix(PREFIX) for name in split_list(values.get(names.PASS_THROUGH, ""))}
+    for key, line in others.items():
+        name = key.removeprefix(PREFIX)
+        if not line.value.strip() or name in vouched or names.is_known(key):
+            continue
+        if not readers.users_code_names(name, users_code(home, values.get("entryPoint", ""))):
+            shown = key[:200] if key.isprintable() else repr(key[:200])
+            nobody = "is not an option that djl_neo, DJL Serving or a runtime reads"
+            yield line, f"{shown} ({line.where}) {nobody}; {names.remedy_for_unknown(key)}"
 
 
 def _read_layer(layer: Layer) -> dict[str, Written]:

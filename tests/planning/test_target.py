@@ -47,18 +47,3 @@ def test_hf_model_id_stands_in_for_a_model_and_is_pointed_out_beside_one(host, t
     assert plan.config.architecture_name == "Qwen2ForCausalLM" and "option.model_id" in plan.warnings[0]
     assert "a second model" in host.model("tinyllama").warning()
     assert host.environment(HF_MODEL_ID=str(host.folder)).plan().warnings == ()
-
-
-@pytest.mark.parametrize(
-    ("code", "own"),
-    [
-        ("async def handle(inputs): ...", True),
-        ("from mine import answer as handle", True),
-        ("from djl_neo import handle", False),
-        ("def formatter(handle): ...", False),
-    ],
-)
-def test_a_handle_that_will_not_be_called_is_pointed_out(host, code, own):
-    (host.properties("option.entryPoint=djl_neo").folder / "model.py").write_text(code)
-    assert any("model.py" in warning for warning in host.plan("runtime=embedded").warnings) == own
-    assert host.plan("runtime=vllm").warnings == ()

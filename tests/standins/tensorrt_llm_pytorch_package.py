@@ -13,8 +13,8 @@ from tests.standins import runtimes, unified_reader
 runtimes.alias_submodules(__name__, "llmapi")
 
 CapacitySchedulerPolicy = Enum("CapacitySchedulerPolicy", "MAX_UTILIZATION GUARANTEED_NO_EVICT STATIC_BATCH")
-KEYWORDS = """dtype enable_chunked_prefill kv_cache_config max_batch_size max_input_len max_num_tokens max_seq_len
-    pipeline_parallel_size scheduler_config tensor_parallel_size trust_remote_code"""
+KEYWORDS = """dtype enable_chunked_prefill enable_mixed_sampler kv_cache_config max_batch_size max_input_len
+    max_num_tokens max_seq_len pipeline_parallel_size scheduler_config tensor_parallel_size trust_remote_code"""
 END_ID = 2
 
 

@@ -101,6 +101,7 @@ class Endpoint:
 
     def register(self, name: str, folder: Path) -> None:
         self.engine.adapters[name] = read_adapter(folder, self.engine.model)
+        self.engine.takes_adapters = True
 
     def close(self) -> None:
         """Fails the requests that are running or waiting, and ends the thread."""

@@ -31,7 +31,7 @@ PREFILL_TOKENS = 256
 class Engine(ServedModel):
     def __init__(self, folder: Path, options: Options) -> None:
         torch.set_num_threads(allowed_cores())
-        super().__init__(Path(folder), options.trust_remote_code)
+        super().__init__(Path(folder), options)
         dtype = getattr(torch, TORCH_DTYPES[options.dtype]) if options.dtype in TORCH_DTYPES else None
         self.model = model = load_model(folder, dtype, trust_remote_code=options.trust_remote_code)
 

@@ -16,7 +16,9 @@ from djl_neo.settings.options import Options
 
 
 async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
-    return EmbeddedRuntime(Endpoint(deployment, options))
+    endpoint = Endpoint(deployment, options)
+    endpoint.engine.answer_to(*map(properties.get, ("served_model_name", "modelName", "model_dir")))
+    return EmbeddedRuntime(endpoint)
 
 
 class EmbeddedRuntime(Runtime):

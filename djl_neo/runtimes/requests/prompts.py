@@ -8,6 +8,7 @@ from djl_neo.model.mistral_chat import chat_ids, formats_chats_itself
 from djl_neo.runtimes.requests.defaults import SamplingFields
 from djl_neo.runtimes.requests.job import Job, Sampling
 from djl_neo.runtimes.requests.schemas import (
+    DEFAULT_MODEL,
     ChatRequest,
     CompletionRequest,
     InputsRequest,
@@ -23,34 +24,29 @@ COMPLETION_NEW_TOKENS = 16
 
 
 def make_job(request: Request, model: ServedModel) -> Job:
-    parameters: Parameters
     if isinstance(request, InputsRequest):
-        parameters = request.parameters
-        if request.parameters.greedy:
-            parameters = parameters.model_copy(update={"temperature": 0.0})
-        ids = encode(request.inputs, model, True, parameters.truncate)
+        ids = encode(request.inputs, model, request.add_special_tokens, request.truncate)
         default_length = INPUTS_NEW_TOKENS
-        alternatives = 0 if request.stream or request.parameters.details else None
-        score_prompt = request.parameters.details and request.parameters.decoder_input_details and not request.stream
+        alternatives = 0 if request.stream or request.details else None
+        score_prompt = request.decoder_input_details
     elif isinstance(request, CompletionRequest):
-        parameters, prompt = request, request.prompt
+        prompt = request.prompt
         ids = encode(prompt, model, request.add_special_tokens, request.truncate) if isinstance(prompt, str) else prompt
         default_length, alternatives = COMPLETION_NEW_TOKENS, request.logprobs
         score_prompt = request.echo and alternatives is not None
     else:
-        parameters = request
         ids = encode_chat(request, model)
         default_length, alternatives = model.max_seq_len, request.top_logprobs if request.logprobs else None
         score_prompt = False
 
-    ids = ids[-parameters.truncate :] if parameters.truncate else ids
-    check_prompt(ids, parameters.max_tokens or 1, model)
+    ids = ids[-request.truncate :] if request.truncate else ids
+    check_prompt(ids, request.max_tokens or 1, model)
     return Job(
         prompt_ids=ids,
-        max_new_tokens=parameters.max_tokens or min(default_length, model.max_seq_len - len(ids)),
-        sampling=make_sampling(parameters, model.defaults),
-        stops=parameters.stop,
-        stop_ids=frozenset(parameters.stop_token_ids) | (frozenset() if parameters.ignore_eos else model.eos_ids),
+        max_new_tokens=request.max_tokens or min(default_length, model.max_seq_len - len(ids)),
+        sampling=make_sampling(request, model.defaults),
+        stops=request.stop,
+        stop_ids=frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else model.eos_ids),
         alternatives=alternatives,
         score_prompt=score_prompt,
         adapter=choose_adapter(request, model),
@@ -58,12 +54,20 @@ def make_job(request: Request, model: ServedModel) -> Job:
 
 
 def choose_adapter(request: Request, model: ServedModel) -> str | None:
-    """As with vLLM, OpenAI's field `model` can name one too. Any other name there means the base model."""
+    """As with vLLM, `model` can name one too. Only where there are none to be meant does any name mean the base."""
+    known = f"these are: {', '.join(model.adapters)}" if model.adapters else "none is"
     if request.adapters and request.adapters not in model.adapters:
-        known = f"these are: {', '.join(model.adapters)}" if model.adapters else "none is"
         raise bad_input(f"the adapter {request.adapters!r} is not registered; {known}")
-    named = request.adapters or (None if isinstance(request, InputsRequest) else request.model)
-    return named if named in model.adapters else None
+    if request.model in model.adapters:
+        if request.adapters not in ("", request.model):
+            raise bad_input(f"model names the adapter {request.model!r}, and adapters {request.adapters!r}; send one")
+        return request.model
+    if model.takes_adapters and not request.adapters and request.model.lower() not in model.base_names:
+        raise bad_input(
+            f"model {request.model!r} is neither the base model, which is {DEFAULT_MODEL!r}, nor an adapter that is "
+            f"registered; {known}"
+        )
+    return request.adapters or None
 
 
 def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
@@ -72,14 +76,18 @@ def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
     values: dict[str, Any] = {"temperature": 1.0}
     for source in (defaults, parameters):
         values |= source.model_dump(include=names, exclude_none=True)
-    return Sampling(**values)
+    return Sampling(**values | ({"temperature": 0.0} if parameters.greedy else {}))
 
 
 def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
+    tools = request.tools if request.tools and request.tool_choice != "none" else None
     if formats_chats_itself(model.tokenizer):
+        for name in ("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "add_special_tokens"):
+            if getattr(request, name) != ChatRequest.model_fields[name].default:
+                raise bad_input(f"the model's tokenizer formats chats without a template, and cannot obey {name}")
         try:
             turns = [message.model_dump() for message in request.messages]
-            return chat_ids(model.tokenizer, turns, request.tools or None)
+            return chat_ids(model.tokenizer, turns, tools)
         except Exception as error:  # its checks raise many kinds
             raise bad_input(f"the model's tokenizer refused these messages: {error}") from None
     if not model.tokenizer.chat_template:
@@ -89,8 +97,11 @@ def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
         "add_generation_prompt": request.add_generation_prompt and not request.continue_final_message,
         "continue_final_message": request.continue_final_message,
         "chat_template": None,  # a client's own template would be code that we run
+        "tools": tools,
     }
-    tools = request.tools if request.tools and request.tool_choice != "none" else None
+    for name, value in settings.items():
+        if request.chat_template_kwargs.get(name) not in (None, value):
+            raise bad_input(f"chat_template_kwargs cannot set {name}; leave it out there")
     # Templates ask whether a message has the key tool_calls.
     messages = [each.model_dump(exclude=None if each.tool_calls else {"tool_calls"}) for each in request.messages]
     template = model.tokenizer.get_chat_template(tools=tools)
@@ -98,12 +109,11 @@ def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
         raise bad_input("the model's chat template has no place for tools; describe them in a system message")
     if "tool_calls" not in template:
         messages = list(map(with_calls_as_text, messages))
-    settings |= {"tools": tools}
     try:
         text = model.tokenizer.apply_chat_template(messages, **request.chat_template_kwargs | settings)
     except Exception as error:  # a template raises what it likes, for instance about the order of roles
         raise bad_input(f"the model's chat template refused the messages: {error}") from None
-    return encode(text, model, add_special_tokens=False, truncate=request.truncate)  # the template has added them
+    return encode(text, model, request.add_special_tokens, request.truncate)
 
 
 def with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:

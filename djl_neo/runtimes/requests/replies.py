@@ -83,8 +83,8 @@ def scores_of(tokens: Iterable[Token]) -> list[Score]:
 class InputsWriter(Writer):
     def __init__(self, request: InputsRequest, job: Job, tokenizer: Any) -> None:
         super().__init__(request, job, tokenizer)
-        self.parameters = request.parameters
-        self.echo = request.inputs if request.parameters.return_full_text else ""
+        self.parameters = request
+        self.echo = request.inputs if request.return_full_text else ""
 
     def whole(self, tokens: list[Token]) -> Json:
         reply: Json = {"generated_text": self.echo + text_of(tokens)}

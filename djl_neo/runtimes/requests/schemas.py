@@ -1,7 +1,8 @@
-"""LMI's three request schemas: `inputs`, `messages` and `prompt`."""
+"""LMI's three request schemas: `inputs`, `messages` and `prompt`. A known field is obeyed or refused by name."""
 
 import codecs
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -9,34 +10,14 @@ from pydantic_core import from_json
 from djl_neo.errors import NeoError
 from djl_neo.runtimes.protocol import FAILED
 from djl_neo.runtimes.requests.defaults import SamplingFields
+from djl_neo.runtimes.requests.fields import UNSUPPORTED
 
 DEFAULT_MODEL = "lmi"
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_NESTING = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
-
-
-# Fields that change the reply on a GPU, with the values that change nothing. Unknown ones are ignored, as there.
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "bad_words": ([],),
-    "best_of": (1,),
-    "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "logit_bias": ({},),
-    "min_tokens": (0,),
-    "n": (1,),
-    "num_beams": (1,),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "suffix": ("",),
-    "tool_choice": ("auto", "none"),
-    "top_n_tokens": (0, 1),
-    "use_beam_search": (False,),
-}
+EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
 class RequestError(NeoError):
@@ -96,18 +77,51 @@ Ids = Annotated[list[int], Field(fail_fast=True)]
 
 class Schema(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
+    passed_on: ClassVar[tuple[str, ...]] = ()  # fields of a request that mean something else here
 
     @model_validator(mode="before")
     @classmethod
-    def supported_fields(cls, fields: object) -> object:
-        """Null stands for the default."""
+    def obeyed_or_refused(cls, fields: object) -> object:
+        """Null stands for the default. A field that nobody's schema has is ignored, as in LMI."""
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
-        for name, harmless in UNSUPPORTED.items():
-            if name in given and given[name] not in harmless:
-                raise ValueError(f"this runtime does not support {name}; leave it out, or serve with vLLM")
+        own = spellings(cls)
+        for name, value in given.items():
+            if name in UNSUPPORTED:
+                if value not in (*EMPTY, *UNSUPPORTED[name]):
+                    raise ValueError(f"this runtime does not support {name}; leave it out, or serve with vLLM")
+            elif name not in own and name not in cls.passed_on and (place := place_of(name, value)):
+                raise ValueError(f"{name} has no meaning here; it belongs in {place}")
+        chosen: dict[str, str] = {}  # by field, the spelling that sets it
+        for name in [name for name in given if name in own and len(names_of(cls, own[name])) > 1]:
+            if given[name] in EMPTY:
+                del given[name]
+            elif as_list(given[name]) != as_list(given[first := chosen.setdefault(own[name], name)]):
+                raise ValueError(f"{first} and {name} are one field, and disagree; send one of them")
         return given
+
+
+def names_of(schema: type[Schema], field: str) -> list[str]:
+    alias = schema.model_fields[field].validation_alias
+    return list(map(str, alias.choices)) if isinstance(alias, AliasChoices) else [field]
+
+
+@cache
+def spellings(schema: type[Schema]) -> dict[str, str]:
+    """The field that each name sets."""
+    return {name: field for field in schema.model_fields for name in names_of(schema, field)}
+
+
+def place_of(name: str, value: object) -> str | None:
+    """Where a field has a meaning, if any schema knows it and this value asks for something."""
+    places = {f"a request with {key}": schema for key, schema in SCHEMAS.items()} | {"stream_options": StreamOptions}
+    defaults = {
+        place: schema.model_fields[spellings(schema)[name]].default
+        for place, schema in places.items()
+        if name in spellings(schema)
+    }
+    return None if value in (*EMPTY, *defaults.values()) else " or ".join(defaults)
 
 
 class Parameters(Schema, SamplingFields):
@@ -121,13 +135,29 @@ class Parameters(Schema, SamplingFields):
     stop_token_ids: Ids = []
     ignore_eos: bool = either("ignore_eos", "ignore_eos_token", default=False)
     truncate: int | None = either("truncate_prompt_tokens", "truncate", ge=1)
-
-
-class InputsParameters(Parameters):
     do_sample: bool | None = None
+    add_special_tokens: bool = True
+    stream: bool = False
+    model: str = DEFAULT_MODEL
+    adapters: Annotated[str, BeforeValidator(only_adapter)] = either("adapters", "adapter", "adapter_id", default="")
+
+    @property
+    def greedy(self) -> bool:
+        return self.do_sample is False
+
+
+class InputsRequest(Parameters):
+    inputs: Text
     details: bool = False
     decoder_input_details: bool = False
     return_full_text: bool = False
+
+    @model_validator(mode="after")
+    def details_have_a_place(self) -> "InputsRequest":
+        if self.decoder_input_details and self.stream:
+            raise ValueError("a stream has no place for decoder_input_details; leave out one of the two")
+        self.details |= self.decoder_input_details
+        return self
 
     @property
     def greedy(self) -> bool:
@@ -136,36 +166,24 @@ class InputsParameters(Parameters):
         return not self.do_sample
 
 
-class Addressed(Schema):
-    adapters: Annotated[str, BeforeValidator(only_adapter)] = ""
-
-
-class InputsRequest(Addressed):
-    inputs: Text
-    parameters: InputsParameters = Field(default_factory=lambda: InputsParameters.model_validate({}))
-    stream: bool = False
-
-
 class StreamOptions(Schema):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class OpenAIRequest(Parameters, Addressed):
-    model: str = DEFAULT_MODEL
-    stream: bool = False
+class OpenAIRequest(Parameters):
     stream_options: StreamOptions = StreamOptions()
 
 
 class CompletionRequest(OpenAIRequest):
     prompt: Annotated[Text | Ids, BeforeValidator(only_prompt)]
-    add_special_tokens: bool = True
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
 
 
 class Message(Schema):
     model_config = ConfigDict(extra="allow")  # a template may read `name` and the like
+    passed_on = ("tools", "model")  # some templates look for tools in a system message, and a reply names its model
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(joined_parts)]
@@ -188,6 +206,13 @@ class ChatRequest(OpenAIRequest):
     chat_template_kwargs: dict[str, Any] = {}
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    add_special_tokens: bool = False  # the template has added them
+
+    @model_validator(mode="after")
+    def alternatives_have_a_place(self) -> "ChatRequest":
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self
 
 
 Request = InputsRequest | CompletionRequest | ChatRequest
@@ -199,16 +224,33 @@ SCHEMAS: dict[str, type[Request]] = {"prompt": CompletionRequest, "inputs": Inpu
 def parse_request(body: bytes) -> Request:
     fields = read_json(body)
     schema = next((SCHEMAS[key] for key in SCHEMAS if isinstance(fields, dict) and key in fields), None)
-    if schema is None:
+    if schema is None or not isinstance(fields, dict):
         raise bad_input("the body must be a JSON object with inputs, messages or prompt")
+    inner = fields.get("parameters")
     try:
-        return schema.model_validate(fields)
+        return schema.model_validate(flattened(fields))
     except ValidationError as error:
         fault = error.errors(include_input=False)[0]
         # Besides fields and indices, a location names the member of a union that was tried.
         place = ".".join(str(part) for part in fault["loc"] if isinstance(part, int) or part.isidentifier())
+        place = f"parameters.{place}" if place and place.partition(".")[0] in (inner or ()) else place
         reason = fault["msg"].removeprefix("Value error, ")
         raise bad_input(f"{place}: {reason}" if place else reason) from None
+
+
+def flattened(fields: dict[str, Any]) -> dict[str, Any]:
+    """LMI's schema has most fields in `parameters` and OpenAI's beside the prompt. Either place will do for both."""
+    inner = fields.pop("parameters", None)
+    if inner is None:
+        return fields
+    if not isinstance(inner, dict):
+        raise bad_input("parameters must be an object")
+    for name, value in flattened(inner).items():
+        if fields.get(name) in EMPTY:
+            fields[name] = value
+        elif value not in (*EMPTY, fields[name]):
+            raise bad_input(f"{name} has one value in parameters and another beside them; send one")
+    return fields
 
 
 def read_json(body: bytes) -> object:

@@ -5,6 +5,11 @@ from typing import Any
 
 from djl_neo.model.source import ModelSource
 from djl_neo.runtimes.requests.defaults import read_defaults
+from djl_neo.runtimes.requests.schemas import DEFAULT_MODEL
+from djl_neo.settings.options import Options
+
+# What clients send for a server's only model: LMI's name, SageMaker's, TGI's, and other placeholders.
+USUAL_NAMES = (DEFAULT_MODEL, "model", "tgi", "default", "base", "")
 
 
 class ServedModel:
@@ -14,11 +19,19 @@ class ServedModel:
     max_input_len: int
     max_seq_len: int
 
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+    def __init__(self, folder: Path, options: Options) -> None:
         self.adapters: dict[str, Any] = {}  # by name
+        self.takes_adapters = options.enable_lora  # or once had one, which clients may go on asking for
+        self.base_names: set[str] = set()
+        self.answer_to(*USUAL_NAMES, folder, options.model_id)
         self.defaults = read_defaults(folder)
-        self.tokenizer = ModelSource(str(folder), trust_remote_code=trust_remote_code).tokenizer()
+        self.tokenizer = ModelSource(str(folder), trust_remote_code=options.trust_remote_code).tokenizer()
         self.eos_ids = frozenset([*self.defaults.eos_ids, self.tokenizer.eos_token_id]) - {None}
+
+    def answer_to(self, *names: object) -> None:
+        """Adds names for the base model. A path or a Hub id counts whole and by its last part."""
+        texts = [str(name).strip().lower() for name in names if name is not None]
+        self.base_names |= {*texts, *(Path(text).name for text in texts)}
 
     @property
     def longest_prompt(self) -> int:

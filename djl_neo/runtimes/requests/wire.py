@@ -10,7 +10,7 @@ from djl_neo.runtimes import protocol
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests.prompts import make_job
 from djl_neo.runtimes.requests.replies import EVENTS, Writer, event, writer_for
-from djl_neo.runtimes.requests.schemas import RequestError, parse_request
+from djl_neo.runtimes.requests.schemas import RequestError, bad_input, parse_request
 from djl_neo.runtimes.requests.served import ServedModel
 
 FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -27,6 +27,8 @@ class Envelope:
 
     def accept(self, model: ServedModel) -> Writer:
         request = parse_request(self.body)
+        if self.adapter and request.adapters not in ("", self.adapter):
+            raise bad_input(f"a header or query names the adapter {self.adapter!r}, and the body {request.adapters!r}")
         request.adapters = self.adapter or request.adapters
         return writer_for(request, make_job(request, model), model.tokenizer, self.wants_events)
 

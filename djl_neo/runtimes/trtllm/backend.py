@@ -3,7 +3,7 @@
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.trtllm import deploy, engine, rules, serve, version
-from djl_neo.settings.names import TRTLLM_ONLY
+from djl_neo.settings.names import FOR_TRTLLM
 
 TRTLLM = Backend(
     name="trtllm",
@@ -13,7 +13,7 @@ TRTLLM = Backend(
     default_version=version.DEFAULT,
     newest_version=version.NEWEST,
     needs_gpu=True,
-    own_options=TRTLLM_ONLY,
+    own_options=FOR_TRTLLM,
     default_length=rules.default_length,
     runs_per_token=rules.runs_per_token,
     needs=rules.NEEDS,

@@ -14,7 +14,7 @@ from djl_neo.runtimes import Layout
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm.engine import BUILDER, build_command, find_builder, verify_engine
 from djl_neo.runtimes.trtllm.flags import WITHOUT_EFFECT, user_flags
-from djl_neo.runtimes.trtllm.properties import default_windows, engine_properties
+from djl_neo.runtimes.trtllm.properties import default_windows, engine_properties, needs_us_for_users_handle
 from djl_neo.runtimes.trtllm.version import installed_release, installed_version, tensorrt_release
 from djl_neo.store.files import place_files
 
@@ -28,7 +28,9 @@ RANK_FOLDER = "trtllm_checkpoint"
 def key_inputs(plan: Plan) -> dict[str, Any]:
     """An engine loads only on the kind of GPU, and under the very library versions, that built it."""
     gpu = local_gpu() or plan.gpu
-    return ({"for_version": plan.runtime_version} if _is_for_another_version(plan) else {}) | {
+    return {
+        **({"for_version": plan.runtime_version} if _is_for_another_version(plan) else {}),
+        **({"entry_point": "djl_neo"} if needs_us_for_users_handle(plan) else {}),
         "layout_version": LAYOUT_VERSION,
         "tensorrt_llm": installed_release(),
         "tensorrt": tensorrt_release(),

@@ -5,7 +5,7 @@ import re
 
 from djl_neo.errors import InputError
 from djl_neo.runtimes.plan import Plan
-from djl_neo.settings.build_flags import ALIASES, CHOICES, NAMES, NUMBERS, PATHS, SWITCHES
+from djl_neo.settings.build_flags import ALIASES, CHOICES, NAMES, NUMBERS, PATHS, REFUSED, SWITCHES
 from djl_neo.settings.names import TRTLLM_SWITCHES
 from djl_neo.settings.sources import Settings
 
@@ -14,20 +14,6 @@ Flags = dict[str, str | bool]
 
 _YES_NO = {"true": True, "enable": True, "false": False, "disable": False}
 _HANDLERS_WORDS = ("true", "false", "1", "0", "yes", "no", "on", "off")
-_REFUSED = {
-    **dict.fromkeys(
-        ("checkpoint_dir", "output_dir", "model_config", "build_config", "model_cls_file", "model_cls_name"),
-        "djl_neo chooses what trtllm-build reads and writes, and `djl-neo build --no-engine` prints its command",
-    ),
-    **dict.fromkeys(("dry_run", "strip_plan"), "the result would be no engine that can serve"),
-    **dict.fromkeys(
-        ("lora_dir", "lora_plugin", "dora_plugin"), "LMI's TensorRT-LLM handler has no way to select an adapter"
-    ),
-    "auto_parallel": "the engine is split by option.tensor_parallel_degree and option.pipeline_parallel_degree",
-    "paged_kv_cache": "trtllm-build has replaced it with kv_cache_type, which is paged by default",
-    **dict.fromkeys(("builder_opt", "enable_xqa", "strongly_typed"), "trtllm-build no longer has this flag"),
-}
-
 # These change how a build runs and not what it makes, so they are no part of a cache key.
 WITHOUT_EFFECT = frozenset({"workers", "log_level", "monitor_memory", *PATHS})
 
@@ -40,8 +26,8 @@ def user_flags(settings: Settings) -> Flags:
         if key == name or not text:
             continue
         given = f"{key}={text!r}"
-        if name in _REFUSED and not _is_default(name, text):
-            raise InputError(f"{given} cannot be honoured: {_REFUSED[name]}. Remove it.")
+        if name in REFUSED and not _is_default(name, text):
+            raise InputError(f"{given} cannot be honoured: {REFUSED[name]}. Remove it.")
         if name in PATHS:
             flags[name] = os.path.abspath(os.path.join(settings.home or "", os.path.expanduser(text)))
         elif name in NAMES:

@@ -6,6 +6,7 @@ from djl_neo.runtimes.limits import Limits
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm import STOCK_HANDLER
 from djl_neo.runtimes.trtllm.config import attention_windows
+from djl_neo.settings.model_py import has_own_handle
 
 _FIRST_IN_LMI_036 = (1, 0)
 
@@ -42,8 +43,17 @@ def default_windows(plan: Plan) -> list[int] | None:
     return attention_windows(plan.config, plan.limits.max_seq_len)
 
 
+def needs_us_for_users_handle(plan: Plan) -> bool:
+    """LMI's own handler could serve the engine, but would not call the `handle` in model.py."""
+    return _stock_handler_starts(plan) and has_own_handle(plan.settings.home)
+
+
+def _stock_handler_starts(plan: Plan) -> bool:
+    return not plan.version_assumed and plan.runtime_version < _FIRST_IN_LMI_036
+
+
 def _entry_point(plan: Plan) -> dict[str, str | None]:
-    if not plan.version_assumed and plan.runtime_version < _FIRST_IN_LMI_036:
+    if _stock_handler_starts(plan) and not needs_us_for_users_handle(plan):
         # The server sees an engine and builds nothing. The handler would take `backend` for a runtime without engines.
         return {"entryPoint": STOCK_HANDLER, "backend": None}
     # LMI 0.36's handler cannot start by itself, and without `backend` its server forces the wrong protocol.

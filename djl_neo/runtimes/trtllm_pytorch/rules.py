@@ -1,6 +1,7 @@
 """What TensorRT-LLM's PyTorch backend can run."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -9,12 +10,17 @@ from djl_neo.errors import InputError
 from djl_neo.formats import quant_algo
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
+from djl_neo.host.packages import Version
+from djl_neo.model.files import read_json
+from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.needs import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_groups, check_row_shares, cut_block
 from djl_neo.settings.names import PREFIX
+from djl_neo.settings.options import Options
 
 DEFAULT_VERSION = (1, 3)  # no image with one that can run this has been published
+FIRST_TO_HEED_DISTRUST = (1, 3)
 # Those of LMI's options for TensorRT-LLM that apply without an engine.
 LIBRARY_OPTIONS: dict[str, Any] = {
     "free_gpu_memory_fraction": Annotated[float, Field(gt=0, lt=1)],
@@ -60,10 +66,27 @@ def library_options(properties: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def refuse_untrusted_code(folder: Path, options: Options, version: Version) -> None:
+    """Through 1.2 the library loads a configuration with trust_remote_code=True, whatever it is told."""
+    is_safe = options.trust_remote_code or version >= FIRST_TO_HEED_DISTRUST
+    for file in () if is_safe else sorted(folder.glob("*config.json")):
+        if read_json(file).get("auto_map"):
+            raise InputError(
+                f"TensorRT-LLM {dotted(version)} would run the code that auto_map names in {file}, although "
+                "option.trust_remote_code is false; set it to true if you trust that code, or remove auto_map."
+            )
+
+
 def check(plan: Plan) -> None:
+    refuse_untrusted_code(plan.config.path.parent, plan.settings.options, plan.runtime_version)
     library_options({key.removeprefix(PREFIX): value for key, value in plan.settings.passthrough.items()})
     if plan.dtype == "float32":
         raise InputError("TensorRT-LLM's kernels are 16-bit; set option.dtype=bf16 or fp16.")
+    if not plan.scheme and plan.dtype != plan.config.dtype and plan.settings.options.dtype in TORCH_DTYPES:
+        raise InputError(
+            f"{plan.settings.spell('dtype')} cannot be honoured: TensorRT-LLM's PyTorch backend loads this model as "
+            f"its config.json says, in {plan.config.dtype}; change it there, or remove the option."
+        )
     if plan.foreign:
         if plan.foreign.needs_vllm:
             raise InputError(f"TensorRT-LLM cannot load {plan.foreign}; set option.runtime=vllm.")

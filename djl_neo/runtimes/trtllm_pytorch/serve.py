@@ -15,17 +15,21 @@ from djl_neo.runtimes import TORCH_DTYPES, protocol
 from djl_neo.runtimes.limits import context_length, limits_of
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
-from djl_neo.runtimes.requests.job import Job, Score, Token
+from djl_neo.runtimes.requests.job import Job, Sampling, Score, Token
 from djl_neo.runtimes.requests.replies import Writer, model_list
 from djl_neo.runtimes.requests.schemas import RequestError, bad_input
 from djl_neo.runtimes.requests.served import ServedModel
 from djl_neo.runtimes.requests.text import Transcript
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.runtimes.trtllm.rules import default_length
-from djl_neo.runtimes.trtllm_pytorch.rules import library_options
+from djl_neo.runtimes.trtllm.version import installed_version
+from djl_neo.runtimes.trtllm_pytorch.rules import DEFAULT_VERSION, library_options, refuse_untrusted_code
 from djl_neo.settings.options import Options
 
 logger = logging.getLogger(__name__)
+
+FIRST_WITH_WHOLE_SAMPLER = (1, 3)
+LACKING_BEFORE = ("repetition_penalty", "frequency_penalty", "presence_penalty", "min_p", "seed")  # taken, and ignored
 
 
 async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
@@ -36,10 +40,12 @@ class Library(ServedModel):
     """It is given token ids and returns token ids, so that prompts, text and stops are the embedded runtime's."""
 
     def __init__(self, folder: Path, properties: dict[str, Any], options: Options) -> None:
+        self.version = installed_version() or DEFAULT_VERSION
+        refuse_untrusted_code(folder, options, self.version)  # a finished deployment has had no plan on this host
         from tensorrt_llm import LLM
         from tensorrt_llm.llmapi import CapacitySchedulerPolicy, KvCacheConfig, SchedulerConfig
 
-        super().__init__(folder, options.trust_remote_code)
+        super().__init__(folder, options)
         config = read_config(folder, options.trust_remote_code)
         limits = limits_of(options, default_length(config), context_length(config))
         self.vocab_size = config.outline.vocab_size
@@ -49,6 +55,8 @@ class Library(ServedModel):
         if policy := given.pop("batch_scheduler_policy", None):
             policy = CapacitySchedulerPolicy[policy.upper()]
             keywords["scheduler_config"] = SchedulerConfig(capacity_scheduler_policy=policy)
+        if self.version == (1, 0):
+            keywords["enable_mixed_sampler"] = True  # or every request is greedy
         self.llm = LLM(
             str(folder),
             dtype=TORCH_DTYPES.get(properties.get("dtype", ""), "auto"),
@@ -59,6 +67,15 @@ class Library(ServedModel):
             kv_cache_config=KvCacheConfig(**given),
             **keywords,
         )
+
+    def check(self, job: Job) -> None:
+        if job.score_prompt:
+            raise bad_input("this runtime does not score a prompt; leave out decoder_input_details, or echo")
+        for name in LACKING_BEFORE if self.version < FIRST_WITH_WHOLE_SAMPLER else ():
+            neutral = getattr(Sampling(), name)
+            if getattr(job.sampling, name) != neutral and (job.sampling.temperature or name.endswith("penalty")):
+                remedy = "leave it out" if neutral is None else f"send {neutral}, which also overrules the model's own"
+                raise bad_input(f"TensorRT-LLM before 1.3 ignores {name}; {remedy}")
 
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
         transcript = Transcript(job, self.tokenizer, self.eos_ids)
@@ -132,8 +149,7 @@ class PytorchRuntime(Runtime):
     def _accept(self, inputs: Input) -> Writer:
         with wire.reading(inputs) as request:
             writer = request.accept(self.library)
-            if writer.job.score_prompt:
-                raise bad_input("this runtime does not score a prompt; leave out decoder_input_details, or echo")
+            self.library.check(writer.job)
             return writer
 
     async def _lines(self, writer: Writer) -> AsyncGenerator[str, None]:

@@ -3,7 +3,9 @@
 from djl_neo.formats.foreign import LAYOUTS
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.backend import Backend
+from djl_neo.runtimes.unheeded import VLLM_HOOKS
 from djl_neo.runtimes.vllm import deploy, experts, options, rules, serve, versions
+from djl_neo.settings.names import FOR_VLLM
 
 VLLM = Backend(
     name="vllm",
@@ -13,6 +15,7 @@ VLLM = Backend(
     default_version=versions.DEFAULT,
     needs_gpu=True,
     serves_adapters=True,
+    own_options=FOR_VLLM,
     reads=LAYOUTS,
     default_length=rules.default_length,
     w4a8_per_token=True,
@@ -28,7 +31,7 @@ VLLM = Backend(
     serves_without_us=True,
     key_inputs=deploy.key_inputs,
     deploy=deploy.deploy,
-    runs_users_handle=True,
+    formatters=VLLM_HOOKS,
     required_lines=ASYNC_LINES,
     load=serve.load,
 )

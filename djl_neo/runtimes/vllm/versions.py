@@ -5,6 +5,7 @@ from djl_neo.host.packages import Version, version_of
 from djl_neo.runtimes.needs import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.vllm.kernels import HOPPER, MARLIN_TILE, off_marlins_tile
+from djl_neo.settings.model_py import HANDLE, hooks
 
 DEFAULT = (0, 33)  # LMI 31's
 FIRST_WITHOUT_T4 = (0, 23)  # from LMI 27 on, the images' vLLM is compiled for compute capability 8.0 and up
@@ -55,7 +56,13 @@ def _has_scales(plan: Plan, scales: Scales) -> bool:
     return any(scheme.weight_format.scales is scales for scheme in plan.schemes)
 
 
+def _has_hooks_for_lmi(plan: Plan) -> bool:
+    """Under the server, our own handler calls a `handle`."""
+    return bool(hooks(plan.settings.home) - ({HANDLE} if plan.settings.under_server else set()))
+
+
 NEEDS = (
+    Need("call the functions in model.py", _has_hooks_for_lmi, "remove them", (0, 10)),
     Need("run NVFP4", lambda plan: _has_scales(plan, Scales.TWO_LEVEL), "set option.quantize=awq", (0, 10)),
     Need("run MXFP4", lambda plan: _has_scales(plan, Scales.EXPONENTS), "set option.quantize=awq", (0, 15)),
     Need(

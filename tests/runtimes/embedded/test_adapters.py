@@ -36,7 +36,7 @@ def test_it_applies_to_the_requests_that_name_it(endpoint, float_model, tmp_path
     assert expected != pytest.approx(before, abs=0.01)
     for fields in ({"adapters": "french"}, {"adapters": ["french"]}, {"model": "french"}):
         assert scores(endpoint, **fields) == pytest.approx(expected, abs=1e-3)
-        assert scores(endpoint, model="any other") == before
+        assert scores(endpoint, model="lmi") == before
 
 
 def test_what_is_more_than_plain_lora_or_for_another_model_is_refused(endpoint, float_model, tmp_path):

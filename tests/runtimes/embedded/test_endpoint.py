@@ -182,7 +182,6 @@ def test_other_forms_of_a_prompt(endpoint):
 
     parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
     assert prompt(messages=parts, tools=[], n=1, user="me") == "<s>[user] a\nb</s>[assistant] "
-    assert prompt(messages=CHAT, chat_template_kwargs={"chat_template": "mine"}) == "<s>[user] Hi</s>[assistant] "
     assert prompt(messages=CHAT, continue_final_message=True) == "<s>[user] Hi"
     assert prompt(inputs="a" * 100_000 + "bcd", parameters={"truncate": 4}) == "abcd"
 
