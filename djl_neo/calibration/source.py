@@ -17,9 +17,7 @@ __all__ = ["WINDOWS_VERSION", "DataSource", "builtin_data", "find_data"]
 # Part of every cache key: raise it when the same data and options come to give other windows.
 WINDOWS_VERSION = 1
 
-_BUILTIN = Path(__file__).with_name("builtin")
-# The first release's caches are found by these files' digest, so they never change. Further text goes in new files.
-_FIRST_EDITION = ("chat", "code", "everyday", "languages", "prose", "science", "structured")
+_BUILTIN = Path(__file__).with_name("builtin")  # its digest is in cache keys, so a change here rebuilds for everyone
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 # Files that are plainly meant as data. Reading them gives the remedy, where passing over them would hide the mistake.
 _UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".pkl", ".pickle", ".pdf", ".docx", *COMPRESSIONS)
@@ -71,8 +69,8 @@ def find_data(
     )
 
 
-def builtin_data(first_edition: bool = False) -> DataSource:
-    files = sorted(file for file in _BUILTIN.glob("*.jsonl") if file.stem in _FIRST_EDITION or not first_edition)
+def builtin_data() -> LocalData:
+    files = sorted(_BUILTIN.glob("*.jsonl"))
     return LocalData(kind="builtin", label="built-in", path=_BUILTIN, files=tuple(files))
 
 

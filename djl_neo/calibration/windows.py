@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -102,7 +102,8 @@ def make_windows(
 def probe_prompts(tokenizer: Any) -> list[list[int]]:
     """Prompts for a deployment's self-test. They are stored with it, so they never come from the user's text."""
     encoder = Encoder(tokenizer)
-    rows = builtin_data(first_edition=True).rows()  # the self-test's limits were measured on these
+    data = builtin_data()  # of which the self-test's limits were measured on the short rows
+    rows = replace(data, files=tuple(file for file in data.files if not file.name.startswith("long_"))).rows()
     texts = [row for row in rows if isinstance(row, str) and row.isascii() and len(row) > 600]
     chosen = [texts[number * len(texts) // _PROBES][:600] for number in range(_PROBES)]
     return [(encoder.start + ids)[:_PROBE_TOKENS] for ids in encoder.encode(chosen)]

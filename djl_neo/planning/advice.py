@@ -13,7 +13,6 @@ from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import MODULE_FORMATS, family_of
-from djl_neo.settings.model_py import has_own_handle
 from djl_neo.settings.names import PREFIX
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
@@ -77,16 +76,13 @@ def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
     if plan.native_recipe:
         yield ("eval_dataset", "eval_size"), "NVIDIA's quantizer measures no quality"
     if options.eval_size == 0:
-        yield ("eval_dataset", *_QUALITY_LIMITS), "option.eval_size=0 turns the quality check off"
+        yield ("eval_dataset",), "option.eval_size=0 turns the quality check off"
     if plan.data is None:
         yield _CALIBRATION, "this recipe needs no calibration, and option.eval_size=0 turns the quality check off"
     if not backend.uses_buckets:
         yield ("bucket_size", "bucket_internal"), f"the paged attention of {plan.runtime} reads only the filled cache"
     elif options.bucket_size <= 0:
         yield ("bucket_internal",), "option.bucket_size turns buckets off"
-    if not backend.serves_adapters and options.enable_lora:
-        able = " or ".join(name for name, other in BACKENDS.items() if other.serves_adapters)
-        yield ("enable_lora",), f"only option.runtime={able} serves adapters"
     if not backend.package:
         yield ("target_runtime_version",), f"{backend.title} is our own; set option.runtime to the one that will serve"
     if not backend.batches_requests:
@@ -130,9 +126,6 @@ def _surprises(plan: Plan) -> Iterator[str]:
     unusual = backend.required_lines.keys() - ASYNC_LINES.keys()  # the others are what its image has by default
     if unusual and headed_for_server and (lacking := lacking_lines(settings, backend.required_lines)):
         yield f"The {backend.title} image needs more lines, which `djl-neo pack` adds: {listed(lacking)}"
-    is_the_entry_point = settings.properties.get("option.entryPoint", "").strip() == "djl_neo"
-    if is_the_entry_point and not backend.runs_users_handle and has_own_handle(settings.home):
-        yield f"The `handle` in model.py is not called on {backend.title}; make it the entry point, and call ours."
     for unmet in unmet_needs(plan) if plan.version_assumed else ():
         yield f"{unmet} That is the default image's version; option.target_runtime_version names yours."
     yield from _hardware(plan)

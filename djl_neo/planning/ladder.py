@@ -20,7 +20,7 @@ class Rung:
         return " with ".join([self.method, *(f"{name}={value}" for name, value in self.options.items())])
 
 
-def climb(base: Plan, planned: Callable[[Plan, str], Plan]) -> tuple[list[Plan], list[Plan]]:
+def climb(base: Plan, planned: Callable[[Plan, str], Plan]) -> list[Plan]:
     """The rungs in order. `planned` gives a method's plan, or refuses it."""
     ladder = _Ladder(base, planned)
     quickest, wide, narrow = _rungs(base)
@@ -37,7 +37,7 @@ def climb(base: Plan, planned: Callable[[Plan, str], Plan]) -> tuple[list[Plan],
     if not plans:
         reasons = " ".join(dict.fromkeys(ladder.refusals.values()))
         raise InputError(f"{base.settings.spell('quantize')} finds no method that works here. {reasons}")
-    return plans, []
+    return plans
 
 
 def _int8(base: Plan) -> str:

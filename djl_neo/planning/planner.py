@@ -9,6 +9,7 @@ from djl_neo.checkpoint.schema import is_fp8_source
 from djl_neo.errors import InputError
 from djl_neo.host.gpus import local_gpu
 from djl_neo.model.config import ModelConfig, refuse_unrun_code
+from djl_neo.model.files import MERGE_IT, adapter_files
 from djl_neo.planning.advice import collect_warnings
 from djl_neo.planning.budget import with_recipe
 from djl_neo.planning.checks import check_plan, refusal, refuse_unheeded, valid_degrees
@@ -33,6 +34,10 @@ def make_plan(settings: Settings) -> Plan:
     base = _unquantized_plan(settings)
     narrows_fp8 = is_fp8_source(base.config) and is_4_bit(requested_method(settings))
     if base.config.quantization and not (narrows_fp8 and settings.options.quantizer == "djl_neo"):
+        if settings.source.local and adapter_files(settings.source.local):
+            raise InputError(
+                f"The adapter in {settings.source.local} cannot be merged into quantized weights; {MERGE_IT}"
+            )
         plan = _with_degree(plan_checkpoint(base))
         check_plan(plan)
         return _finished(plan)
@@ -249,7 +254,7 @@ def _automatic(base: Plan) -> Plan:
         except InputError as error:
             raise InputError(f"{error}{_other_groups(base, method)}") from None
 
-    ladder, released = climb(base, planned)
+    ladder = climb(base, planned)
     found = _with_data(next((plan for plan in ladder if plan.recipe and plan.recipe.needs_data), ladder[0]))
 
     def with_data(plan: Plan) -> Plan:
@@ -258,4 +263,4 @@ def _automatic(base: Plan) -> Plan:
     chain = list(map(with_data, ladder))
     for index in reversed(range(len(chain))):
         chain[index] = _finished(replace(chain[index], fallbacks=tuple(chain[index + 1 :])))
-    return replace(chain[0], released_ladder=tuple(map(with_data, released)))
+    return chain[0]

@@ -60,7 +60,6 @@ class Backend:
 
     # How it serves.
     async_only: bool = True
-    runs_users_handle: bool = True
     formatters: frozenset[str] = frozenset()  # the hooks of model.py that it calls. Our handler calls a `handle`
     required_lines: Mapping[str, str] = field(default_factory=dict)  # so that the server hands us the untouched model
     default_lines: Mapping[str, str] = field(default_factory=dict)  # for a packed folder, unless the user has others

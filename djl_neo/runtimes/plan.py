@@ -58,7 +58,6 @@ class Plan:
     eval_data: DataSource | None = None
     warnings: tuple[str, ...] = ()
     fallbacks: tuple[Plan, ...] = ()  # what `quantize=auto` tries next if this one misses its quality limit
-    released_ladder: tuple[Plan, ...] = ()
     rung: str | None = None  # the method, with the options that `quantize=auto` added to it
     usual_max_kl: float | None = None  # in place of the format's default
     reason: str | None = None  # why `quantize=auto` came to this one

@@ -1,7 +1,6 @@
 """transformers' own model around a checkpoint's weights, with the numerics of its method."""
 
 import logging
-import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -154,10 +153,7 @@ class Loader:
 
     def _placed(self, name: str, tensor: Tensor) -> Tensor:
         """In the type that transformers would load it in."""
-        model = self.blueprint.model
-        wide = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-        wide += list(model._keep_in_fp32_modules or ()) if self.dtype == torch.float16 else []
-        dtype = torch.float32 if any(re.search(pattern, name) for pattern in wide) else self.dtype
+        dtype = torch.float32 if self.blueprint.stays_float32(name, self.dtype) else self.dtype
         return tensor.to(self.arithmetic.device, dtype if tensor.is_floating_point() else None)
 
 
