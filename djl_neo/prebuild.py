@@ -38,7 +38,7 @@ FORM = '{"MODEL": [{"batch_size": 4, "sequence_length": 4096, "tensor_parallel_s
 
 
 @dataclass
-class Entry:
+class PrebuildItem:
     model: str
     configuration: Any  # as the list gives it
     status: str = "planned"  # or built, cached, refused, failed
@@ -67,7 +67,7 @@ def prebuild(matrix: Path, overrides: Mapping[str, str], dry_run: bool = False) 
     return {"entries": [asdict(entry) for entry in entries]}
 
 
-def read_matrix(path: Path) -> list[Entry]:
+def read_matrix(path: Path) -> list[PrebuildItem]:
     """A fault in the file's frame is raised. One inside a configuration is left to refuse that entry alone."""
     try:
         matrix = json.loads(path.read_bytes(), object_pairs_hook=_merge_repeated)
@@ -83,7 +83,7 @@ def read_matrix(path: Path) -> list[Entry]:
             configurations = [configurations]
         if not isinstance(configurations, list) or not configurations:
             raise InputError(f"{path} gives {model!r} no list of configurations; write it as {FORM}")
-        entries += [Entry(model, configuration) for configuration in configurations]
+        entries += [PrebuildItem(model, configuration) for configuration in configurations]
     return entries
 
 
@@ -100,7 +100,7 @@ def _merge_repeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _plan(entry: Entry, beside: Path, overrides: Mapping[str, str]) -> Settings:
+def _plan(entry: PrebuildItem, beside: Path, overrides: Mapping[str, str]) -> Settings:
     shape = _options(entry)
     model = entry.model.strip()
     if model and os.path.isdir(beside / model):
@@ -122,7 +122,7 @@ def _plan(entry: Entry, beside: Path, overrides: Mapping[str, str]) -> Settings:
     return settings
 
 
-def _options(entry: Entry) -> dict[str, str]:
+def _options(entry: PrebuildItem) -> dict[str, str]:
     if not isinstance(entry.configuration, dict):
         raise InputError(f"A configuration must be an object, as in {FORM}")
     given = {key: value for key, value in entry.configuration.items() if value is not None}
@@ -156,7 +156,7 @@ def _value(key: str, value: Any) -> str:
 
 
 @contextmanager
-def _recorded(entry: Entry, label: str) -> Iterator[None]:
+def _recorded(entry: PrebuildItem, label: str) -> Iterator[None]:
     """A failure becomes the entry's status, and the others go on."""
     try:
         yield

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
+from djl_neo.calibration.sequences import make_sequences
 from djl_neo.calibration.source import find_data
-from djl_neo.calibration.windows import make_windows
 from djl_neo.checkpoint.replay import replay
-from djl_neo.host.arithmetic import choose_arithmetic, using_the_hardware
+from djl_neo.host.compute import choose_device, using_the_hardware
 from djl_neo.host.cores import allowed_cores
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.source import ModelSource
@@ -140,19 +140,19 @@ def prepare(arguments: argparse.Namespace, scratch: Path) -> tuple[dict[str, Any
     data = find_data(text, None, None)
     if arguments.evaluation:
         ids = tokenizer(Path(arguments.evaluation).read_text(encoding="utf-8")).input_ids
-        count = min(arguments.evaluation_windows, len(ids) // 1024)
+        count = min(arguments.evaluation_sequences, len(ids) // 1024)
         evaluation = torch.tensor(ids[: count * 1024]).view(count, 1024)
     else:
-        split = make_windows(data, tokenizer, arguments.windows, 512, SEED, arguments.evaluation_windows)
+        split = make_sequences(data, tokenizer, arguments.sequences, 512, SEED, arguments.evaluation_sequences)
         evaluation, text = split.held_out, str(scratch / "calibration.jsonl")
-        rows = (json.dumps({"text": tokenizer.decode(window)}) + "\n" for window in split.calibration)
+        rows = (json.dumps({"text": tokenizer.decode(sequence)}) + "\n" for sequence in split.calibration)
         Path(text).write_text("".join(rows))
         data = find_data(text, None, None)
-    torch.save(make_windows(data, tokenizer, arguments.windows, 512, SEED, 0).calibration, scratch / "windows.pt")
+    torch.save(make_sequences(data, tokenizer, arguments.sequences, 512, SEED, 0).calibration, scratch / "windows.pt")
     torch.save(evaluation, scratch / "evaluation.pt")
-    group_size = 128 if all(inputs % 128 == 0 for _, inputs in config.outline.linears().values()) else 64
-    shared = {name: str(scratch / f"{name}.pt") for name in ("windows", "evaluation")}
-    options = {"calib_size": str(arguments.windows), "random_seed": str(SEED)} | (
+    group_size = 128 if all(inputs % 128 == 0 for _, inputs in config.shape.linears().values()) else 64
+    shared = {name: str(scratch / f"{name}.pt") for name in ("sequences", "evaluation")}
+    options = {"calib_size": str(arguments.sequences), "random_seed": str(SEED)} | (
         {"calib_dataset": text} if text else {}
     )
     return shared | {"model": str(source.folder().resolve()), "group_size": group_size}, options
@@ -174,7 +174,7 @@ def run_or_reuse(python: str, job: dict[str, Any], scratch: Path, keep: Path | N
     """What an earlier run kept of the same job has no seconds, only its passes: a ratio measured in that run."""
     if not keep:
         return run(python, job, scratch)
-    texts = {name: hashlib.sha256(torch.load(job[name]).numpy()).hexdigest() for name in ("windows", "evaluation")}
+    texts = {name: hashlib.sha256(torch.load(job[name]).numpy()).hexdigest() for name in ("sequences", "evaluation")}
     folder = keep.resolve() / digest_of(job | texts | {"best": None, "pass_seconds": None})
     if (folder / "result.json").exists():
         return json.loads((folder / "result.json").read_text()) | {"folder": folder, "seconds": None}
@@ -193,7 +193,7 @@ def with_outer_layers(options: dict[str, str], model: str) -> dict[str, str]:
     """The obvious way to spend half a bit: an eighth of the layers in INT8, the first and the last."""
     if options.get("module_formats") != "{outer}":
         return options
-    layers = len(ModelSource(model).config().outline.layers)
+    layers = len(ModelSource(model).config().shape.layers)
     each = max(1, round(layers / 16))
     return options | {"module_formats": ",".join(f"layers.{n % layers}:int8" for n in range(-each, each))}
 
@@ -202,7 +202,7 @@ def race(
     chosen: list[Contender], job: dict[str, Any], our_options: dict[str, str], arguments: argparse.Namespace
 ) -> list[list[dict[str, Any]]]:
     """Each contender's results, by round. Their times in passes are against the quickest pass of any round."""
-    scratch, peers = Path(job["windows"]).parent, arguments.llm_compressor
+    scratch, peers = Path(job["sequences"]).parent, arguments.llm_compressor
     pythons = {"ours": sys.executable, "llm_compressor": peers, "auto_round": peers, "modelopt": arguments.modelopt}
     runs: list[list[dict[str, Any]]] = [[] for _ in chosen]
     quickest = math.inf
@@ -224,12 +224,12 @@ def race(
 
 
 def score(results: list[dict[str, Any]], job: dict[str, Any], keep: Path | None) -> list[dict[str, Any]]:
-    evaluation, scratch = torch.load(job["evaluation"]), Path(job["windows"]).parent
+    evaluation, scratch = torch.load(job["evaluation"]), Path(job["sequences"]).parent
     original = hidden_states(run_or_reuse(sys.executable, job | {"tool": "reference"}, scratch, keep), evaluation)
     states = [hidden_states(result, evaluation) for result in results]
     with using_the_hardware():
-        model, device = LazyModel(Path(job["model"])), choose_arithmetic().device
-        head = Head(model.outer(device), device, model.vocab_size)
+        model, device = LazyModel(Path(job["model"])), choose_device().device
+        head = Head(model.runner(device), device, model.vocab_size)
         return measure(head, evaluation, original, states, [[]] * len(states))
 
 

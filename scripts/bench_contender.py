@@ -37,8 +37,8 @@ def load(job: Job, dtype: str, attention: str) -> Any:
 
 
 @torch.no_grad()
-def run_decoder(model: Any, windows: torch.Tensor, batch: int) -> None:
-    for ids in windows.split(batch):
+def run_decoder(model: Any, sequences: torch.Tensor, batch: int) -> None:
+    for ids in sequences.split(batch):
         model.model(ids.to(model.device), use_cache=False)
 
 
@@ -56,33 +56,33 @@ def two_layers(job: Job, dtype: str, attention: str) -> Any:
     return model
 
 
-def plausible_types(job: Job, windows: torch.Tensor) -> list[str]:
+def plausible_types(job: Job, sequences: torch.Tensor) -> list[str]:
     """Emulated bfloat16 is several times slower, and trying all its settings would take minutes."""
     seconds = {}
     for dtype in ("bfloat16", "float32"):
-        trial = partial(run_decoder, two_layers(job, dtype, "sdpa"), windows[:1], 1)
+        trial = partial(run_decoder, two_layers(job, dtype, "sdpa"), sequences[:1], 1)
         seconds[dtype] = min(timed(trial)["seconds"] for _ in range(3))
     return [dtype for dtype, taken in seconds.items() if taken < 3 * min(seconds.values())]
 
 
-def quickest_settings(job: Job, windows: torch.Tensor) -> dict[str, Any]:
+def quickest_settings(job: Job, sequences: torch.Tensor) -> dict[str, Any]:
     """By the best of several turns each: a shared host's speed drifts, and a slow yardstick would flatter everyone."""
     trials = {}
-    for dtype, attention in product(plausible_types(job, windows), ("sdpa", "eager")):
+    for dtype, attention in product(plausible_types(job, sequences), ("sdpa", "eager")):
         model = two_layers(job, dtype, attention)
         for batch in (1, 2, 4, 8):
-            trials[dtype, attention, batch] = partial(run_decoder, model, windows[:8], batch)
+            trials[dtype, attention, batch] = partial(run_decoder, model, sequences[:8], batch)
     turns = [(timed(trial)["seconds"], settings) for _ in range(4) for settings, trial in trials.items()]
     return dict(zip(("dtype", "attention", "batch"), min(turns)[1], strict=True))
 
 
 def forward_pass(job: Job) -> dict[str, Any]:
     """The yardstick, in the type, attention and batch size that prove quickest. The peers are given the same."""
-    windows = torch.load(job["windows"])
-    best = job.get("best") or quickest_settings(job, windows)
+    sequences = torch.load(job["sequences"])
+    best = job.get("best") or quickest_settings(job, sequences)
     model = load(job, best["dtype"], best["attention"])
-    run_decoder(model, windows[: best["batch"]], best["batch"])
-    return timed(lambda: run_decoder(model, windows, best["batch"])) | {"best": best}
+    run_decoder(model, sequences[: best["batch"]], best["batch"])
+    return timed(lambda: run_decoder(model, sequences, best["batch"])) | {"best": best}
 
 
 def reference(job: Job) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def llm_compressor(job: Job) -> dict[str, Any]:
         recipe.insert(0, SmoothQuantModifier(smoothing_strength=options["alpha"]))
     if options.get("awq"):
         recipe.insert(0, AWQModifier())
-    rows: Any = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.load(job["windows"])]
+    rows: Any = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.load(job["sequences"])]
     needs_text = options.get("gptq") or options["scheme"] not in ("FP8_DYNAMIC", "FP8_BLOCK")
     loader = torch.utils.data.DataLoader(rows, best["batch"]) if needs_text else None
     # By default it shows every token to every expert, which takes several times as long.
@@ -151,13 +151,13 @@ def modelopt(job: Job) -> dict[str, Any]:
 
     import modelopt.torch.quantization as mtq
 
-    best, windows = job["best"], torch.load(job["windows"])
+    best, sequences = job["best"], torch.load(job["sequences"])
     config = copy.deepcopy(getattr(mtq, job["options"]["config"]))
     for entry in config["quant_cfg"]:
         if isinstance(entry.get("cfg"), dict) and "block_sizes" in entry["cfg"] and entry["cfg"]["num_bits"] == 4:
             entry["cfg"]["block_sizes"][-1] = job["group_size"]
     model = load(job, best["dtype"], best["attention"])
-    result = timed(lambda: mtq.quantize(model, config, lambda model: run_decoder(model, windows, best["batch"])))
+    result = timed(lambda: mtq.quantize(model, config, lambda model: run_decoder(model, sequences, best["batch"])))
     save_hidden_states(model.float(), job)
     return result
 
@@ -166,15 +166,15 @@ def auto_round(job: Job) -> dict[str, Any]:
     """At its defaults, but for the text and the groups."""
     from auto_round import AutoRound
 
-    windows, model = torch.load(job["windows"]), load(job, job["best"]["dtype"], job["best"]["attention"])
+    sequences, model = torch.load(job["sequences"]), load(job, job["best"]["dtype"], job["best"]["attention"])
     tuner = AutoRound(
         model,
         transformers.AutoTokenizer.from_pretrained(job["model"]),
         scheme="W4A16",
         group_size=job["group_size"],
-        dataset=list(windows.split(1)),
-        nsamples=len(windows),
-        seqlen=windows.shape[1],
+        dataset=list(sequences.split(1)),
+        nsamples=len(sequences),
+        seqlen=sequences.shape[1],
         amp=job["best"]["dtype"] != "float32",
     )
     result = timed(tuner.quantize)

@@ -15,8 +15,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from djl_neo.calibration.sequences import make_sequences
 from djl_neo.calibration.source import find_data
-from djl_neo.calibration.windows import make_windows
 from djl_neo.model.source import ModelSource
 
 FILES = {
@@ -48,7 +48,7 @@ def sample(path: Path, model: str) -> tuple[float, float]:
     data, tokenizer = find_data(str(path), None, None), ModelSource(model).tokenizer()
     data.digest()
     before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
-    make_windows(data, tokenizer, 128, 512, 1234, 8)
+    make_sequences(data, tokenizer, 128, 512, 1234, 8)
     return time.process_time() - started, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
 
 

@@ -25,7 +25,7 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.sources import load_settings
 
 METHODS = ("awq", "smoothquant", "fp8")
-SIZES = ("layers", "windows", "held_out")  # of a run, which the command line can change
+SIZES = ("layers", "sequences", "held_out")  # of a run, which the command line can change
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Run:
 
     shape: str
     layers: int
-    windows: int = 128
+    sequences: int = 128
     held_out: int = 8
     length: int = 512
     pickled: bool = False
@@ -80,7 +80,7 @@ STUDIES = {
         )
         for name, option in (("thorough", "rounding=thorough"), ("budget", "bits_per_weight=4.75"))
     },
-    "tokens": Study([Run("small", 2, windows, 0) for windows in (32, 320)]),
+    "tokens": Study([Run("small", 2, sequences, 0) for sequences in (32, 320)]),
     "length": Study(
         [Run("tiny", 2, 2, 1, length) for length in (4096, 8192, 16384)],
         "four times the length takes under twice the memory",
@@ -115,7 +115,7 @@ STUDIES = {
 
 
 def plan_for(model: Path, run: Run, method: str) -> Plan:
-    sizes = {"calib_size": run.windows, "eval_size": run.held_out, "calib_max_seq_length": run.length}
+    sizes = {"calib_size": run.sequences, "eval_size": run.held_out, "calib_max_seq_length": run.length}
     options = {"quantize": method, "runtime": "embedded"} | {name: str(size) for name, size in sizes.items()}
     options |= dict(option.split("=") for option in run.option.split())
     return make_plan(load_settings(str(model), options))
@@ -125,17 +125,17 @@ def build(model: Path, run: Run, method: str) -> Figures:
     """As `djl-neo build` plans it, but on random tokens."""
     plan = plan_for(model, run, method)
     assert plan.recipe
-    outline, seed = plan.config.outline, torch.Generator().manual_seed(0)
-    ids = torch.randint(outline.vocab_size, (run.windows + run.held_out, run.length), generator=seed)
+    model_shape, seed = plan.config.shape, torch.Generator().manual_seed(0)
+    ids = torch.randint(model_shape.vocab_size, (run.sequences + run.held_out, run.length), generator=seed)
     getattr(transformers, plan.config.architecture_name)  # imported on first use, which is not the build's time
     started = time.process_time()
     with tempfile.TemporaryDirectory(dir=model) as output:
-        text = ids[: run.windows], ids[run.windows :], ids[:4, :48].tolist()
+        text = ids[: run.sequences], ids[run.sequences :], ids[:4, :48].tolist()
         (result,) = build_checkpoints(model, [(plan.recipe, Path(output))], *text)
     return Figures(
         seconds=result["seconds"],
         cpu_seconds=time.process_time() - started,
-        layer=2 * max(layer.parameters for layer in outline.layers) / 1e9,
+        layer=2 * max(layer.parameters for layer in model_shape.layers) / 1e9,
         peak=result["peak_memory_bytes"] / 1e9,
         estimate=estimate(plan).build_memory_bytes / 1e9,
         gpu_peak=result.get("peak_gpu_memory_bytes", 0) / 1e9,
@@ -173,7 +173,7 @@ def print_row(run: Run, figures: Figures) -> None:
     cells = [
         ", ".join(filter(None, (run.shape, ".bin" * run.pickled, run.option))),
         str(run.layers),
-        f"{run.windows}, {run.held_out} x {run.length}",
+        f"{run.sequences}, {run.held_out} x {run.length}",
         *(f"{seconds:.1f}" if seconds else "" for seconds in (figures.seconds, figures.cpu_seconds)),
         *(f"{size:.2f}" for size in (figures.layer, figures.peak, figures.estimate)),
         figures.device + (f", {figures.gpu_peak:.2f} GB" if figures.gpu_peak else ""),

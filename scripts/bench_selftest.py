@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from djl_neo.calibration.windows import probe_prompts
+from djl_neo.calibration.sequences import probe_prompts
 from djl_neo.checkpoint.probes import compute_probes
 from djl_neo.formats.numbers import GRIDS, quantize_activations
 from djl_neo.model.source import ModelSource

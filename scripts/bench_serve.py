@@ -21,7 +21,7 @@ import psutil
 import torch
 import transformers
 
-from djl_neo.host.arithmetic import choose_arithmetic
+from djl_neo.host.compute import choose_device
 from djl_neo.host.cores import allowed_cores
 from djl_neo.model.source import ModelSource
 from djl_neo.pipeline import build
@@ -56,7 +56,7 @@ def embedded(folder: Path, options: dict[str, int]) -> Generator:
 
 
 def reference(folder: Path, dtype: str) -> Generator:
-    device, tokenizer = choose_arithmetic().device, ModelSource(str(folder)).tokenizer()
+    device, tokenizer = choose_device().device, ModelSource(str(folder)).tokenizer()
     keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **{keyword: getattr(torch, dtype)}).to(device)
 
@@ -137,7 +137,7 @@ def benchmark(model: str, count: int, rounds: int, scratch: Path) -> dict[str, A
     float_types = {dtype: speed[f"generate, {dtype}"] for dtype in FLOAT_TYPES}
     return {
         "model": model,
-        "hardware": f"{choose_arithmetic()}, {allowed_cores()} threads",
+        "hardware": f"{choose_device()}, {allowed_cores()} threads",
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         "new_tokens": count,
         "rounds": rounds,

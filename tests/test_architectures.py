@@ -13,7 +13,7 @@ from djl_neo import cli
 from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.replay import replay
-from djl_neo.host.arithmetic import Arithmetic
+from djl_neo.host.compute import ComputeDevice
 from djl_neo.model.lazy import LazyModel
 from djl_neo.quantize.sweep import reverse_sweep
 from djl_neo.runtimes.embedded.engine import Engine
@@ -22,14 +22,14 @@ from djl_neo.runtimes.requests.job import Job
 from djl_neo.settings.options import Options
 from tests.architectures import ARCHITECTURES, CURRENT, auto_class, save_architecture
 from tests.standins import unrounded
-from tests.tiny_models import RECIPES, random_windows, thorough, without_bfloat16
+from tests.tiny_models import RECIPES, random_sequences, thorough, without_bfloat16
 
 METHODS = {"fp8": RECIPES["fp8"], "smoothquant": RECIPES["smoothquant_int8"], "awq": RECIPES["awq_w4a16"]}
 ON_THE_FLOOR = ("gemma-3-text", "olmo-2", "granite", "qwen3-moe")
 STORED_APART = ("gpt-oss", "llama-4", "stacked-on-disk")  # experts that their source keeps stacked
 # Once these are quantized, transformers looks for the stacks in vain, and a Conv1D is no linear to it.
 UNREADABLE = ("gpt-oss", "stacked-on-disk", "conv1d")
-HELD_OUT = random_windows(4, 48, seed=1)  # longer than the sliding windows
+HELD_OUT = random_sequences(4, 48, seed=1)  # longer than the sliding windows
 
 
 @dataclass
@@ -79,9 +79,9 @@ def built(subject, tmp_path_factory):
     methods = list(METHODS) if subject.name in CURRENT else ["fp8", "awq"]
     targets = [(METHODS[method], tmp_path_factory.mktemp(method)) for method in methods]
     with pytest.MonkeyPatch.context() as monkeypatch:
-        if any(layer.experts for layer in Checkpoint(subject.folder).config.outline.layers):
+        if any(layer.experts for layer in Checkpoint(subject.folder).config.shape.layers):
             without_bfloat16(monkeypatch)  # one token that its noise sends to another expert can triple a KL
-        results = build_checkpoints(subject.folder, targets, random_windows(16), HELD_OUT)
+        results = build_checkpoints(subject.folder, targets, random_sequences(16), HELD_OUT)
     return {
         method: (folder, result["quality"]["kl"])
         for method, (_, folder), result in zip(methods, targets, results, strict=True)
@@ -97,8 +97,8 @@ def test_check_passes_and_counts_what_transformers_counts(subject, capsys):
 
 
 def test_a_layer_at_a_time_is_the_whole_model(subject, monkeypatch):
-    arithmetic = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False)
-    monkeypatch.setattr("djl_neo.checkpoint.replay.choose_arithmetic", lambda: arithmetic)
+    compute = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False)
+    monkeypatch.setattr("djl_neo.checkpoint.replay.choose_arithmetic", lambda: compute)
     head, hidden = replay(subject.folder, HELD_OUT)
     assert_same_logits(head.log_probabilities(hidden.flatten(0, 1)), subject.logits.flatten(0, 1))
 
@@ -116,7 +116,7 @@ def test_decoding_with_a_cache_is_the_whole_model(subject, monkeypatch, caplog):
 def test_smoothing_alone_leaves_the_logits_unchanged(subject, tmp_path, monkeypatch):
     unrounded.install(monkeypatch)
     recipe = replace(METHODS["smoothquant"], dtype="float32", rounding="nearest", smoothing=0.8)
-    build_checkpoints(subject.folder, [(recipe, tmp_path)], random_windows(2), random_windows(0))
+    build_checkpoints(subject.folder, [(recipe, tmp_path)], random_sequences(2), random_sequences(0))
     unrounded.drop_quantization_config(tmp_path)
     if subject.name in STORED_APART:
         assert_same_logits(load_model(tmp_path).logits(HELD_OUT), subject.logits)
@@ -139,7 +139,7 @@ def test_each_method_answers_with_the_loss_that_was_reported(subject, built):
 
 def test_the_reverse_sweep_gives_the_gradients_of_the_whole_model(subject, monkeypatch):
     """But for what layers hand each other beside the hidden state, of which the last layer has nothing to hand on."""
-    arithmetic, ids = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False), HELD_OUT[:1]
+    compute, ids = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False), HELD_OUT[:1]
     monkeypatch.setattr("djl_neo.quantize.sweep._signs", lambda shape, _: (-1) ** torch.arange(shape[1]).expand(shape))
     model, expected = load(subject.name, subject.folder).requires_grad_(), {}
 
@@ -155,8 +155,8 @@ def test_the_reverse_sweep_gives_the_gradients_of_the_whole_model(subject, monke
 
     lazy, swept = LazyModel(subject.folder), {}
     with torch.no_grad():
-        talks = lazy.outer(arithmetic.device).start(ids, torch.float32).carries_state
-        for step in reverse_sweep(lazy, ids, arithmetic, None):
+        talks = lazy.runner(compute.device).start(ids, torch.float32).carries_state
+        for step in reverse_sweep(lazy, ids, compute, None):
             for products in step.products:
                 if not talks or step.layer is lazy.layers[-1]:
                     swept |= {step.layer.template.path + name: calls[0][1] for name, calls in products.items()}
@@ -167,7 +167,9 @@ def test_the_reverse_sweep_gives_the_gradients_of_the_whole_model(subject, monke
 
 def test_thorough_rounding_works_whatever_the_architecture(subject, built, tmp_path):
     """Random weights have little for it to find."""
-    (result,) = build_checkpoints(subject.folder, [(thorough(METHODS["awq"]), tmp_path)], random_windows(16), HELD_OUT)
+    (result,) = build_checkpoints(
+        subject.folder, [(thorough(METHODS["awq"]), tmp_path)], random_sequences(16), HELD_OUT
+    )
     assert 0 < result["quality"]["kl"] < 1.2 * built["awq"][1]
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(path.name for path in built["awq"][0].iterdir())
 

@@ -47,9 +47,9 @@ def scoring_noise():
     """What a reported KL may have on top, where the products that score it are in bfloat16."""
     import torch
 
-    from djl_neo.host.arithmetic import choose_arithmetic
+    from djl_neo.host.compute import choose_device
 
-    return 1e-4 if choose_arithmetic().dtype == torch.bfloat16 else 0
+    return 1e-4 if choose_device().dtype == torch.bfloat16 else 0
 
 
 def without_bfloat16(monkeypatch):
@@ -147,7 +147,7 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def random_windows(count, length=64, seed=0):
+def random_sequences(count, length=64, seed=0):
     import torch
 
     return torch.randint(3, 259, (count, length), generator=torch.Generator().manual_seed(seed))
@@ -158,8 +158,8 @@ def make_checkpoint(model, folder, recipe):
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    prompts = random_windows(4, 48, seed=2).tolist()
-    build_checkpoints(Path(model), [(recipe, folder)], random_windows(16), random_windows(0), prompts)
+    prompts = random_sequences(4, 48, seed=2).tolist()
+    build_checkpoints(Path(model), [(recipe, folder)], random_sequences(16), random_sequences(0), prompts)
     return folder
 
 
@@ -185,7 +185,7 @@ def save_adapter(folder, model, targets=("q_proj", "v_proj", "o_proj", "down_pro
     from djl_neo.model.config import read_config
 
     generator, tensors, added = torch.Generator().manual_seed(0), {}, {}
-    for name, (rows, columns) in read_config(model).outline.linears().items():
+    for name, (rows, columns) in read_config(model).shape.linears().items():
         if name.endswith(targets):
             down, up = (torch.randn(shape, generator=generator) / 16 for shape in ((8, columns), (rows, 8)))
             tensors |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}

@@ -7,7 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from djl_neo.calibration.coverage import note_unread
-from djl_neo.calibration.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError, depth_of
+from djl_neo.calibration.input_limits import (
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
+    ROW_TOO_DEEP,
+    ROW_TOO_LONG,
+    DataError,
+    depth_of,
+)
 from djl_neo.calibration.messages import read_replies
 from djl_neo.calibration.omissions import omit
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from djl_neo.calibration import columns
 from djl_neo.calibration.decoding import Warn
-from djl_neo.calibration.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
+from djl_neo.calibration.input_limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, people see no need to quote a comma

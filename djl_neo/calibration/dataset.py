@@ -11,7 +11,7 @@ from typing import Any
 
 from djl_neo.calibration.columns import HISTORY, KNOWN, NOT_TEXT, TOOLS, chosen_columns, is_name, normalize
 from djl_neo.calibration.decoding import Warn
-from djl_neo.calibration.limits import MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError
+from djl_neo.calibration.input_limits import MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError
 from djl_neo.calibration.omissions import Notes, counted_in
 from djl_neo.calibration.records import format_of, read_records
 from djl_neo.calibration.rows import Row, read_rows

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from djl_neo.calibration.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
+from djl_neo.calibration.input_limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
 
 Warn = Callable[[str], None]
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from djl_neo.calibration.limits import DataError
+from djl_neo.calibration.input_limits import DataError
 from djl_neo.calibration.records import format_of
 
 DEFAULT_SPLIT = "train"

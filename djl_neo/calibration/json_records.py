@@ -5,7 +5,14 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from djl_neo.calibration.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError, depth_of
+from djl_neo.calibration.input_limits import (
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
+    ROW_TOO_DEEP,
+    ROW_TOO_LONG,
+    DataError,
+    depth_of,
+)
 from djl_neo.calibration.messages import is_message
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one meaning

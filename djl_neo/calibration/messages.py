@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from djl_neo.calibration import columns
-from djl_neo.calibration.limits import DataError
+from djl_neo.calibration.input_limits import DataError
 from djl_neo.calibration.parts import first_of, parsed, read_calls, read_parts
 
 Message = dict[str, Any]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from djl_neo.calibration.limits import MAX_DEPTH, depth_of
+from djl_neo.calibration.input_limits import MAX_DEPTH, depth_of
 from djl_neo.calibration.omissions import omit
 
 Part = tuple[Literal["text", "reasoning", "call", "result"], Any]

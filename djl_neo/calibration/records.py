@@ -12,8 +12,8 @@ from djl_neo.calibration import columns
 from djl_neo.calibration.arrow_records import read_arrow, read_parquet
 from djl_neo.calibration.csv_records import is_tab_header, read_csv
 from djl_neo.calibration.decoding import BLOCK_CHARACTERS, Warn, open_bytes, read_blocks, split_lines
+from djl_neo.calibration.input_limits import DataError
 from djl_neo.calibration.json_records import read_json
-from djl_neo.calibration.limits import DataError
 
 Records = Iterator[tuple[int, Any]]
 

@@ -8,7 +8,7 @@ from typing import Any
 from djl_neo.calibration import columns
 from djl_neo.calibration.capture import read_capture
 from djl_neo.calibration.coverage import note_unread
-from djl_neo.calibration.limits import MAX_CAPTURED_MESSAGES, MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
+from djl_neo.calibration.input_limits import MAX_CAPTURED_MESSAGES, MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
 from djl_neo.calibration.messages import Conversation, Message, is_chat, read_messages, read_replies
 from djl_neo.calibration.omissions import omit
 from djl_neo.calibration.parts import parsed, read_tools, text_of

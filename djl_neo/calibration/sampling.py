@@ -26,11 +26,11 @@ class Passage(NamedTuple):
 
 
 def sample_passages(
-    rows: Iterable[Row], windows: int, length: int, seed: int, write: Callable[[Conversation], str]
+    rows: Iterable[Row], sequences: int, length: int, seed: int, write: Callable[[Conversation], str]
 ) -> tuple[list[Passage], int]:
     """More than enough passages for the windows (or all there are) in random order, and the number of rows."""
     passage_size = max(length * TYPICAL_CHARACTERS_PER_TOKEN, _SHORTEST_CUT)
-    room = (windows + 1) * length * _MOST_CHARACTERS_PER_TOKEN + 2 * passage_size
+    room = (sequences + 1) * length * _MOST_CHARACTERS_PER_TOKEN + 2 * passage_size
     draw = random.Random(seed).random
     kept: list[tuple[float, Passage]] = []  # a heap with the highest rank on top
     cutoff, count = 1.0, 0

@@ -7,15 +7,15 @@ from pathlib import Path
 from djl_neo.calibration.dataset import DataSource, LocalData
 from djl_neo.calibration.folders import DEFAULT_SPLIT, choose_files, is_hidden, listed, looks_like_data
 from djl_neo.calibration.hub import HubData
-from djl_neo.calibration.limits import DataError
+from djl_neo.calibration.input_limits import DataError
 from djl_neo.calibration.records import COMPRESSIONS, format_of
 from djl_neo.calibration.s3 import S3Data
 from djl_neo.errors import InputError
 
-__all__ = ["WINDOWS_VERSION", "DataSource", "builtin_data", "find_data"]
+__all__ = ["SEQUENCES_VERSION", "DataSource", "builtin_data", "find_data"]
 
 # Part of every cache key: raise it when the same data and options come to give other windows.
-WINDOWS_VERSION = 1
+SEQUENCES_VERSION = 1
 
 _BUILTIN = Path(__file__).with_name("builtin")  # its digest is in cache keys, so a change here rebuilds for everyone
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)

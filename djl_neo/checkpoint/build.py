@@ -17,7 +17,7 @@ from djl_neo.checkpoint.probes import describe_probes, prompt_ids
 from djl_neo.checkpoint.schema import is_fp8_source
 from djl_neo.checkpoint.writer import CheckpointWriter
 from djl_neo.errors import InputError, NeoError
-from djl_neo.host.arithmetic import release_gpu_memory, using_the_hardware
+from djl_neo.host.compute import release_gpu_memory, using_the_hardware
 from djl_neo.model.config import read_config
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.leftovers import leftover_tensors
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 def build_checkpoints(
     model_folder: Path,
     targets: Sequence[tuple[Recipe, Path]],
-    windows: Tensor,
+    sequences: Tensor,
     held_out: Tensor,
     probe_prompts: Sequence[Sequence[int]] = (),
     batch_size: int | None = None,
@@ -51,14 +51,14 @@ def build_checkpoints(
     recipes, probes = [recipe for recipe, _ in targets], prompt_ids(probe_prompts)
     with using_the_hardware(), ExitStack() as stack:
         model = _open_source(model_folder, recipes, trust_remote_code)
-        _check_text(model, recipes, windows, held_out, probes)
+        _check_text(model, recipes, sequences, held_out, probes)
         leftovers = leftover_tensors(model)
         remarks = list(notes.source_warnings(model, leftovers))
         for warning in remarks:
             log.warning("%s", warning)
         writers, choices = [], list[dict[str, Any]]()
         for recipe, folder in targets:
-            recipe, choice = spend_budget(model, recipe, windows, folder) if recipe.budget else (recipe, None)
+            recipe, choice = spend_budget(model, recipe, sequences, folder) if recipe.budget else (recipe, None)
             writers.append(stack.enter_context(CheckpointWriter(folder, model, recipe, leftovers.carried)))
             choices.append({} if choice is None else {"budget": choice})
         recipes = [writer.recipe for writer in writers]
@@ -72,14 +72,16 @@ def build_checkpoints(
                 on_layer(done, progress.total, progress.elapsed)
 
         try:
-            with devices.ranks_for(devices.Job(model_folder, recipes, windows, batch_size, trust_remote_code)) as ranks:
+            with devices.ranks_for(
+                devices.Job(model_folder, recipes, sequences, batch_size, trust_remote_code)
+            ) as ranks:
                 loop = LayerLoop(model, tracks, ranks)
                 loop.follow(held_out, probes)
                 methods = ", ".join(recipe.method for recipe in recipes)
-                log.info("Quantizing to %s on %d x %s.", methods, ranks.size, loop.arithmetic)
-                with loop.prepared(windows, targets[0][1]):
+                log.info("Quantizing to %s on %d x %s.", methods, ranks.size, loop.compute)
+                with loop.prepared(sequences, targets[0][1]):
                     progress = Progress("Quantizing layer", len(model.layers))
-                    loop.run(windows, batch_size, report)
+                    loop.run(sequences, batch_size, report)
             qualities, sizes = _measure(loop, held_out, answers), _finish(loop, writers, probes)
         except torch.OutOfMemoryError as error:
             raise NeoError(
@@ -87,13 +89,13 @@ def build_checkpoints(
                 "option.calib_max_seq_length, set option.rounding=nearest, or build ahead of time on a larger GPU."
             ) from error
 
-    arithmetic, starved = loop.arithmetic, loop.starved
+    compute, starved = loop.compute, loop.starved
     del loop
     release_gpu_memory()
     shared: dict[str, Any] = {"seconds": time.monotonic() - started, "peak_memory_bytes": peak_memory_bytes()}
-    shared["device"] = str(arithmetic)
-    if arithmetic.device.type == "cuda":
-        shared["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated(arithmetic.device)
+    shared["device"] = str(compute)
+    if compute.device.type == "cuda":
+        shared["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated(compute.device)
     remarks += notes.source_notes(model, leftovers)
     if starved:
         shared["starved_experts"] = notes.starved_experts(starved)
@@ -111,15 +113,15 @@ def _open_source(folder: Path, recipes: Sequence[Recipe], trust_remote_code: boo
     if config.quantization and not (is_fp8_source(config) and all(recipe.scheme.is_4_bit for recipe in recipes)):
         raise InputError(f"The model in {folder} is already quantized, and only FP8 is taken further, to 4 bits.")
     model = LazyModel(folder, trust_remote_code)
-    if model.blueprint.obstacle:
-        raise InputError(f"{model.blueprint.obstacle} It can be served with option.quantize=none.")
+    if model.graph.obstacle:
+        raise InputError(f"{model.graph.obstacle} It can be served with option.quantize=none.")
     return model
 
 
-def _check_text(model: LazyModel, recipes: Sequence[Recipe], windows: Tensor, *other_ids: Tensor) -> None:
-    if not windows.numel() and any(recipe.needs_data for recipe in recipes):
+def _check_text(model: LazyModel, recipes: Sequence[Recipe], sequences: Tensor, *other_ids: Tensor) -> None:
+    if not sequences.numel() and any(recipe.needs_data for recipe in recipes):
         raise InputError("There are no calibration windows, and this method needs some; check option.calib_dataset.")
-    largest = max((int(ids.max()) for ids in (windows, *other_ids) if ids.numel()), default=0)
+    largest = max((int(ids.max()) for ids in (sequences, *other_ids) if ids.numel()), default=0)
     if largest >= model.vocab_size:
         raise InputError(
             f"The tokenizer gives token {largest}, but the model has only {model.vocab_size}; "

@@ -36,7 +36,7 @@ _LOST_ASSISTANT = (
 class Job:
     model_folder: Path
     recipes: list[Recipe]
-    windows: "Tensor"
+    sequences: "Tensor"
     batch_size: int | None
     trust_remote_code: bool
 
@@ -75,7 +75,7 @@ def ranks_for(job: Job, size: int | None = None) -> Iterator["Ranks"]:
 
     from djl_neo.quantize.ranks import ONE_RANK, Ranks
 
-    size = size or min(torch.cuda.device_count() if torch.cuda.is_available() else 1, len(job.windows))
+    size = size or min(torch.cuda.device_count() if torch.cuda.is_available() else 1, len(job.sequences))
     if _announce is None and size <= 1:
         yield ONE_RANK
         return
@@ -182,7 +182,7 @@ def _broadcast_job(group: Any, has_job: "Tensor", job: Job | None) -> Job | None
 
 
 def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
-    from djl_neo.host.arithmetic import using_the_hardware
+    from djl_neo.host.compute import using_the_hardware
     from djl_neo.model.lazy import LazyModel
     from djl_neo.quantize.loop import LayerLoop, Track
     from djl_neo.quantize.ranks import Ranks
@@ -198,8 +198,8 @@ def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
             tracks = [Track(recipe) for recipe in job.recipes]
             with suppress(InputError):  # the leader meets it at the same point, and reports it
                 loop = LayerLoop(LazyModel(job.model_folder, job.trust_remote_code), tracks, Ranks(rank, size))
-                with loop.prepared(job.windows):
-                    loop.run(job.windows, job.batch_size, lambda _: None)
+                with loop.prepared(job.sequences):
+                    loop.run(job.sequences, job.batch_size, lambda _: None)
 
 
 def _exit_with_the_leader() -> None:

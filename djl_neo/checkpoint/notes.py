@@ -33,7 +33,7 @@ def source_warnings(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
 
 
 def source_notes(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
-    if model.blueprint.multimodal:
+    if model.graph.multimodal:
         yield (
             "Calibrated and scored on text alone. The parts for other media, such as a vision tower and its projector, "
             "are copied unchanged, and the loss on such inputs was not measured."
@@ -46,20 +46,20 @@ def source_notes(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
 
 def transformers_notes(model: LazyModel, recipe: Recipe) -> Iterator[str]:
     """Where `transformers` loads the checkpoint wrongly or not at all. A test holds each case to that library."""
-    departures, of_experts, faults = recipe.assignment(model.blueprint.outline).departures, set(), []
+    overrides, of_experts, faults = recipe.assignment(model.graph.shape).overrides, set(), []
     for layer in model.layers:
-        wiring, module = model.blueprint.wirings[layer.number], model.blueprint.mockup.layer(layer.number)
-        for name in model.blueprint.linears(layer):
-            scheme, origin = departures.get(layer.stored_name(name), recipe.scheme), layer.origins[f"{name}.weight"]
-            if wiring.experts and name.startswith(f"{wiring.experts_path}."):
+        layer_graph, module = model.graph.layer_graphs[layer.number], model.graph.dummy.layer(layer.number)
+        for name in model.graph.linears(layer):
+            scheme, origin = overrides.get(layer.stored_name(name), recipe.scheme), layer.origins[f"{name}.weight"]
+            if layer_graph.experts and name.startswith(f"{layer_graph.experts_path}."):
                 of_experts.add(scheme)
-                if origin.expert and isinstance(module.get_submodule(wiring.experts_path), RoutedExperts):
+                if origin.expert and isinstance(module.get_submodule(layer_graph.experts_path), RoutedExperts):
                     faults.append("experts that the source keeps stacked")
             elif scheme and origin.transposed:
                 faults.append("quantized Conv1D layers")
             elif scheme and scheme.is_4_bit and "Mamba" in type(module.get_submodule(name.rpartition(".")[0])).__name__:
                 faults.append("Mamba layers in 4 bits")
-    stacks = any(isinstance(module, RoutedExperts) for module in model.blueprint.mockup.model.modules())
+    stacks = any(isinstance(module, RoutedExperts) for module in model.graph.dummy.model.modules())
     if stacks and of_experts != {recipe.scheme}:
         faults.append("experts that are not all in the checkpoint's main format")
     elif stacks and not transformers_stacks(recipe.scheme):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.checkpoint.replay import replay
-from djl_neo.host.arithmetic import release_gpu_memory
+from djl_neo.host.compute import release_gpu_memory
 from djl_neo.quantize.simulation import Head
 
 _SHORTEST_PREFIX = 8

@@ -10,13 +10,13 @@ from djl_neo.checkpoint.schema import stored_schemes
 from djl_neo.errors import InputError
 from djl_neo.formats.compressed_tensors import LEAVES, decode
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.model.blueprint import Layer
 from djl_neo.model.config import read_config
 from djl_neo.model.files import MERGE_IT, adapter_files
+from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.origins import Origin
 from djl_neo.model.weights import Weights
-from djl_neo.quantize.simulation import QuantizedLayer, unquantized_layer
+from djl_neo.quantize.simulation import StoredLayer, unquantized_layer
 
 
 class Checkpoint:
@@ -68,8 +68,8 @@ class Checkpoint:
             return None
         return self.linear(str(origin.name).removesuffix(".weight"), origin.transposed)
 
-    def layer(self, layer: Layer) -> QuantizedLayer:
-        names = self.model.blueprint.linears(layer)
+    def layer(self, layer: Layer) -> StoredLayer:
+        names = self.model.graph.linears(layer)
         quantized = {name: found for name in names if (found := self.quantized(layer.origins[f"{name}.weight"]))}
         others = {name: origin for name, origin in layer.origins.items() if name.rpartition(".")[0] not in quantized}
         plain = unquantized_layer(dict(self.model.read(others.items())), [n for n in names if n not in quantized])

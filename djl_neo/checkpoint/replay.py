@@ -7,7 +7,7 @@ from torch import Tensor
 
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import InputError
-from djl_neo.host.arithmetic import choose_arithmetic, using_the_hardware
+from djl_neo.host.compute import choose_device, using_the_hardware
 from djl_neo.model.lazy import LazyModel
 from djl_neo.quantize.quality import layer_loss, measure
 from djl_neo.quantize.simulation import Head, advance, as_served, simulated_layer, start_scoring, unquantized_layer
@@ -15,16 +15,16 @@ from djl_neo.quantize.simulation import Head, advance, as_served, simulated_laye
 
 def replay(folder: Path, ids: Tensor, trust_remote_code: bool = False) -> tuple[Head, Tensor]:
     """The model's head, and the last layer's hidden states [windows, T, H] with the stored scheme's numerics."""
-    checkpoint, arithmetic = Checkpoint(folder, trust_remote_code), choose_arithmetic()
-    model, device = checkpoint.model, arithmetic.device
-    if model.blueprint.obstacle:
-        raise InputError(model.blueprint.obstacle)
+    checkpoint, compute = Checkpoint(folder, trust_remote_code), choose_device()
+    model, device = checkpoint.model, compute.device
+    if model.graph.obstacle:
+        raise InputError(model.graph.obstacle)
     with using_the_hardware():
-        head = Head(model.outer(device), device, model.vocab_size)
-        batches = start_scoring(head.outer, ids, arithmetic)
+        head = Head(model.runner(device), device, model.vocab_size)
+        batches = start_scoring(head.runner, ids, compute)
         for layer in model.layers:
             stored = checkpoint.layer(layer).to(device)
-            advance(batches, layer, simulated_layer(layer, stored, checkpoint.scheme, arithmetic), arithmetic)
+            advance(batches, layer, simulated_layer(layer, stored, checkpoint.scheme, compute), compute)
             del stored
         return head, head.states(batches)
 
@@ -35,19 +35,19 @@ def score(
     """The figures that a build gives, for a checkpoint that exists."""
     if not len(ids):
         return None
-    checkpoint, arithmetic = Checkpoint(folder, trust_remote_code), choose_arithmetic()
-    original, device, losses = LazyModel(source, trust_remote_code), arithmetic.device, []
+    checkpoint, compute = Checkpoint(folder, trust_remote_code), choose_device()
+    original, device, losses = LazyModel(source, trust_remote_code), compute.device, []
     with using_the_hardware():
-        head = Head(original.outer(device), device, original.vocab_size)
-        reference = start_scoring(head.outer, ids, arithmetic)
+        head = Head(original.runner(device), device, original.vocab_size)
+        reference = start_scoring(head.runner, ids, compute)
         batches = [batch.fork() for batch in reference]
         for layer, stored in zip(original.layers, checkpoint.model.layers, strict=True):
             first_input = reference[0].fork()
-            plain = unquantized_layer(dict(original.read(layer.origins.items())), original.blueprint.linears(layer))
-            advance(reference, layer, simulated_layer(layer, plain.to(device), None, arithmetic), arithmetic)
+            plain = unquantized_layer(dict(original.read(layer.origins.items())), original.graph.linears(layer))
+            advance(reference, layer, simulated_layer(layer, plain.to(device), None, compute), compute)
             del plain
-            module = simulated_layer(layer, checkpoint.layer(stored).to(device), checkpoint.scheme, arithmetic)
-            advance(batches, layer, as_served(module, checkpoint.config.dtype), arithmetic)
+            module = simulated_layer(layer, checkpoint.layer(stored).to(device), checkpoint.scheme, compute)
+            advance(batches, layer, as_served(module, checkpoint.config.dtype), compute)
             output = first_input.run(layer.number, module, device)
             losses.append(float(layer_loss(reference[0].hidden.to(output.device), output)))
             del module

@@ -38,7 +38,7 @@ class _Relayout:
         self.checkpoint = checkpoint
         self.schemes: dict[str, Scheme] = {}  # of the linears that have been written
         self.quantized = {name.rpartition(".")[0] for name in checkpoint.weights if name.endswith(".weight_scale")}
-        groups = (group for layer in checkpoint.config.outline.layers for group in layer.full_groups())
+        groups = (group for layer in checkpoint.config.shape.layers for group in layer.full_groups())
         self.fused = {name: tuple(group) for group in groups for name in group}
         self.largest = lru_cache(None)(self._largest)
 

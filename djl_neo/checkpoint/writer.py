@@ -19,14 +19,14 @@ from djl_neo.formats.compressed_config import alias_of, quantization_config
 from djl_neo.formats.compressed_tensors import encode
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.blueprint import Layer
 from djl_neo.model.files import companion_files
+from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.origins import Origin
 from djl_neo.model.skeleton import with_legacy_rope
 from djl_neo.model.weights import checked_cast
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.simulation import QuantizedLayer
+from djl_neo.quantize.simulation import StoredLayer
 
 # Several files, so that hashing and transfers can run in parallel.
 _SHARD_BYTES = 4 << 30
@@ -55,11 +55,11 @@ class CheckpointWriter:
         """Embeddings and head take the recipe's type. What text does not pass through stays byte for byte."""
         for name, origin in self.source.outer_origins.items():
             if name not in self.source.aliases:
-                self._copy(origin, cast=self.source.blueprint.is_for_text(name))
+                self._copy(origin, cast=self.source.graph.is_for_text(name))
         for name in self._carried:
             self._write(name, self.source.weights.row_blocks(name))
 
-    def write_layer(self, layer: Layer, quantized: QuantizedLayer) -> None:
+    def write_layer(self, layer: Layer, quantized: StoredLayer) -> None:
         for name, tensor in quantized.tensors.items():
             if (origin := layer.origins[name]).name is None:
                 self._copy(origin, cast=True)
@@ -67,7 +67,7 @@ class CheckpointWriter:
                 tensor = tensor.T if origin.transposed else tensor
                 self._write(origin.name, [checked_cast(origin.name, tensor, tensor.dtype, may_be_table=True)])
         # In the layer's own order, so that the bytes do not depend on which rank solved which expert.
-        for name in self.source.blueprint.linears(layer):
+        for name in self.source.graph.linears(layer):
             transposed = layer.origins[f"{name}.weight"].transposed
             self._write_linear(layer.stored_name(name), quantized.linears[name], transposed)
         for part, scale in zip("kv", quantized.kv_scales or (), strict=False):
@@ -105,7 +105,7 @@ class CheckpointWriter:
         settings = {key: value for key, value in raw.items() if key not in _SOURCE_KEYS} | changes
         if isinstance(text := settings.get("text_config"), dict):
             settings["text_config"] = {key: value for key, value in text.items() if key not in _SOURCE_KEYS} | changes
-        model, config = self.source.blueprint.model, self.source.config
+        model, config = self.source.graph.model, self.source.config
         return settings | {
             # A family keeps its name, which every runtime knows, even where transformers takes a sibling class for it.
             "architectures": [config.architecture_name if config.family else type(model).__name__],
@@ -115,13 +115,13 @@ class CheckpointWriter:
 
     def _quantization_config(self) -> dict[str, Any]:
         """Modules are listed by transformers' name and by their stored one, which vLLM goes by."""
-        source, blueprint = self.source, self.source.blueprint
-        departures = self.recipe.assignment(blueprint.outline).departures
-        names: dict[Scheme | None, list[str]] = {None: [*chain(*blueprint.unquantized_matrices.items())]}
-        for layer in source.layers if departures else ():
-            for name in blueprint.linears(layer):
-                if (stored := layer.stored_name(name)) in departures:
-                    names.setdefault(departures[stored], []).extend(
+        source, graph = self.source, self.source.graph
+        overrides = self.recipe.assignment(graph.shape).overrides
+        names: dict[Scheme | None, list[str]] = {None: [*chain(*graph.unquantized_matrices.items())]}
+        for layer in source.layers if overrides else ():
+            for name in graph.linears(layer):
+                if (stored := layer.stored_name(name)) in overrides:
+                    names.setdefault(overrides[stored], []).extend(
                         (stored, layer.template.path + name, alias_of(stored))
                     )
         carried = (name for name in self._carried if name.endswith(".weight") and len(source.weights.shapes[name]) == 2)

@@ -12,7 +12,7 @@ from transformers import PretrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from djl_neo.errors import NeoError
-from djl_neo.host.arithmetic import reusable_size
+from djl_neo.host.compute import reusable_size
 
 BANDED, EAGER = "djl_neo_banded", "eager"
 # Before 4.53 a model built its own mask. We have it build none, and take a layer's window from its arguments.

@@ -8,10 +8,10 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.formats import unified_config
-from djl_neo.model.families import FAMILIES, Family, refuse_absurd_sizes, table_outline
+from djl_neo.model.families import FAMILIES, Family, refuse_absurd_sizes, table_shape
 from djl_neo.model.files import AUTO_CLASSES, read_json, weight_files
 from djl_neo.model.headers import read_header
-from djl_neo.model.outline import Outline
+from djl_neo.model.shape import ModelShape
 
 _DTYPES = ("float16", "bfloat16", "float32")
 _NESTED = ("thinker_config", "text_config", "llm_config", "language_config")  # where a language model's settings lie
@@ -25,7 +25,7 @@ class ModelConfig:
     dtype: str
     quantization: dict[str, Any] | None
     trust_remote_code: bool = False
-    surveyed: Outline | None = field(default=None, repr=False)  # an earlier survey's result, which spares another
+    surveyed: ModelShape | None = field(default=None, repr=False)  # an earlier survey's result, which spares another
 
     @property
     def text(self) -> dict[str, Any]:
@@ -59,32 +59,32 @@ class ModelConfig:
         return family if family and self.raw.get("model_type", family.model_type) == family.model_type else None
 
     @cached_property
-    def outline(self) -> Outline:
+    def shape(self) -> ModelShape:
         if self.surveyed:
             return self.surveyed
         if self.family:
-            return table_outline(self.family, self.raw, str(self.path))
-        from djl_neo.model.blueprint import Blueprint
+            return table_shape(self.family, self.raw, str(self.path))
+        from djl_neo.model.graph import ModelGraph
         from djl_neo.model.skeleton import SurveyFailed, UnknownModel, surveying
 
         try:
             with surveying(self.architecture_name):
-                return Blueprint(self.raw, self.path, self.trust_remote_code).outline
+                return ModelGraph(self.raw, self.path, self.trust_remote_code).shape
         except (UnknownModel, SurveyFailed) as reason:
             try:
-                guess = table_outline(None, self.text, str(self.path))
+                guess = table_shape(None, self.text, str(self.path))
                 return replace(guess, known=isinstance(reason, SurveyFailed), obstacle=str(reason))
             except InputError:
                 raise reason from None
 
     @property
     def layers(self) -> int:
-        return len(self.outline.layers)
+        return len(self.shape.layers)
 
     @property
     def experts(self) -> int:
         """0 for a dense model."""
-        return max(layer.experts for layer in self.outline.layers)
+        return max(layer.experts for layer in self.shape.layers)
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> ModelConfig:

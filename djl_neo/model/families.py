@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from djl_neo.errors import InputError
-from djl_neo.model.outline import LayerOutline, Outline
+from djl_neo.model.shape import LayerShape, ModelShape
 
 # The names that older families use. Without transformers' code for them, they are still planned for TensorRT-LLM.
 _OTHER_SPELLINGS = {
@@ -80,7 +80,7 @@ def refuse_absurd_sizes(settings: dict[str, Any], origin: str) -> None:
                 raise InputError(f"{origin} gives {spelling} as {value}; at most {largest} are supported.")
 
 
-def table_outline(family: Family | None, settings: dict[str, Any], origin: str) -> Outline:
+def table_shape(family: Family | None, settings: dict[str, Any], origin: str) -> ModelShape:
     """Without a family, the model is guessed to be shaped like Llama. Biases are left out of the count."""
     row = family or FAMILIES["LlamaForCausalLM"]
     settings = row.defaults | settings
@@ -102,10 +102,10 @@ def table_outline(family: Family | None, settings: dict[str, Any], origin: str) 
     shapes |= split(row.gate_up, inner, inner) | {row.down: (hidden, inner)}
     groups = row.qkv, (row.attention_output,), row.gate_up, (row.down,)
     prefixes = map(layer_prefix, range(size("num_hidden_layers")))
-    layers = tuple(LayerOutline(prefix, shapes, groups, experts, 2 * keys) for prefix in prefixes)
+    layers = tuple(LayerShape(prefix, shapes, groups, experts, 2 * keys) for prefix in prefixes)
     tables = 1 if settings.get("tie_word_embeddings") else 2
     vectors = tables * vocabulary + 1 + len(layers) * (row.layer_norms + experts)  # each as long as a hidden state
-    return Outline(
+    return ModelShape(
         layers=layers,
         parameters=sum(layer.parameters for layer in layers) + vectors * hidden,
         unquantized=("lm_head", "model.embed_tokens", *(layer.prefix + row.router for layer in layers if row.router)),

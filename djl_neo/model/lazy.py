@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from djl_neo.errors import InputError
-from djl_neo.model.blueprint import Blueprint
 from djl_neo.model.config import read_config
 from djl_neo.model.dequantized import DequantizedWeights
 from djl_neo.model.files import adapter_files
+from djl_neo.model.graph import ModelGraph
 from djl_neo.model.lora import MergedWeights
 from djl_neo.model.origins import Origin
-from djl_neo.model.outer import Outer
+from djl_neo.model.runner import ModelRunner
 from djl_neo.model.skeleton import copy_module, fill, surveying
 from djl_neo.model.weights import Weights
 
@@ -35,19 +35,19 @@ class LazyModel:
             DequantizedWeights(folder, config.quantization, dtype) if config.quantization else Weights(folder)
         )
         with surveying(config.architecture_name):
-            self.blueprint = Blueprint(config.raw, config.path, trust_remote_code, self.weights.shapes)
+            self.graph = ModelGraph(config.raw, config.path, trust_remote_code, self.weights.shapes)
             if adapter_files(folder):
                 self._merge_adapter()
-        self.layers = self.blueprint.layers
-        self.outer_origins = dict(self.blueprint.outer_origins)
+        self.layers = self.graph.layers
+        self.outer_origins = dict(self.graph.outer_origins)
         self.aliases: dict[str, str] = {}  # each parameter that is tied to another, and that other
         self.untied: list[str] = []  # those that the configuration ties, but that have values of their own
-        for group in self.blueprint.tied:
+        for group in self.graph.tied:
             if all(name in self.outer_origins for name in group):
                 self._tie(*group)
             else:
                 self._share_between_layers(group)
-        needed = (origin for name, origin in self.outer_origins.items() if self.blueprint.is_for_text(name))
+        needed = (origin for name, origin in self.outer_origins.items() if self.graph.is_for_text(name))
         for origin in (*needed, *(origin for layer in self.layers for origin in layer.origins.values())):
             if origin.transposed and f"{origin.name}_packed" in self.weights.entries:  # packed as any linear is
                 self._check_shape(origin, self.weights.shapes[origin.sources[0]][::-1])
@@ -56,7 +56,7 @@ class LazyModel:
 
     @property
     def vocab_size(self) -> int:
-        return len(self.blueprint.model.get_input_embeddings().weight)
+        return len(self.graph.model.get_input_embeddings().weight)
 
     @cached_property
     def dtype_stored(self) -> str:
@@ -70,7 +70,7 @@ class LazyModel:
         entries = [self.weights.entries.get(name) for name in origin.sources]
         if not all(entry and entry.dtype == "float32" for entry in entries):
             return False
-        return self.dtype_stored != "float32" or self.blueprint.stays_float32(origin.parameter, torch.float16)
+        return self.dtype_stored != "float32" or self.graph.stays_float32(origin.parameter, torch.float16)
 
     def read(self, origins: Iterable[tuple[str, Origin]]) -> Iterator[tuple[str, Tensor]]:
         """Each tensor as we run it, in its stored type."""
@@ -81,7 +81,7 @@ class LazyModel:
                 tensor = self.weights.read(origin.sources[0], rows)
             else:
                 if origin.parameter not in converted:
-                    converted = self.blueprint.names.converted[origin.parameter].run(self.blueprint.model, self.weights)
+                    converted = self.graph.names.converted[origin.parameter].run(self.graph.model, self.weights)
                 self._check_shape(origin, tuple(converted[origin.parameter].shape))
                 tensor = converted[origin.parameter][rows or ...]
             if origin.expert:
@@ -96,14 +96,14 @@ class LazyModel:
             origin = self.outer_origins.get(name)
             if origin is None:
                 return None
-            given = values(name, origin) if origin.sources and self.blueprint.may_be_read(name) else None
+            given = values(name, origin) if origin.sources and self.graph.may_be_read(name) else None
             return like.new_full((), torch.nan).expand(empty.shape) if given is None else given
 
         fill(model, value)
 
-    def outer(self, device: torch.device) -> Outer:
+    def runner(self, device: torch.device) -> ModelRunner:
         """In float32, and on the CPU but for the head: TF32 is too coarse for rotary angles."""
-        model, tables = copy_module(self.blueprint.model), _StoredTables(self.weights, device)
+        model, tables = copy_module(self.graph.model), _StoredTables(self.weights, device)
         head = model.get_output_embeddings()
 
         def value(name: str, origin: Origin) -> Tensor:
@@ -114,13 +114,13 @@ class LazyModel:
             return tensor.float() if tensor.is_floating_point() else tensor
 
         self.fill_outside_layers(model, value, torch.empty(0))
-        return self.blueprint.mockup.outer(model, tables=tables)
+        return self.graph.dummy.runner(model, tables=tables)
 
     def _merge_adapter(self) -> None:
-        base, model, names = self.weights, self.blueprint.model, self.blueprint.names
+        base, model, names = self.weights, self.graph.model, self.graph.names
         tied = {
             name: stored[0]
-            for group in self.blueprint.tied
+            for group in self.graph.tied
             if (stored := [names.renamed[name] for name in group if name in names.renamed])
             for name in group
             if name not in names.renamed
@@ -160,7 +160,7 @@ class LazyModel:
     def _check_shape(self, origin: Origin, found: tuple[int, ...] | None) -> None:
         if found != origin.shape:
             name = origin.sources[0] if origin.sources else origin.parameter
-            strays = sorted(self.weights.shapes.keys() - self.blueprint.names.used)
+            strays = sorted(self.weights.shapes.keys() - self.graph.names.used)
             if found is None and (near := difflib.get_close_matches(name, strays[:2000], 1, 0.5)):
                 raise InputError(
                     f"The weights in {self.folder} lack {name}, and hold {near[0]}, which the model has no place for; "

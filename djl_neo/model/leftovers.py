@@ -18,14 +18,14 @@ class Leftovers:
 
 
 def unused_tensors(model: LazyModel) -> list[str]:
-    origins = [*model.blueprint.outer_origins.values(), *(o for layer in model.layers for o in layer.origins.values())]
+    origins = [*model.graph.outer_origins.values(), *(o for layer in model.layers for o in layer.origins.values())]
     used = {name for origin in origins for name in origin.sources}
     return sorted(name for name in model.weights if name not in used and not name.endswith(_COMPUTED))
 
 
 def leftover_tensors(model: LazyModel) -> Leftovers:
     """Refuses those that belong to a decoder layer: leaving out a bias or a whole layer would change the model."""
-    known = list(model.blueprint.model._keys_to_ignore_on_load_unexpected or ())
+    known = list(model.graph.model._keys_to_ignore_on_load_unexpected or ())
     prefixes = tuple(layer.template.stored_prefix for layer in model.layers)
     numbered = re.compile(re.escape(re.sub(r"\d+\.$", "", prefixes[0])) + r"\d+\.")
     predicts = any(value for key, value in model.config.text.items() if _PREDICTION_BLOCK.search(key))

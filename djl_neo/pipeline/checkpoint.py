@@ -18,7 +18,7 @@ from djl_neo.pipeline.inputs import ModelFiles, checkpoint_inputs, code_inputs, 
 from djl_neo.pipeline.intact import vouched_report
 from djl_neo.pipeline.known_faults import known_fault
 from djl_neo.pipeline.reports import layer_names, measured_report, source_report, with_layer_numbers
-from djl_neo.pipeline.text import scored_text, windows_for
+from djl_neo.pipeline.text import scored_text, sequences_for
 from djl_neo.planning.budget import as_built
 from djl_neo.planning.build_time import loading_timeout
 from djl_neo.planning.checks import check_disk
@@ -29,7 +29,7 @@ from djl_neo.report.files import REPORT_HTML, read_report, write_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.store.cache import Cache
-from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, UNNAMED_RELEASE, Entry, make_key
+from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, UNNAMED_RELEASE, CacheEntry, make_key
 from djl_neo.store.files import place_files
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class BuiltCheckpoint:
     files: dict[str, str]  # the digests of the model's files in it, which leaves out the reports
     report: Report
     cached: bool  # nothing had to be calibrated
-    entry: Entry | None = None
+    entry: CacheEntry | None = None
     source: ModelFiles | None = None  # where we did not quantize
 
     @property
@@ -65,7 +65,7 @@ def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     return BuiltCheckpoint(plan, folder, files, report, cached=True, entry=entry, source=source)
 
 
-def _plain_copy(plan: Plan, source: ModelFiles, cache: Cache) -> Entry:
+def _plain_copy(plan: Plan, source: ModelFiles, cache: Cache) -> CacheEntry:
     """The source with its adapter merged, and its tensors under their plain names. It stays on this host."""
     inputs = {"model": source.digests, "recipe": {"method": "none"}, **code_inputs(plan)}
     key = make_key(inputs)
@@ -134,7 +134,7 @@ class _Request:
         self.is_new = False
         self.fault: str | None = None  # of a stored entry that would otherwise have served
 
-    def is_sound(self, entry: Entry) -> bool:
+    def is_sound(self, entry: CacheEntry) -> bool:
         fault = known_fault(self.plan, entry)
         self.fault = self.fault or fault
         return fault is None
@@ -164,7 +164,7 @@ class _Request:
         staging: Path,
         report: Report,
         cache: Cache,
-        reused: Entry | None = None,
+        reused: CacheEntry | None = None,
         known: dict[str, str] | None = None,
     ) -> None:
         """A rejection keeps its weights, for a looser limit, but no deployment is ever made of it."""
@@ -175,13 +175,13 @@ class _Request:
         logger.info("Stored the %s %s in %s", self.plan.method, kind.removesuffix("s"), entry.folder)
         self.result, self.is_new = self.settle(entry, cached=reused is not None), True
 
-    def settle(self, entry: Entry, cached: bool) -> BuiltCheckpoint:
+    def settle(self, entry: CacheEntry, cached: bool) -> BuiltCheckpoint:
         report = _judged(read_report(entry.folder), self.plan)
         plan = as_built(self.plan, report.get("budget", ()))
         return BuiltCheckpoint(plan, entry.folder, entry.model_digests, report, cached, entry)
 
 
-def _mention_gain(plan: Plan, entry: Entry) -> None:
+def _mention_gain(plan: Plan, entry: CacheEntry) -> None:
     if entry.release == UNNAMED_RELEASE and plan.data and plan.data.kind != "builtin":
         logger.info(
             "djl_neo %s made it, and read some conversations only in part. If your text has any, a new build may lose "
@@ -236,20 +236,25 @@ def _calibrate(requests: list[_Request], source: ModelFiles, cache: Cache, start
 def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: float) -> list[Report]:
     import torch
 
-    from djl_neo.calibration.windows import probe_prompts
+    from djl_neo.calibration.sequences import probe_prompts
     from djl_neo.checkpoint.build import build_checkpoints
 
     plan = plans[0]
-    sampling, tokenizer = plan.sampling, plan.source.tokenizer()
+    calib_config, tokenizer = plan.calib_config, plan.source.tokenizer()
     if plan.data:
-        windows = windows_for(plan)
-        calibration, held_out, answers, text = windows.calibration, windows.held_out, windows.answers, windows.report
-        evaluation = scored_text(plan, windows)
+        sequences = sequences_for(plan)
+        calibration, held_out, answers, text = (
+            sequences.calibration,
+            sequences.held_out,
+            sequences.answers,
+            sequences.report,
+        )
+        evaluation = scored_text(plan, sequences)
     else:
-        calibration = held_out = torch.empty(0, sampling.window_length, dtype=torch.int64)
+        calibration = held_out = torch.empty(0, calib_config.seq_length, dtype=torch.int64)
         answers, text, evaluation = None, None, ""
     # The time that missing text would have taken goes into a closer look at the rest.
-    short = calibration.numel() <= 3 / 4 * sampling.calib_size * sampling.window_length
+    short = calibration.numel() <= 3 / 4 * calib_config.calib_size * calib_config.seq_length
     recipes = [replace(plan.recipe, short_of_text=short) for plan in plans if plan.recipe]
     results = build_checkpoints(
         source,
@@ -257,7 +262,7 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         calibration,
         held_out,
         probe_prompts(tokenizer),
-        sampling.batch_size,
+        calib_config.batch_size,
         forecaster(loading_timeout(plan.settings.properties), started, BACKENDS[plan.runtime].builds_engine),
         plan.source.trust_remote_code,
         answers,

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from djl_neo.errors import QualityError
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint, from_source, keep_report, quantized, with_advice
-from djl_neo.planning.outlines import keep_outline
+from djl_neo.planning.shape_cache import cache_shape
 from djl_neo.report import figures, gate
 from djl_neo.runtimes.plan import Plan
 from djl_neo.store.cache import Cache
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 def first_that_passes(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The checkpoint of the plan, else of its first fallback that passes the gate."""
-    keep_outline(plan.config, cache.local)
+    cache_shape(plan.config, cache.local)
     failures: list[BuiltCheckpoint] = []
     ladder = plan, *plan.fallbacks
     for candidate in ladder:

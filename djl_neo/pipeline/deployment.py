@@ -25,7 +25,7 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 from djl_neo.store.cache import Cache
-from djl_neo.store.entry import DEPLOYMENTS, Entry, digest_of, make_key
+from djl_neo.store.entry import DEPLOYMENTS, CacheEntry, digest_of, make_key
 from djl_neo.store.files import delete, place_files
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
     # Only an engine is worth a transfer. Any other deployment is the checkpoint's files under a second name.
     shared = BACKENDS[plan.runtime].builds_engine and engine
 
-    def is_sound(entry: Entry | None) -> bool:
+    def is_sound(entry: CacheEntry | None) -> bool:
         return entry is not None and not known_fault(plan, entry)
 
     entry, cached = cache.local.find(DEPLOYMENTS, key), True
@@ -87,14 +87,14 @@ def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str
         "marker_format": marker_format.FORMAT_VERSION,
     }
     if plan.native_recipe:
-        inputs |= {"recipe": plan.native_recipe.key(), "calib_batch_size": plan.sampling.batch_size}
+        inputs |= {"recipe": plan.native_recipe.key(), "calib_batch_size": plan.calib_config.batch_size}
         inputs |= text_inputs(plan, cache.local)
     else:
         inputs |= code_inputs(plan)
     return inputs
 
 
-def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, engine: bool) -> Entry:
+def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, engine: bool) -> CacheEntry:
     plan, started = checkpoint.plan, time.monotonic()
     mention_left_behind(plan, plan.source.folder())
     # Rank files and engine stand side by side. Only files in our own cache are linked to, which takes no room.
@@ -135,7 +135,7 @@ def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, 
         return cache.commit(staging, DEPLOYMENTS, inputs, known)
 
 
-def _variant(base: Entry, properties: dict[str, str], report: Report, cache: Cache) -> Entry:
+def _variant(base: CacheEntry, properties: dict[str, str], report: Report, cache: Cache) -> CacheEntry:
     """The same files under other properties or limits, so that a new timeout never costs a new engine."""
     known = {name: digest for name, digest in base.digests.items() if name not in METADATA_FILES}
     inputs = base.inputs | {"variant": {"of": base.key, "content": digest_of([known, properties, report])}}
@@ -165,10 +165,10 @@ def _write_metadata(folder: Path, properties: dict[str, str], report: Report) ->
 
 def _probes(plan: Plan, folder: Path) -> list[dict[str, Any]]:
     """For weights that we did not quantize. The embedded runtime would only be compared with itself."""
-    readable = plan.config.outline.obstacle is None and (plan.scheme is not None or not plan.prequantized)
+    readable = plan.config.shape.obstacle is None and (plan.scheme is not None or not plan.prequantized)
     if not BACKENDS[plan.runtime].needs_gpu or not readable:
         return []
-    from djl_neo.calibration.windows import probe_prompts
+    from djl_neo.calibration.sequences import probe_prompts
     from djl_neo.checkpoint.probes import compute_probes
 
     return compute_probes(folder, probe_prompts(plan.source.tokenizer()), plan.source.trust_remote_code)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.calibration.dataset import LocalData
-from djl_neo.calibration.source import WINDOWS_VERSION, DataSource
+from djl_neo.calibration.source import SEQUENCES_VERSION, DataSource
 from djl_neo.checkpoint.schema import MANIFEST
 from djl_neo.errors import InputError
 from djl_neo.formats.compressed_config import QUANT_METHOD
@@ -81,22 +81,22 @@ def code_inputs(plan: Plan) -> dict[str, Any]:
 def _transformers_has(model_type: object) -> bool:
     """Read from the text of its tables of model classes, since importing them imports torch."""
     tables = metadata.distribution("transformers").locate_file("transformers/models/auto/modeling_auto.py")
-    return f'"{model_type}",' in tables.read_text(encoding="utf-8")
+    return f'"{model_type}",' in Path(str(tables)).read_text(encoding="utf-8")
 
 
 def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:
     if plan.data is None:
         return {}
-    sampling = plan.sampling
+    calib_config = plan.calib_config
     return {
         "calibration": _data_inputs(plan.data, cache),
         "evaluation": _data_inputs(plan.eval_data, cache) if plan.eval_data else None,
         "windows": {
-            "version": WINDOWS_VERSION,
-            "calib_size": sampling.calib_size,
-            "calib_max_seq_length": sampling.window_length,
-            "random_seed": sampling.random_seed,
-            "eval_size": sampling.eval_size,
+            "version": SEQUENCES_VERSION,
+            "calib_size": calib_config.calib_size,
+            "calib_max_seq_length": calib_config.seq_length,
+            "random_seed": calib_config.random_seed,
+            "eval_size": calib_config.eval_size,
         },
     }
 

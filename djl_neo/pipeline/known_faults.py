@@ -12,7 +12,7 @@ from djl_neo.model.files import read_json, weight_files
 from djl_neo.model.headers import DTYPES, TensorEntry, read_header
 from djl_neo.report.files import read_report
 from djl_neo.runtimes.plan import Plan
-from djl_neo.store.entry import DEPLOYMENTS, Entry
+from djl_neo.store.entry import DEPLOYMENTS, CacheEntry
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _COMPARED_BYTES = 1 << 20  # at once
@@ -21,10 +21,10 @@ _COMPARED_BYTES = 1 << 20  # at once
 class Fault(NamedTuple):
     releases: tuple[str, ...]
     what: str  # follows "djl_neo 0.1.0, which"
-    applies: Callable[[Plan, Entry], bool]
+    applies: Callable[[Plan, CacheEntry], bool]
 
 
-def known_fault(plan: Plan, entry: Entry) -> str | None:
+def known_fault(plan: Plan, entry: CacheEntry) -> str | None:
     """Why this entry, whose key fits the plan, is not what the plan asks for."""
     faults = [fault for fault in KNOWN_FAULTS if entry.release in fault.releases]
     # NVIDIA's quantizer reads the source itself, and a checkpoint of ours was written for our own reader.
@@ -34,24 +34,24 @@ def known_fault(plan: Plan, entry: Entry) -> str | None:
     return found and f"{entry.key[:12]} was made by djl_neo {entry.release}, which {found.what}"
 
 
-def _has_two_ropes(plan: Plan, _: Entry) -> bool:
+def _has_two_ropes(plan: Plan, _: CacheEntry) -> bool:
     return any(each.get("rope_parameters") and each.get("rope_scaling") for each in (plan.config.raw, plan.config.text))
 
 
-def _is_mistral_with_layer_types(plan: Plan, _: Entry) -> bool:
+def _is_mistral_with_layer_types(plan: Plan, _: CacheEntry) -> bool:
     return plan.config.text.get("model_type") == "mistral" and "layer_types" in plan.config.text
 
 
-def _has_byte_scales(plan: Plan, _: Entry) -> bool:
+def _has_byte_scales(plan: Plan, _: CacheEntry) -> bool:
     tensors = _headers(plan.source.folder()) if plan.recipe and plan.config.quantization else {}
     return any(name.endswith(("_scale", "_scale_inv")) and each.dtype == "uint8" for name, each in tensors.items())
 
 
-def _is_quantized_within(plan: Plan, _: Entry) -> bool:
+def _is_quantized_within(plan: Plan, _: CacheEntry) -> bool:
     return bool(plan.config.text.get("quantization_config")) and not plan.config.raw.get("quantization_config")
 
 
-def _lacks_its_head(plan: Plan, entry: Entry) -> bool:
+def _lacks_its_head(plan: Plan, entry: CacheEntry) -> bool:
     """Two releases are called 0.1.0, and the first had this fault. Its reports have no provenance until rescored."""
     config, report = plan.config, read_report(entry.folder)
     if not config.family or not {**config.family.defaults, **config.raw}.get("tie_word_embeddings"):
@@ -63,12 +63,12 @@ def _lacks_its_head(plan: Plan, entry: Entry) -> bool:
     return _has_own_head(plan.source.folder())
 
 
-def _was_scored_on_other_text(_: Plan, entry: Entry) -> bool:
+def _was_scored_on_other_text(_: Plan, entry: CacheEntry) -> bool:
     """Its weights had used up all of the user's text, so none was left to score them on."""
-    report, windows = read_report(entry.folder), entry.inputs.get("windows")
-    if entry.kind == DEPLOYMENTS or not windows or entry.inputs["evaluation"] or not report["quality"]:
+    report, sequences = read_report(entry.folder), entry.inputs.get("windows")
+    if entry.kind == DEPLOYMENTS or not sequences or entry.inputs["evaluation"] or not report["quality"]:
         return False
-    asked = windows["calib_size"] * windows["calib_max_seq_length"]
+    asked = sequences["calib_size"] * sequences["calib_max_seq_length"]
     return report.get("held_out_first") == 0 and report["calibration"]["tokens"] < asked
 
 

@@ -31,7 +31,7 @@ FAR_LONGER = 8  # times the scored length
 
 def measured_report(plan: Plan, calibration: dict[str, Any] | None, evaluation: str, result: dict[str, Any]) -> Report:
     """For a checkpoint that we have just made. `result` is the quantizer's."""
-    report = _outline(plan) | {"calibration": calibration} | result
+    report = _header(plan) | {"calibration": calibration} | result
     built = as_built(plan, result.get("budget", ()))
     report |= {"bits_per_weight": bits_per_weight(built), "formats": format_shares(built)}
     return _with_evaluation(report, plan, evaluation)
@@ -46,7 +46,7 @@ def rescored_report(
 
 def _with_evaluation(report: Report, plan: Plan, evaluation: str) -> Report:
     if report["quality"] is None:
-        turned_off = plan.sampling.eval_size == 0
+        turned_off = plan.calib_config.eval_size == 0
         report["note"] = f"Quality went unmeasured: {'option.eval_size is 0' if turned_off else 'too little text'}."
     else:
         report["evaluation"] = evaluation
@@ -55,7 +55,7 @@ def _with_evaluation(report: Report, plan: Plan, evaluation: str) -> Report:
 
 def layer_names(plan: Plan) -> list[tuple[str, int]]:
     """Of each layer that text passes through: its list and its number there, such as ("layers", 3)."""
-    paths = (layer.prefix or next(iter(layer.shapes), "") for layer in plan.config.outline.layers)
+    paths = (layer.prefix or next(iter(layer.shapes), "") for layer in plan.config.shape.layers)
     matches = (re.search(r"(\w+)\.(\d+)\.", path) for path in paths)
     return [(match[1], int(match[2])) if match else ("layers", place) for place, match in enumerate(matches)]
 
@@ -73,7 +73,7 @@ def with_layer_numbers(report: Report, plan: Plan) -> Report:
 
 def source_report(plan: Plan, carried: Report | None, size_bytes: int) -> Report:
     """For weights that we take as they are. A checkpoint of ours brings its own measurements along."""
-    report = _outline(plan) | {"size_bytes": size_bytes}
+    report = _header(plan) | {"size_bytes": size_bytes}
     if plan.prequantized:
         report["prequantized"] = True
     if plan.native_recipe:
@@ -107,7 +107,7 @@ def deployment_report(checkpoint_report: Report, plan: Plan, marker: Marker) -> 
     return plain(report)
 
 
-def _outline(plan: Plan) -> Report:
+def _header(plan: Plan) -> Report:
     return {
         "format_version": FORMAT_VERSION,
         "method": plan.method,

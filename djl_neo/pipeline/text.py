@@ -11,46 +11,46 @@ from djl_neo.report import Report
 from djl_neo.runtimes.plan import Plan
 
 if TYPE_CHECKING:
-    from djl_neo.calibration.windows import Windows
+    from djl_neo.calibration.sequences import Sequences
 
 
-def windows_for(plan: Plan, held_first: int | None = None) -> Windows:
+def sequences_for(plan: Plan, held_first: int | None = None) -> Sequences:
     """`held_first` is for a checkpoint that exists: the windows that were asked for as held out when it was made."""
-    from djl_neo.calibration.windows import make_windows
+    from djl_neo.calibration.sequences import make_sequences
 
     assert plan.data
-    sampling = plan.sampling
-    sizes = sampling.calib_size, sampling.window_length, sampling.random_seed, sampling.eval_size
-    return make_windows(plan.data, plan.source.tokenizer(), *sizes, plan.eval_data, held_first)
+    calib_config = plan.calib_config
+    sizes = calib_config.calib_size, calib_config.seq_length, calib_config.random_seed, calib_config.eval_size
+    return make_sequences(plan.data, plan.source.tokenizer(), *sizes, plan.eval_data, held_first)
 
 
-def scored_text(plan: Plan, windows: Windows) -> str:
+def scored_text(plan: Plan, sequences: Sequences) -> str:
     """Where the held-out windows come from, as a report names it."""
-    if any("the built-in text scores quality" in warning for warning in windows.warnings):
+    if any("the built-in text scores quality" in warning for warning in sequences.warnings):
         return builtin_data().label
     return plan.eval_data.label if plan.eval_data else "held out from the calibration data"
 
 
-def windows_for_rescoring(plan: Plan, held_first: int) -> Windows | None:
+def sequences_for_rescoring(plan: Plan, held_first: int) -> Sequences | None:
     """None if the stored weights have seen text that a new build would be scored on, and no other takes its place."""
-    windows = _on_trial(plan, held_first)
-    if windows and (len(windows.held_out) < plan.sampling.eval_size or windows.warnings):
+    sequences = _on_trial(plan, held_first)
+    if sequences and (len(sequences.held_out) < plan.calib_config.eval_size or sequences.warnings):
         anew = _on_trial(plan)
-        if not anew or scored_text(plan, anew) != scored_text(plan, windows):
+        if not anew or scored_text(plan, anew) != scored_text(plan, sequences):
             return None
-        if anew.held_out.numel() > windows.held_out.numel():
+        if anew.held_out.numel() > sequences.held_out.numel():
             return None
-    return windows
+    return sequences
 
 
-def _on_trial(plan: Plan, held_first: int | None = None) -> Windows | None:
+def _on_trial(plan: Plan, held_first: int | None = None) -> Sequences | None:
     """Logs nothing, since these windows may go unused. An error that matters comes again from the build."""
-    from djl_neo.calibration import windows
+    from djl_neo.calibration import sequences
 
-    logger = logging.getLogger(windows.__name__)
+    logger = logging.getLogger(sequences.__name__)
     logger.disabled = True
     try:
-        return windows_for(plan, held_first)
+        return sequences_for(plan, held_first)
     except InputError:
         return None
     finally:

@@ -8,7 +8,7 @@ from djl_neo.planning.checks import listed, serving_memory, unmet_needs, usable_
 from djl_neo.planning.estimates import gpu_bytes
 from djl_neo.planning.image import lacking_lines
 from djl_neo.planning.target import spell_target
-from djl_neo.quantize.budget import Ledger
+from djl_neo.quantize.budget import BitAllocator
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
@@ -102,18 +102,18 @@ def _surprises(plan: Plan) -> Iterator[str]:
             f"option.smoothquant_per_token is unset, and TensorRT-LLM cannot run {config.architecture_name} per "
             "token this way, so activation scales are static."
         )
-    for glob, follower in plan.recipe.assignment(config.outline).widened.items() if plan.recipe else ():
+    for glob, follower in plan.recipe.assignment(config.shape).widened.items() if plan.recipe else ():
         yield (
             f"In option.module_formats, {glob!r} matches only some of the linears that runtimes fuse, so the rest, "
             f"such as {follower}, take the same format."
         )
-    if plan.recipe and plan.recipe.budget and not Ledger(config.outline, plan.recipe).example():
+    if plan.recipe and plan.recipe.budget and not BitAllocator(config.shape, plan.recipe).example():
         yield f"{settings.spell('bits_per_weight')} has no effect: it leaves too little to widen even one linear."
     yield from _slowness(plan)
-    window_length = plan.sampling.window_length
-    if plan.data and "calib_max_seq_length" in settings.written and window_length < options.calib_max_seq_length:
+    seq_length = plan.calib_config.seq_length
+    if plan.data and "calib_max_seq_length" in settings.written and seq_length < options.calib_max_seq_length:
         given = settings.spell("calib_max_seq_length")
-        yield f"{given} passes the model's context, so windows have {window_length} tokens."
+        yield f"{given} passes the model's context, so windows have {seq_length} tokens."
     if plan.limits.max_seq_len > (context := BACKENDS[plan.runtime].context(plan)):
         yield (
             f"{plan.spell_length()} needs {plan.limits.max_seq_len} positions, and the model knows "

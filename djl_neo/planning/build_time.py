@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from djl_neo.host.cores import allowed_cores
 from djl_neo.host.gpus import local_gpu
-from djl_neo.model.outline import EXPERT
+from djl_neo.model.shape import EXPERT
 from djl_neo.quantize.recipe import BAND_ROWS, BUDGET_SWEEPS, CUDA_SOLVE_ELEMENTS, SLABS, swept_tokens
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
@@ -34,18 +34,20 @@ def loading_timeout(properties: Mapping[str, str]) -> int:
 
 def estimated_seconds(plan: Plan) -> float:
     """On one GPU if the runtime needs any or this host has one, and else on this host's cores."""
-    recipe, sampling, outline = plan.recipe, plan.sampling, plan.config.outline
+    recipe, calib_config, model_shape = plan.recipe, plan.calib_config, plan.config.shape
     if not recipe:
         return 0.0
     on_gpu = BACKENDS[plan.runtime].needs_gpu or local_gpu() is not None
-    tokens = sampling.calib_size * sampling.window_length if recipe.needs_data else 0
+    tokens = calib_config.calib_size * calib_config.seq_length if recipe.needs_data else 0
     sweeps = recipe.is_thorough + BUDGET_SWEEPS * bool(recipe.budget)
-    passed = tokens + 2 * sampling.eval_size * sampling.window_length + sweeps * _SWEEP_PASSES * swept_tokens(tokens)
+    passed = (
+        tokens + 2 * calib_config.eval_size * calib_config.seq_length + sweeps * _SWEEP_PASSES * swept_tokens(tokens)
+    )
     solves = 1 + 2 * bool(recipe.budget)
     text = plan.config.raw.get("text_config") or plan.config.raw
     chosen = text.get("num_experts_per_tok") if isinstance(text, dict) else None
     flops = launches = 0.0
-    for layer in outline.layers:
+    for layer in model_shape.layers:
         for group in layer.groups:
             rows, channels = layer.fused_shape(group)
             copies = layer.experts if EXPERT in group[0] else 1
@@ -57,7 +59,7 @@ def estimated_seconds(plan: Plan) -> float:
             diagonals = math.ceil(rows / BAND_ROWS) * (SLABS + channels / (recipe.solved_group(recipe.scheme) or 128))
             launches += solves * _LAUNCHES * math.ceil(weights / CUDA_SOLVE_ELEMENTS)
             launches += recipe.is_thorough * copies * (_LAUNCHES + diagonals * _LAUNCHES_A_DIAGONAL)
-    reading = 2 * outline.parameters * (1 + 2 * math.ceil(sweeps)) / _BYTES_A_SECOND
+    reading = 2 * model_shape.parameters * (1 + 2 * math.ceil(sweeps)) / _BYTES_A_SECOND
     return reading + (
         flops / _GPU_FLOPS + launches / _LAUNCHES_A_SECOND if on_gpu else flops / (_CORE_FLOPS * allowed_cores())
     )

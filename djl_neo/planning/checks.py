@@ -61,7 +61,7 @@ def unmet_needs(plan: Plan) -> list[str]:
 
 
 def valid_degrees(plan: Plan) -> tuple[int, ...]:
-    degrees = range(1, min(plan.config.outline.heads, HIGHEST_DEGREE) + 1)
+    degrees = range(1, min(plan.config.shape.heads, HIGHEST_DEGREE) + 1)
     return tuple(degree for degree in degrees if not refusal(_check_split, plan, degree))
 
 

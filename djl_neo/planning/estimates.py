@@ -32,9 +32,9 @@ def estimate(plan: Plan) -> Estimates:
     # Rank files and engine stand side by side until the engine is complete.
     backend = BACKENDS[plan.runtime]
     copies = bool(plan.recipe) + (2 if backend.builds_engine else backend.rewrites_weights(plan))
-    scratch = scratch_bytes(plan.config.outline, plan.recipe, plan.sampling) if plan.recipe else 0
+    scratch = scratch_bytes(plan.config.shape, plan.recipe, plan.calib_config) if plan.recipe else 0
     return Estimates(
-        parameters=plan.config.outline.parameters,
+        parameters=plan.config.shape.parameters,
         size_bytes=size,
         kv_bytes_per_token=kv_bytes_per_token(plan),
         gpu_memory_bytes=gpu_bytes(plan, plan.tensor_parallel, plan.limits.max_seq_len),
@@ -48,9 +48,9 @@ def weight_bytes(plan: Plan) -> int:
     if plan.prequantized and (folder := plan.source.local):
         with suppress(InputError):  # config.json alone can be checked too
             return sum(file.stat().st_size for file in weight_files(folder))
-    outline = plan.config.outline
-    count = sum(layer.parameters for layer in outline.layers)
-    return round(count * bits_per_weight(plan) / 8 + (outline.parameters - count) * _BYTES[plan.dtype])
+    model_shape = plan.config.shape
+    count = sum(layer.parameters for layer in model_shape.layers)
+    return round(count * bits_per_weight(plan) / 8 + (model_shape.parameters - count) * _BYTES[plan.dtype])
 
 
 def bits_per_weight(plan: Plan) -> float:
@@ -74,15 +74,15 @@ def format_shares(plan: Plan) -> dict[str, float]:
 def kv_bytes_per_token(plan: Plan) -> int:
     stored = plan.scheme or plan.foreign
     narrow = FORMATS.get(stored.kv_cache or "") if stored else None
-    return plan.config.outline.kv_values * (max(narrow.bits // 8, 1) if narrow else _BYTES[plan.dtype])
+    return plan.config.shape.kv_values * (max(narrow.bits // 8, 1) if narrow else _BYTES[plan.dtype])
 
 
 def gpu_bytes(plan: Plan, degree: int, tokens: int) -> int:
     """What each GPU holds at that TP degree. KV heads are copied once there are more ranks than heads."""
-    cache = tokens * kv_bytes_per_token(plan) / min(degree, plan.config.outline.kv_heads)
+    cache = tokens * kv_bytes_per_token(plan) / min(degree, plan.config.shape.kv_heads)
     return round((weight_bytes(plan) / degree + cache) / plan.pipeline_parallel)
 
 
 def _build_bytes(plan: Plan) -> int:
     config = plan.config
-    return build_bytes(config.outline, plan.recipe, plan.sampling, round(_BYTES[config.dtype])) if plan.recipe else 0
+    return build_bytes(config.shape, plan.recipe, plan.calib_config, round(_BYTES[config.dtype])) if plan.recipe else 0

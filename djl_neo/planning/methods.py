@@ -137,10 +137,10 @@ def _scheme(method: str, settings: Settings, prefer_static: bool) -> Scheme:
 
 def _quantized_widths(recipe: Recipe, config: ModelConfig) -> dict[Scheme, dict[int, str]]:
     """By scheme: the input widths of its linears, each with an example. Globs that match nothing are refused here."""
-    outline = config.outline
-    departures = {} if outline.obstacle else recipe.assignment(outline).departures
+    model_shape = config.shape
+    departures = {} if model_shape.obstacle else recipe.assignment(model_shape).overrides
     widths: dict[Scheme, dict[int, str]] = {}
-    for name, (_, width) in outline.linears().items():
+    for name, (_, width) in model_shape.linears().items():
         if scheme := departures.get(name, recipe.scheme):
             widths.setdefault(scheme, {}).setdefault(width, name)
     return widths

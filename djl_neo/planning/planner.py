@@ -17,8 +17,8 @@ from djl_neo.planning.image import choose_backend, refuse_engine
 from djl_neo.planning.ladder import climb
 from djl_neo.planning.limits import make_limits
 from djl_neo.planning.methods import make_recipes, method_options, requested_method, spell_method
-from djl_neo.planning.outlines import with_known_outline
 from djl_neo.planning.prequantized import plan_checkpoint
+from djl_neo.planning.shape_cache import with_cached_shape
 from djl_neo.planning.target import serving_gpu, stated_version
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.backend import Backend
@@ -99,7 +99,7 @@ def _unquantized_plan(settings: Settings) -> Plan:
         raise InputError(settings.unread_lines[0])
     if backend.needs_gpu or settings.options.runtime != "auto":  # or else another host's runtime may be what serves
         refuse_unheeded(settings, backend)
-    config = with_known_outline(settings.source.config(), settings)
+    config = with_cached_shape(settings.source.config(), settings)
     refuse_unrun_code(config, stated="trust_remote_code" in settings.written)
     limits = make_limits(settings, config, backend.default_length(config))
     gpu, version = serving_gpu(settings, local_gpu()), stated_version(settings, backend)
@@ -110,7 +110,7 @@ def _unquantized_plan(settings: Settings) -> Plan:
 def _with_implied_kv_cache(base: Plan) -> Plan:
     """A cache that the runtime's own option quantizes is calibrated and scored like one that ours asks for."""
     settings, implied = base.settings, BACKENDS[base.runtime].implied_kv_cache(base)
-    if not implied or "kv_cache_quant_algo" in settings.written or not base.config.outline.plain_kv_cache:
+    if not implied or "kv_cache_quant_algo" in settings.written or not base.config.shape.plain_kv_cache:
         return base
     name, cache = implied
     written = {**settings.written, "kv_cache_quant_algo": Written(name, cache, "passed through", cache)}
@@ -143,18 +143,20 @@ def _check_request(base: Plan, method: str) -> None:
     if native and method != "none":
         _check_native_request(base, method)
         return
-    outline, name = base.config.outline, base.config.architecture_name
-    if not outline.known and not (method == "none" and BACKENDS[base.runtime].reads):  # those find the model themselves
+    model_shape, name = base.config.shape, base.config.architecture_name
+    if not model_shape.known and not (
+        method == "none" and BACKENDS[base.runtime].reads
+    ):  # those find the model themselves
         raise InputError(
-            f"{outline.obstacle} With option.quantize=none, option.runtime=vllm or trtllm_pytorch serves {name} if it "
-            "knows it. TensorRT-LLM's own quantizer takes some older families: set option.quantizer=tensorrt_llm, "
-            "option.runtime=trtllm, option.trust_remote_code=true and option.quantize."
+            f"{model_shape.obstacle} With option.quantize=none, option.runtime=vllm or trtllm_pytorch serves {name} "
+            "if it knows it. TensorRT-LLM's own quantizer takes some older families: set "
+            "option.quantizer=tensorrt_llm, option.runtime=trtllm, option.trust_remote_code=true and option.quantize."
         )
-    if outline.obstacle and method != "none":
+    if model_shape.obstacle and method != "none":
         raise InputError(
-            f"{outline.obstacle} {name} cannot be quantized here, but can be served with option.quantize=none."
+            f"{model_shape.obstacle} {name} cannot be quantized here, but can be served with option.quantize=none."
         )
-    if options.kv_cache_quant_algo and not outline.plain_kv_cache:
+    if options.kv_cache_quant_algo and not model_shape.plain_kv_cache:
         raise InputError(
             f"{settings.spell('kv_cache_quant_algo')} cannot be calibrated or scored for "
             f"{base.config.architecture_name}, whose cache does not hold plain keys and values; remove it."

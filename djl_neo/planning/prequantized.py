@@ -16,8 +16,8 @@ from djl_neo.settings.methods import METHODS
 
 def plan_checkpoint(base: Plan) -> Plan:
     settings, config = base.settings, base.config
-    if not config.outline.known:
-        raise InputError(f"{config.outline.obstacle} Or use LMI's own vLLM handler, by removing option.entryPoint.")
+    if not config.shape.known:
+        raise InputError(f"{config.shape.obstacle} Or use LMI's own vLLM handler, by removing option.entryPoint.")
     try:
         schemes = stored_schemes(config)
     except UnsupportedScheme as reason:
@@ -31,7 +31,7 @@ def plan_checkpoint(base: Plan) -> Plan:
     if not isinstance(method, str) or method not in METHODS:
         method = method_of(scheme)
     excluded = _ignored_linears(config)
-    names = config.outline.linears() if schemes.mixed else {}
+    names = config.shape.linears() if schemes.mixed else {}
     targeted = {name: schemes.of(name) for name in names}
     excluded = tuple(dict.fromkeys([*excluded, *(name for name, other in targeted.items() if other is None)]))
     plan = replace(
@@ -49,7 +49,7 @@ def plan_checkpoint(base: Plan) -> Plan:
 
 def _plan_hand_over(base: Plan, unreadable: UnsupportedScheme) -> Plan:
     foreign = read_foreign(base.config.quantization or {})
-    excluded = tuple(name for name in base.config.outline.linears() if not foreign.of(name))
+    excluded = tuple(name for name in base.config.shape.linears() if not foreign.of(name))
     plan = replace(base, method=foreign.quant_method, prequantized=True, foreign=foreign, excluded=excluded)
     _check_agreement(plan)
     if foreign.quant_method in BACKENDS[plan.runtime].reads:
@@ -117,5 +117,5 @@ def _ignored_linears(config: ModelConfig) -> tuple[str, ...]:
         raise InputError("config.json has a quantization_config whose `ignore` is no list of names; export it again.")
     patterns = [compile_target(entry) for entry in ignore if entry.startswith("re:")]
     exact = set(ignore)
-    names = config.outline.linears()
+    names = config.shape.linears()
     return tuple(name for name in names if name in exact or any(pattern.match(name) for pattern in patterns))

@@ -18,7 +18,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         calibration = {
             "source": plan.data.label,
             "windows": options.calib_size,
-            "window_length": plan.sampling.window_length,
+            "window_length": plan.calib_config.seq_length,
             "eval_source": (plan.eval_data or plan.data).label if plan.recipe and options.eval_size else None,
             "eval_windows": options.eval_size if plan.recipe else 0,
         }
@@ -69,7 +69,7 @@ def as_text(plan: Plan) -> str:
         "Mixed": _budget(budget) if budget else plan.overridden and _mixture(plan),
         "Excluded": excluded and f"{len(excluded)} linears, such as {excluded[0]}",
         "Calibration": plan.data
-        and f"{plan.data.label}, up to {options.calib_size} windows of {plan.sampling.window_length} tokens",
+        and f"{plan.data.label}, up to {options.calib_size} windows of {plan.calib_config.seq_length} tokens",
         "Quality": plan.recipe and _quality_check(plan),
         "Runtime": plan.runtime + (f", on {plan.gpu}" if plan.gpu else ", no GPU known"),
         "Parallelism": f"TP {plan.tensor_parallel} (valid: {degrees}), PP {plan.pipeline_parallel}",
@@ -88,7 +88,7 @@ def as_text(plan: Plan) -> str:
 def _excluded(plan: Plan) -> list[str]:
     """The user's own. Which linears a budget leaves unquantized is known only to its build."""
     if plan.recipe and plan.recipe.budget:
-        return plan.recipe.assignment(plan.config.outline).excluded
+        return plan.recipe.assignment(plan.config.shape).excluded
     return list(plan.excluded)
 
 
@@ -104,10 +104,10 @@ def _mixture(plan: Plan) -> str:
 
 
 def _quality_check(plan: Plan) -> str:
-    windows = plan.settings.options.eval_size
-    if not windows:
+    sequences = plan.settings.options.eval_size
+    if not sequences:
         return "not checked"
     text = f"KL at most {plan.max_kl:g}"
     if plan.max_perplexity_increase is not None:
         text += f", perplexity up by at most {plan.max_perplexity_increase:g}%"
-    return f"{text}, on {windows} " + (f"windows of {plan.eval_data.label}" if plan.eval_data else "held-out windows")
+    return f"{text}, on {sequences} " + (f"windows of {plan.eval_data.label}" if plan.eval_data else "held-out windows")

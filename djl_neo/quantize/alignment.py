@@ -12,7 +12,7 @@ from torch import Tensor
 from djl_neo.formats.catalog import Scales
 from djl_neo.formats.numbers import GRIDS, SCALE_GRID, constant, power_of_two_above
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.sites import Sharing
+from djl_neo.model.layer_graph import Sharing
 from djl_neo.quantize.scales import candidate_errors, candidate_scales, column_maximum
 from djl_neo.quantize.smoothing import tie
 

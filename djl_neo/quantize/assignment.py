@@ -7,7 +7,7 @@ from fnmatch import translate
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.outline import EXPERT, LayerOutline, Outline
+from djl_neo.model.shape import EXPERT, LayerShape, ModelShape
 
 Override = tuple[str, Scheme | None]  # a glob, and the scheme of what it matches; None leaves that unquantized
 
@@ -23,43 +23,49 @@ class Budget:
 
 @dataclass(frozen=True)
 class Assignment:
-    departures: dict[str, Scheme | None] = field(default_factory=dict)  # by full stored name
+    overrides: dict[str, Scheme | None] = field(default_factory=dict)  # by full stored name
     widened: dict[str, str] = field(default_factory=dict)  # by glob: a linear that followed the ones which it matched
 
     @property
     def excluded(self) -> list[str]:
-        return [name for name, scheme in self.departures.items() if scheme is None]
+        return [name for name, scheme in self.overrides.items() if scheme is None]
 
     @property
     def overridden(self) -> dict[str, Scheme]:
-        return {name: scheme for name, scheme in self.departures.items() if scheme}
+        return {name: scheme for name, scheme in self.overrides.items() if scheme}
 
 
-def assign(outline: Outline, scheme: Scheme, exclude: Sequence[str], overrides: Sequence[Override]) -> Assignment:
+def assign(
+    model_shape: ModelShape, scheme: Scheme, exclude: Sequence[str], overrides: Sequence[Override]
+) -> Assignment:
     """Linears that runtimes fuse go together. A later override beats an earlier one, and an exclusion beats both."""
     if not exclude and not overrides:
         return Assignment()
-    groups = [group for layer in outline.layers for group in layer.full_groups()]
+    groups = [group for layer in model_shape.layers for group in layer.full_groups()]
     names = [name for group in groups for name in group]
     chosen: dict[str, Override] = {}
     exact = set(names)  # as a budget's many overrides are
     for glob, other in overrides:
-        also = outline.unquantized if other is None else ()
-        found = [glob] if glob in exact else _matches("module_formats", glob, names, also, outline)
+        also = model_shape.unquantized if other is None else ()
+        found = [glob] if glob in exact else _matches("module_formats", glob, names, also, model_shape)
         chosen |= dict.fromkeys(found, (glob, other))
     result = Assignment()
-    for layer in outline.layers if overrides else ():
+    for layer in model_shape.layers if overrides else ():
         for unit in units_of(layer):
             _settle(unit, chosen, scheme, result)
-    hit = {name for glob in exclude for name in _matches("exclude_modules", glob, names, outline.unquantized, outline)}
-    result.departures.update((name, None) for group in groups if hit.intersection(group) for name in group)
+    hit = {
+        name
+        for glob in exclude
+        for name in _matches("exclude_modules", glob, names, model_shape.unquantized, model_shape)
+    }
+    result.overrides.update((name, None) for group in groups if hit.intersection(group) for name in group)
     if len(result.excluded) == len(names):
         option = "exclude_modules" if exclude else "module_formats"
         raise InputError(f"option.{option} leaves nothing to quantize; narrow it, or set option.quantize=none.")
     return result
 
 
-def units_of(layer: LayerOutline) -> Iterator[list[str]]:
+def units_of(layer: LayerShape) -> Iterator[list[str]]:
     """The linears that can have only one scheme between them. One kernel runs all of a layer's experts."""
     dense = [[layer.prefix + name for name in group] for group in layer.groups if EXPERT not in group[0]]
     yield from dense
@@ -78,20 +84,22 @@ def _settle(unit: list[str], chosen: dict[str, Override], usual: Scheme, result:
         )
     for scheme, example in by_scheme.items():
         if scheme != usual:
-            result.departures.update(dict.fromkeys(unit, scheme))
+            result.overrides.update(dict.fromkeys(unit, scheme))
             if follower := next((name for name in unit if name not in chosen), None):
                 result.widened.setdefault(chosen[example][0], follower)
 
 
-def _matches(option: str, glob: str, names: list[str], unquantized: Sequence[str], outline: Outline) -> list[str]:
+def _matches(
+    option: str, glob: str, names: list[str], unquantized: Sequence[str], model_shape: ModelShape
+) -> list[str]:
     """A glob may name the module or one of its parents, with or without the leading part of the path."""
     pattern = re.compile("|".join(map(translate, (glob, f"*.{glob}", f"{glob}.*", f"*.{glob}.*"))))
     found = list(filter(pattern.match, names))
     if not found and not any(map(pattern.match, unquantized)):
-        never = next(filter(pattern.match, outline.unquantized), None)
+        never = next(filter(pattern.match, model_shape.unquantized), None)
         reason = f"only what is never quantized, such as {never}" if never else "no linear of this model"
         raise InputError(
             f"option.{option} has {glob!r}, which matches {reason}; "
-            f"write a glob such as '*.{names[0].rpartition('.')[2]}' or '{outline.layers[0].prefix}*'."
+            f"write a glob such as '*.{names[0].rpartition('.')[2]}' or '{model_shape.layers[0].prefix}*'."
         )
     return found

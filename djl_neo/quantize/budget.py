@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.outline import Outline
+from djl_neo.model.shape import ModelShape
 from djl_neo.quantize.assignment import units_of
 from djl_neo.quantize.recipe import Recipe
 
@@ -21,11 +21,11 @@ class Unit:
     extra_bits: int
 
 
-class Ledger:
-    def __init__(self, outline: Outline, recipe: Recipe) -> None:
+class BitAllocator:
+    def __init__(self, model_shape: ModelShape, recipe: Recipe) -> None:
         assert recipe.budget
-        self._recipe, self._budget, self._outline = recipe, recipe.budget, outline
-        shapes, departures = outline.linears(), recipe.assignment(outline).departures
+        self._recipe, self._budget, self._model_shape = recipe, recipe.budget, model_shape
+        shapes, departures = model_shape.linears(), recipe.assignment(model_shape).overrides
 
         def bits(name: str, scheme: Scheme | None) -> int:
             plain = _PLAIN_BITS[recipe.dtype]
@@ -33,7 +33,7 @@ class Ledger:
 
         self.units = {  # by first linear. What the user gave a format keeps it
             names[0]: Unit(number, names, sum(bits(n, self._budget.wider) - bits(n, recipe.scheme) for n in names))
-            for number, layer in enumerate(outline.layers)
+            for number, layer in enumerate(model_shape.layers)
             for names in units_of(layer)
             if departures.keys().isdisjoint(names)
         }
@@ -54,7 +54,9 @@ class Ledger:
 
     def example(self) -> list[str]:
         """A choice of the right size to plan with, before anything is measured. It has every kind of unit that fits."""
-        kinds = {name: name.removeprefix(self._outline.layers[unit.layer].prefix) for name, unit in self.units.items()}
+        kinds = {
+            name: name.removeprefix(self._model_shape.layers[unit.layer].prefix) for name, unit in self.units.items()
+        }
         firsts = {kind: name for name, kind in reversed(kinds.items())}
         return self.choose(
             {name: unit.extra_bits * (1 + (firsts[kinds[name]] == name)) for name, unit in self.units.items()}

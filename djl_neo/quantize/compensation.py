@@ -11,7 +11,7 @@ from torch import Tensor
 
 from djl_neo.errors import NeoError
 from djl_neo.formats.numbers import Grid
-from djl_neo.host.arithmetic import release_host_memory
+from djl_neo.host.compute import release_host_memory
 
 # Columns are rounded several at a time, in about this many steps whatever the width. Columns of one step cannot
 # compensate each other, which costs about 1 / STEPS of the gain and keeps the loop, and a GPU's launches, short.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from djl_neo.model.sites import Fold
+from djl_neo.model.layer_graph import Fold
 
 # Smoothed activations stay this far below the model type's largest number; service sees larger ones than calibration.
 _HEADROOM = 16

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.host.arithmetic import reusable_size
+from djl_neo.host.compute import reusable_size
 
 _STRIPES = 8
 _ENERGY_FLOOR = 0.01

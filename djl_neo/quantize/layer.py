@@ -9,7 +9,7 @@ from torch import Tensor
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.numbers import GRIDS, covering_scale
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.sites import Fold, Site, Wiring
+from djl_neo.model.layer_graph import Fold, InputGroup, LayerGraph
 from djl_neo.quantize import folding, scales, smoothing
 from djl_neo.quantize.alignment import align
 from djl_neo.quantize.calibrate import LayerSummary
@@ -17,7 +17,7 @@ from djl_neo.quantize.outputs import OutputSummary
 from djl_neo.quantize.ranks import ONE_RANK, Ranks
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.rounding import Readers, round_fused, sensitivity_of
-from djl_neo.quantize.simulation import QuantizedLayer
+from djl_neo.quantize.simulation import StoredLayer
 from djl_neo.quantize.statistics import InputSummary
 
 
@@ -26,8 +26,8 @@ class LayerQuantizer:
 
     def __init__(
         self,
-        original: QuantizedLayer,
-        wiring: Wiring,
+        original: StoredLayer,
+        layer_graph: LayerGraph,
         summary: LayerSummary,
         recipe: Recipe,
         schemes: Mapping[str, Scheme | None],
@@ -40,7 +40,7 @@ class LayerQuantizer:
         `outputs` is for thorough rounding, by the first name of fused linears.
         """
         self.recipe, self.schemes = recipe, schemes
-        self._original, self._wiring, self._summary = original, wiring, summary
+        self._original, self._layer_graph, self._summary = original, layer_graph, summary
         self._kept_wide, self._ranks = kept_wide, ranks
         self._dtype = getattr(torch, recipe.dtype)
         self._tensors = {name: tensor.to(self._dtype_of(name)) for name, tensor in original.tensors.items()}
@@ -49,21 +49,22 @@ class LayerQuantizer:
         self._factors: dict[str, Tensor] = {}
         # From last to first: a site that folds into another's rows must do so before those rows are looked at.
         self._readers = {
-            site: self._prepare(site, original.linears, summary.inputs[site], ranks) for site in reversed(wiring.sites)
+            site: self._prepare(site, original.linears, summary.inputs[site], ranks)
+            for site in reversed(layer_graph.input_groups)
         }
 
     @property
     def takes_teams(self) -> bool:
         """Experts are rounded together only to one scheme. Thorough rounding has many tiles at once as it is."""
-        by_reader = self._members(range(self._wiring.experts)).values()
+        by_reader = self._members(range(self._layer_graph.experts)).values()
         return not self.recipe.is_thorough and all(len({self.schemes[n] for n in names}) == 1 for names in by_reader)
 
-    def round_team(self, team: Sequence[int], inner: Mapping[Site, InputSummary]) -> dict[str, StoredLinear]:
+    def round_team(self, team: Sequence[int], inner: Mapping[InputGroup, InputSummary]) -> dict[str, StoredLinear]:
         """`inner` has the summaries of the sites inside these experts. This process does the work alone."""
         members, originals = self._members(team), self._original.linears
         stacks = {first: StoredLinear.stack([originals[name] for name in names]) for first, names in members.items()}
         rounded: dict[str, StoredLinear] = {}
-        for site in reversed(self._wiring.expert_sites):
+        for site in reversed(self._layer_graph.expert_groups):
             own = site.of_expert(team[0])
             rounded |= self._round(own, self._prepare(own, stacks, inner[site], ONE_RANK), inner[site], ONE_RANK)
         for site, readers in self._readers.items():
@@ -77,15 +78,15 @@ class LayerQuantizer:
                     applied.update(zip(names, applied[first].expand(len(names), -1), strict=True))
         return linears
 
-    def finish(self, experts: dict[str, StoredLinear]) -> QuantizedLayer:
+    def finish(self, experts: dict[str, StoredLinear]) -> StoredLayer:
         """`experts` has what `round_team` gave for all of them."""
-        layer = QuantizedLayer(experts, self._tensors)
-        for site in self._wiring.expert_sites:
-            names = [name for number in range(self._wiring.experts) for name in site.of_expert(number).readers]
+        layer = StoredLayer(experts, self._tensors)
+        for site in self._layer_graph.expert_groups:
+            names = [name for number in range(self._layer_graph.experts) for name in site.of_expert(number).linears]
             _share_input_scales(experts, [name for name in names if name in experts])
         for site, readers in self._readers.items():
             layer.linears |= self._round(site, readers, self._summary.inputs[site], self._ranks)
-        if self.recipe.scheme.kv_cache and self._wiring.attention:
+        if self.recipe.scheme.kv_cache and self._layer_graph.attention:
             layer.kv_scales = self._kv_scales(self.recipe.scheme.kv_cache)
         return layer
 
@@ -95,18 +96,20 @@ class LayerQuantizer:
 
     def _members(self, team: Sequence[int]) -> dict[str, tuple[str, ...]]:
         """The names of each linear in all these experts. Their stack goes by the first."""
-        sites = *self._wiring.sites, *self._wiring.expert_sites
-        by_site = ([site.of_expert(number).readers for number in team] for site in sites)
+        input_groups = *self._layer_graph.input_groups, *self._layer_graph.expert_groups
+        by_site = ([site.of_expert(number).linears for number in team] for site in input_groups)
         return {names[0]: names for readers in by_site for names in zip(*readers, strict=True)}
 
     def _dtype_of(self, name: str) -> torch.dtype:
         tensor = self._original.tensors[name]
         return self._dtype if tensor.is_floating_point() and name not in self._kept_wide else tensor.dtype
 
-    def _prepare(self, site: Site, linears: Mapping[str, StoredLinear], inputs: InputSummary, ranks: Ranks) -> Readers:
+    def _prepare(
+        self, site: InputGroup, linears: Mapping[str, StoredLinear], inputs: InputSummary, ranks: Ranks
+    ) -> Readers:
         """Settles what a site's readers share: the smoothing, and a static scale of the input."""
-        routed = (name for number in range(self._wiring.experts) for name in site.of_expert(number).readers)
-        by_name = {name: scheme for name in (*site.readers, *routed) if (scheme := self.schemes[name])}
+        routed = (name for number in range(self._layer_graph.experts) for name in site.of_expert(number).linears)
+        by_name = {name: scheme for name in (*site.linears, *routed) if (scheme := self.schemes[name])}
         names, schemes = tuple(by_name), list(dict.fromkeys(by_name.values()))
         readers = Readers(linears, self._divisors, torch.ones_like(inputs.maximum), {})
         if names and site.fold and self.recipe.smoothing is not None:
@@ -126,16 +129,16 @@ class LayerQuantizer:
         found = {scheme: ranks.agree_(scales.input_scale(*seen, grid, self._dtype)) for scheme, grid in static.items()}
         return replace(readers, input_scales=found)
 
-    def _row_weights(self, site: Site) -> dict[str, Tensor]:
+    def _row_weights(self, site: InputGroup) -> dict[str, Tensor]:
         """By reader: how much an error in each row counts. Empty unless that is known of them all."""
-        fused = site.fused_readers
-        if site.routed or not all(names[0] in self._outputs for names in fused):
+        fused = site.fused_linears
+        if site.expert_linears or not all(names[0] in self._outputs for names in fused):
             return {}
         spread = torch.cat([self._outputs[names[0]].energy for names in fused]).sqrt()
         sizes = {name: len(self._original.linears[name].weight) for names in fused for name in names}
         return dict(zip(sizes, (spread / spread.mean())[:, None].split(list(sizes.values())), strict=True))
 
-    def _fold(self, site: Site, fold: Fold, factors: Tensor) -> Tensor:
+    def _fold(self, site: InputGroup, fold: Fold, factors: Tensor) -> Tensor:
         """Divides the producer's output, and returns the factors that this really applies."""
         originals, weight, bias = self._original.tensors, f"{fold.producer}.weight", f"{fold.producer}.bias"
         if fold.norm_offset is None:
@@ -147,14 +150,14 @@ class LayerQuantizer:
             )
             if bias in originals:
                 self._tensors[bias] = (originals[bias] / folding.own_factors(factors, fold)).to(self._dtype_of(bias))
-        for name in (f"{bystander}.weight" for bystander in site.bystanders):
+        for name in (f"{bystander}.weight" for bystander in site.unquantized):
             self._tensors[name] = (originals[name] * factors).to(self._dtype_of(name))
         return factors
 
-    def _round(self, site: Site, readers: Readers, inputs: InputSummary, ranks: Ranks) -> dict[str, StoredLinear]:
+    def _round(self, site: InputGroup, readers: Readers, inputs: InputSummary, ranks: Ranks) -> dict[str, StoredLinear]:
         linears: dict[str, StoredLinear] = {}
-        self._factors |= dict.fromkeys(site.readers, readers.factors)
-        for names in site.fused_readers:
+        self._factors |= dict.fromkeys(site.linears, readers.factors)
+        for names in site.fused_linears:
             if scheme := self.schemes[names[0]]:
                 linears |= round_fused(readers, names, scheme, inputs, self._outputs.get(names[0]), self.recipe, ranks)
             else:
@@ -166,7 +169,7 @@ class LayerQuantizer:
 
     def _kv_scales(self, kv_cache: str) -> tuple[Tensor, Tensor]:
         """One scale for both K and V, which is all that TensorRT-LLM can hold."""
-        values, site = self._summary.value_maximum, self._wiring.value_site
+        values, site = self._summary.value_maximum, self._layer_graph.value_group
         if site and site.fold:
             values = values / folding.own_factors(self._readers[site].factors, site.fold)
         peak = torch.maximum(self._summary.key_maximum, values.max())
@@ -180,7 +183,7 @@ def _smoothing_factors(
     row_weights: Mapping[str, Tensor],
     scheme: Scheme,
     inputs: InputSummary,
-    site: Site,
+    site: InputGroup,
     recipe: Recipe,
 ) -> Tensor:
     fold = site.fold
@@ -199,7 +202,7 @@ def _smoothing_factors(
     if not scheme.has_coarse_scales:
         return factors
     # Each linear has its say in the choice, but the experts have one between them.
-    parts = [(name,) for name in names if name in site.readers] + [tuple(n for n in names if n not in site.readers)]
+    parts = [(name,) for name in names if name in site.linears] + [tuple(n for n in names if n not in site.linears)]
     blocks = (block for part in parts for _, block in replace(readers, factors=factors).blocks(part))
     return factors * align(blocks, sensitivity_of(inputs, scheme, recipe) / factors.square(), scheme, fold.sharing)
 

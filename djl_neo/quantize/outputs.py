@@ -37,10 +37,10 @@ def summarize_outputs(step: Step, ranks: Ranks) -> dict[str, OutputSummary]:
 
     An expert sees too few tokens to have its own. But all experts' last linears write to one place, and so share one.
     """
-    wiring, linears = step.wiring, step.original.linears
-    sharing = [[names] for site in wiring.sites for names in site.fused_readers]
-    for site in wiring.expert_sites[-1:]:
-        sharing.append([site.of_expert(number).readers for number in range(wiring.experts)])
+    layer_graph, linears = step.layer_graph, step.original.linears
+    sharing = [[names] for site in layer_graph.input_groups for names in site.fused_linears]
+    for site in layer_graph.expert_groups[-1:]:
+        sharing.append([site.of_expert(number).linears for number in range(layer_graph.experts)])
     statistics = [OutputStatistics([linears[name].weight for name in each[0]]) for each in sharing]
     for products in step.products:
         for each, seen in zip(sharing, statistics, strict=True):

@@ -12,54 +12,54 @@ import torch
 from torch import Tensor
 
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.host.arithmetic import choose_arithmetic
+from djl_neo.host.compute import choose_device
 from djl_neo.model.lazy import LazyModel
-from djl_neo.quantize.budget import Ledger
+from djl_neo.quantize.budget import BitAllocator
 from djl_neo.quantize.calibrate import Calibration
 from djl_neo.quantize.layer import LayerQuantizer
 from djl_neo.quantize.ranks import ONE_RANK
 from djl_neo.quantize.recipe import BUDGET_SWEEPS, Recipe
-from djl_neo.quantize.simulated_linear import SimulatedLinear
+from djl_neo.quantize.simulated_linear import FakeQuantLinear
 from djl_neo.quantize.statistics import CostlyStatistics
 from djl_neo.quantize.sweep import Step, gradient_windows, reverse_sweep
 
 
 def spend_budget(
-    model: LazyModel, recipe: Recipe, windows: Tensor, scratch: Path
+    model: LazyModel, recipe: Recipe, sequences: Tensor, scratch: Path
 ) -> tuple[Recipe, list[dict[str, Any]]]:
     """The recipe with its choice as overrides, and for the report each unit with its prices."""
-    ledger = Ledger(model.blueprint.outline, recipe)
+    allocator = BitAllocator(model.graph.shape, recipe)
     prices = [
-        {name: sum(each[linear] for linear in unit.linears) for name, unit in ledger.units.items()}
-        for each in measure_prices(model, recipe, windows, scratch)
+        {name: sum(each[linear] for linear in unit.linears) for name, unit in allocator.units.items()}
+        for each in measure_prices(model, recipe, sequences, scratch)
     ]
-    chosen = ledger.choose({name: prices[0][name] - prices[1][name] for name in ledger.units})
+    chosen = allocator.choose({name: prices[0][name] - prices[1][name] for name in allocator.units})
     choice = [
         {"layer": model.layers[unit.layer].number, "first_linear": name, "widened": name in chosen}
         | {"kl": prices[0][name], "wider_kl": prices[1][name]}
-        for name, unit in ledger.units.items()
+        for name, unit in allocator.units.items()
     ]
-    return ledger.spent_on(chosen), choice
+    return allocator.spent_on(chosen), choice
 
 
-def measure_prices(model: LazyModel, recipe: Recipe, windows: Tensor, scratch: Path | None) -> list[dict[str, float]]:
+def measure_prices(model: LazyModel, recipe: Recipe, sequences: Tensor, scratch: Path | None) -> list[dict[str, float]]:
     """In nats a token, by full stored name: in the recipe's own scheme, and in the wider one."""
     assert recipe.budget
-    arithmetic, share = choose_arithmetic(), gradient_windows(windows, BUDGET_SWEEPS)
+    compute, share = choose_device(), gradient_windows(sequences, BUDGET_SWEEPS)
     priced = share[: max(1, len(share) // 3)]
     seen = share[len(priced) :] if len(share) > 1 else share
     trial = replace(recipe, rounding="compensated") if recipe.is_thorough else recipe
-    wanted, departures = CostlyStatistics.read_by([trial]), recipe.assignment(model.blueprint.outline).departures
-    calibration = Calibration(model.outer(arithmetic.device), seen, None, wanted, arithmetic, ONE_RANK)
+    wanted, departures = CostlyStatistics.read_by([trial]), recipe.assignment(model.graph.shape).overrides
+    calibration = Calibration(model.runner(compute.device), seen, None, wanted, compute, ONE_RANK)
     prices: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]  # no token may reach an expert
-    for step in reverse_sweep(model, priced, arithmetic, scratch, onlookers=seen):
+    for step in reverse_sweep(model, priced, compute, scratch, onlookers=seen):
         calibration.batches = step.onlookers
-        summary = calibration.observe(step.layer, step.wiring, step.original, last=True)
+        summary = calibration.observe(step.layer, step.layer_graph, step.original, last=True)
         stored = {name: step.layer.stored_name(name) for name in step.original.linears}
         quantizers = [
             LayerQuantizer(
                 step.original,
-                step.wiring,
+                step.layer_graph,
                 summary,
                 trial,
                 {name: departures.get(full, usual) for name, full in stored.items()},
@@ -101,4 +101,4 @@ def _weighed_errors(step: Step, rounded: list[_Rounded]) -> dict[str, list[float
 
 
 def _product(linear: StoredLinear, inputs: Tensor) -> Tensor:
-    return SimulatedLinear(replace(linear, bias=None), torch.float32, routed=False, widen_once=False)(inputs)
+    return FakeQuantLinear(replace(linear, bias=None), torch.float32, routed=False, widen_once=False)(inputs)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.outline import Outline
+from djl_neo.model.shape import ModelShape
 from djl_neo.quantize.assignment import Assignment, Budget, Override, assign
 
 # Part of every cache key, so raising it takes a lookup of the old keys too: released caches must still hit.
@@ -82,5 +82,5 @@ class Recipe:
         key = {name: value for name, value in key.items() if value or name not in ("overrides", "budget")}
         return key | {"algorithm_version": ALGORITHM_VERSION}
 
-    def assignment(self, outline: Outline) -> Assignment:
-        return assign(outline, self.scheme, self.exclude, self.overrides)
+    def assignment(self, model_shape: ModelShape) -> Assignment:
+        return assign(model_shape, self.scheme, self.exclude, self.overrides)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from djl_neo.host.arithmetic import reusable_size
-from djl_neo.model.sites import Site, Wiring
+from djl_neo.host.compute import reusable_size
+from djl_neo.model.layer_graph import InputGroup, LayerGraph
 from djl_neo.quantize.ranks import Ranks
 from djl_neo.quantize.recipe import EXPERT_ROWS
 from djl_neo.quantize.statistics import CostlyStatistics, InputSummary, raise_maximum_, settled_rows
@@ -25,7 +25,7 @@ FEWEST_TOKENS = 256  # an expert with fewer is also shown this many of the token
 _KEPT_DTYPE = torch.bfloat16
 _HASHED_CHANNELS = 64
 
-Turn = tuple[list[int], dict[Site, InputSummary]]  # a team, and the summaries of the sites inside its experts
+Turn = tuple[list[int], dict[InputGroup, InputSummary]]  # a team, and the summaries of the sites inside its experts
 
 
 def skip_product(linear: Any) -> None:
@@ -36,23 +36,27 @@ def skip_product(linear: Any) -> None:
 
 class ExpertInputs:
     def __init__(
-        self, layer: nn.Module, wiring: Wiring, wanted: CostlyStatistics, like: Tensor, device: torch.device
+        self, layer: nn.Module, layer_graph: LayerGraph, wanted: CostlyStatistics, like: Tensor, device: torch.device
     ) -> None:
         """Starts watching the layer's experts. They compute in the type of `like`; inputs are kept where that is."""
-        self._wiring, self._wanted, self._device, self._dtype = wiring, wanted, device, like.dtype
-        self._experts: Any = layer.get_submodule(wiring.experts_path)  # the rest of the layer is not needed again
-        self._none = like.new_empty(0, next(site.channels for site in wiring.sites if site.routed), dtype=_KEPT_DTYPE)
+        self._layer_graph, self._wanted, self._device, self._dtype = layer_graph, wanted, device, like.dtype
+        self._experts: Any = layer.get_submodule(layer_graph.experts_path)  # the rest of the layer is not needed again
+        self._none = like.new_empty(
+            0, next(site.channels for site in layer_graph.input_groups if site.expert_linears), dtype=_KEPT_DTYPE
+        )
         self._pending: list[tuple[int, Tensor]] = []
         self._batches: list[tuple[Tensor, dict[int, Tensor]]] = []  # distinct rows, and each expert's among them
-        self._tokens = [0] * wiring.experts
-        self.maxima = {site: torch.zeros(wiring.experts, site.channels, device=device) for site in wiring.expert_sites}
+        self._tokens = [0] * layer_graph.experts
+        self.maxima = {
+            site: torch.zeros(layer_graph.experts, site.channels, device=device) for site in layer_graph.expert_groups
+        }
         self._hooks = []
         if isinstance(self._experts, TeamedExperts):
             self._experts.watcher = self._watch_team
             return
         for number, expert in enumerate(self._experts.children()):
             self._hooks.append(expert.register_forward_pre_hook(partial(self._note_rows, number)))
-            for site in wiring.expert_sites if wanted.maxima else ():
+            for site in layer_graph.expert_groups if wanted.maxima else ():
                 reader, maximum = self._reader(site, expert), self.maxima[site][number]
                 hook = reader.register_forward_pre_hook(lambda _, args, top=maximum: raise_maximum_(top, args[0]))
                 self._hooks.append(hook)
@@ -114,8 +118,8 @@ class ExpertInputs:
         count = min(len(by_load), -(-len(by_load) // (size * ranks.size)) * ranks.size)
         return [by_load[len(by_load) * turn // count : len(by_load) * (turn + 1) // count] for turn in range(count)]
 
-    def _reader(self, site: Site, expert: nn.Module) -> nn.Module:
-        return expert.get_submodule(site.of_expert(0).readers[0].removeprefix(f"{self._wiring.experts_path}.0."))
+    def _reader(self, site: InputGroup, expert: nn.Module) -> nn.Module:
+        return expert.get_submodule(site.of_expert(0).linears[0].removeprefix(f"{self._layer_graph.experts_path}.0."))
 
     def _note_rows(self, number: int, expert: nn.Module, args: tuple[Tensor, ...]) -> None:
         if args[0].numel():
@@ -127,34 +131,34 @@ class ExpertInputs:
             maxima[members] = own
 
         self._pending += rows.items()
-        for site in self._wiring.expert_sites if self._wanted.maxima else ():
+        for site in self._layer_graph.expert_groups if self._wanted.maxima else ():
             self._reader(site, team).register_forward_pre_hook(partial(raise_maxima, self.maxima[site]))
 
     def _rows_of(self, number: int, sample: Tensor, ranks: Ranks) -> Tensor:
         """What an expert is shown: no more than is worth looking at, and no less than the fewest."""
         own = torch.cat([self._none, *(rows[chosen[number]] for rows, chosen in self._batches if number in chosen)])
         rows = ranks.join(own.to(self._device))
-        enough = settled_rows(max((site.channels for site in self._wiring.expert_sites), default=0), self._wanted)
+        enough = settled_rows(max((site.channels for site in self._layer_graph.expert_groups), default=0), self._wanted)
         if len(rows) > enough:
             return rows[torch.arange(0, enough * len(rows), len(rows), device=rows.device) // enough]
         if len(rows) < FEWEST_TOKENS:
             return torch.cat([rows, sample[:: max(1, len(sample) // FEWEST_TOKENS)][:FEWEST_TOKENS].to(rows)])
         return rows
 
-    def _observe(self, team: list[int], shown: list[Tensor]) -> dict[Site, TeamStatistics]:
+    def _observe(self, team: list[int], shown: list[Tensor]) -> dict[InputGroup, TeamStatistics]:
         """Runs the team on each member's rows, as far as its last linear."""
         sizes = torch.tensor([team, list(map(len, shown))]).to(self._device, non_blocking=True)
         (members, counts), longest = sizes, max(map(len, shown))
         statistics = {
             site: TeamStatistics(self.maxima[site][members].squeeze(0), counts[:, None].squeeze(0), self._wanted)
-            for site in self._wiring.expert_sites
+            for site in self._layer_graph.expert_groups
         }
         if not statistics or not longest:
             return statistics
         rows = torch.cat(shown) if len(team) > 1 else shown[0]
         padding = padded(counts, counts.cumsum(0) - counts, reusable_size(max(longest, SAMPLE_ROWS), step=128))
         with as_team([self._experts[number] for number in team]) as module:
-            inputs: dict[Site, Tensor] = {}
+            inputs: dict[InputGroup, Tensor] = {}
             for site in statistics:
                 reader = self._reader(site, module)
                 reader.register_forward_pre_hook(lambda _, args, site=site: inputs.update({site: args[0]}))

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.numbers import codes_to_float, quantize_activations
-from djl_neo.host.arithmetic import reusable_size
+from djl_neo.host.compute import reusable_size
 
 
-class SimulatedLinear(nn.Module):
+class FakeQuantLinear(nn.Module):
     """It answers in the type of its inputs. Only the product is in `dtype`, which is far finer than 8 bits.
 
     A stack of linears takes a stack of rows [E, rows, K].
@@ -30,9 +30,9 @@ class SimulatedLinear(nn.Module):
         self.weight, self.bias = torch.empty(0, device=stored.weight.device), stored.bias
 
     @staticmethod
-    def stack(linears: Sequence["SimulatedLinear"]) -> "SimulatedLinear":
+    def stack(linears: Sequence["FakeQuantLinear"]) -> "FakeQuantLinear":
         first, stored = linears[0], StoredLinear.stack([linear.stored for linear in linears])
-        stack = SimulatedLinear(stored, first.dtype, routed=False, widen_once=False)
+        stack = FakeQuantLinear(stored, first.dtype, routed=False, widen_once=False)
         stack.weight, stack.in_float16 = first.weight, first.in_float16
         return stack
 

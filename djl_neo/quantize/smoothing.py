@@ -7,7 +7,7 @@ from torch import Tensor
 
 from djl_neo.formats.numbers import quantize_activations
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.sites import Sharing
+from djl_neo.model.layer_graph import Sharing
 from djl_neo.quantize.statistics import InputSummary
 
 _FLOOR = 1e-5  # of a magnitude, as a share of the largest: dead channels must not get infinite factors

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from djl_neo.model.sites import Site
+from djl_neo.model.layer_graph import InputGroup
 from djl_neo.quantize.compensation import Compensation, factorize
 from djl_neo.quantize.gram import add_rows_, floored, mirror_lower_
 from djl_neo.quantize.ranks import Ranks
@@ -21,7 +21,7 @@ _GRAM_ROWS = 2048  # in one product: fewer are slow, and more lose precision whe
 _OPENING_ROWS = 128
 
 
-def opening_weight(site: Site, first: bool) -> float:
+def opening_weight(site: InputGroup, first: bool) -> float:
     """What a window's first token counts for at a site, beside one for all its tokens together.
 
     Every later token attends to its key and value, which come from a layer's `first` site. And the last MLPs cancel
@@ -99,13 +99,13 @@ class InputStatistics:
     def __init__(
         self,
         channels: int,
-        windows: tuple[int, int],
+        sequences: tuple[int, int],
         wanted: CostlyStatistics,
         device: torch.device,
         opening_weight: float = 0.0,
     ) -> None:
         """`windows` is the number and length of all the ranks' windows, which sets how many rows of each are used."""
-        count, length = windows
+        count, length = sequences
         self.wanted, self.opening_weight = wanted, opening_weight
         self.tokens = 0
         self.maximum = torch.zeros(channels, device=device)

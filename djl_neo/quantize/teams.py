@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from djl_neo.model.experts import RoutedExperts
-from djl_neo.model.sites import expert_lists
+from djl_neo.model.layer_graph import expert_lists
 from djl_neo.model.skeleton import put
 from djl_neo.quantize.recipe import CUDA_SOLVE_ELEMENTS, EXPERT_ROWS, TEAM_ELEMENTS
-from djl_neo.quantize.simulated_linear import SimulatedLinear
+from djl_neo.quantize.simulated_linear import FakeQuantLinear
 
 _CUDA_TEAM_ELEMENTS = 2 * CUDA_SOLVE_ELEMENTS  # of which gate and up are under half
 _ROUTED_ROWS = 1 << 16  # that a team of several is given at once
@@ -38,7 +38,7 @@ def as_team(experts: Sequence[Any]) -> Iterator[nn.Module]:
     """The first expert, while stacks stand in for its linears. Hooks on those end with the block."""
     first, own = experts[0], _linears(experts[0])
     for name in own:
-        put(first, name, SimulatedLinear.stack([expert.get_submodule(name) for expert in experts]))
+        put(first, name, FakeQuantLinear.stack([expert.get_submodule(name) for expert in experts]))
     try:
         yield first
     finally:
@@ -93,4 +93,4 @@ def team_up(layer: nn.Module) -> None:
 
 
 def _linears(expert: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in expert.named_modules() if isinstance(module, SimulatedLinear)}
+    return {name: module for name, module in expert.named_modules() if isinstance(module, FakeQuantLinear)}

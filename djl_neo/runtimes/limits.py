@@ -37,11 +37,11 @@ def context_length(config: ModelConfig) -> int:
     """How many positions the model knows. Only these kinds of RoPE scaling leave their factor out of that count."""
     rope = rope_settings(config)
     if rope_type(config) not in ("linear", "dynamic", "yarn"):
-        return config.outline.max_positions
-    trained, factor = rope.get("original_max_position_embeddings", config.outline.max_positions), rope.get("factor")
+        return config.shape.max_positions
+    trained, factor = rope.get("original_max_position_embeddings", config.shape.max_positions), rope.get("factor")
     if not all(isinstance(number, int | float) and 0 < number < 2**31 for number in (trained, factor)):
-        return config.outline.max_positions
-    return max(config.outline.max_positions, int(trained * factor))
+        return config.shape.max_positions
+    return max(config.shape.max_positions, int(trained * factor))
 
 
 def limits_of(options: Options, default_length: int, context: int) -> Limits:

@@ -23,12 +23,12 @@ DEFAULT_MAX_KL = {8: 0.1, 4: 0.3}  # by the bits of the narrowest weights
 
 
 @dataclass(frozen=True)
-class Sampling:
+class CalibrationConfig:
     """How the text becomes windows of tokens, and how many of them run together."""
 
     calib_size: int
     eval_size: int
-    window_length: int
+    seq_length: int
     random_seed: int
     batch_size: int | None  # None leaves it to the quantizer
 
@@ -83,11 +83,11 @@ class Plan:
     @cached_property
     def linears_by_scheme(self) -> dict[Scheme | None, dict[str, tuple[int, int]]]:
         """The shapes of the layers' linears, by full name. Those under None are not quantized."""
-        departures = {**self.overridden, **dict.fromkeys(self.excluded)}
+        overrides = {**self.overridden, **dict.fromkeys(self.excluded)}
         usual: dict[str, tuple[int, int]] = {}
         found = {self.scheme: usual}
-        for name, shape in self.config.outline.linears().items():
-            (found.setdefault(departures[name], {}) if name in departures else usual)[name] = shape
+        for name, shape in self.config.shape.linears().items():
+            (found.setdefault(overrides[name], {}) if name in overrides else usual)[name] = shape
         return {scheme: linears for scheme, linears in found.items() if linears}
 
     @cached_property
@@ -96,7 +96,7 @@ class Plan:
         if not self.foreign:
             return dict(self.linears_by_scheme.items())
         found: dict[Scheme | Storage | None, dict[str, tuple[int, int]]] = {}
-        for name, shape in self.config.outline.linears().items():
+        for name, shape in self.config.shape.linears().items():
             found.setdefault(self.foreign.of(name), {})[name] = shape
         return found
 
@@ -113,12 +113,12 @@ class Plan:
     def expert_shapes(self, scheme: Scheme) -> list[tuple[int, int]]:
         """Of the experts' linears that have this scheme. The first expert speaks for all."""
         linears = self.linears_by_scheme.get(scheme, {})
-        names = (name for layer in self.config.outline.layers for name in layer.of_first_expert())
+        names = (name for layer in self.config.shape.layers for name in layer.of_first_expert())
         return [linears[name] for name in names if name in linears]
 
     def require_whole_experts(self, runtime: str) -> None:
         excluded = set(self.excluded)
-        for path, names in self.config.outline.experts_by_layer() if excluded else ():
+        for path, names in self.config.shape.experts_by_layer() if excluded else ():
             if names & excluded and names - excluded:
                 cause = "The checkpoint" if self.prequantized else self.settings.spell("exclude_modules")
                 raise InputError(
@@ -131,11 +131,13 @@ class Plan:
         return self.settings.source
 
     @property
-    def sampling(self) -> Sampling:
+    def calib_config(self) -> CalibrationConfig:
         options = self.settings.options
         # Positions that the model does not know would spoil the statistics.
-        length = min(options.calib_max_seq_length, self.config.outline.max_positions)
-        return Sampling(options.calib_size, options.eval_size, length, options.random_seed, options.calib_batch_size)
+        length = min(options.calib_max_seq_length, self.config.shape.max_positions)
+        return CalibrationConfig(
+            options.calib_size, options.eval_size, length, options.random_seed, options.calib_batch_size
+        )
 
     @property
     def max_kl(self) -> float | None:

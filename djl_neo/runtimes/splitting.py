@@ -7,12 +7,12 @@ from djl_neo.runtimes.plan import Plan
 
 
 def check_heads(config: ModelConfig, degree: int) -> None:
-    heads, kv_heads = config.outline.heads, config.outline.kv_heads
+    heads, kv_heads = config.shape.heads, config.shape.kv_heads
     if heads % degree:
         raise InputError(f"{heads} attention heads do not split {degree} ways")
     if kv_heads % degree and degree % kv_heads:
         raise InputError(f"{kv_heads} KV heads can be neither split nor copied among {degree} ranks")
-    if uneven := [width for width in config.outline.split_widths if width % degree]:
+    if uneven := [width for width in config.shape.split_widths if width % degree]:
         raise InputError(f"a width of {uneven[0]} does not split {degree} ways")
 
 
@@ -21,18 +21,23 @@ def check_groups(plan: Plan, degree: int) -> None:
     for storage, linears in plan.linears_by_storage.items() if degree > 1 else ():
         if storage and (size := storage.group_size):
             widths = {width for _, width in linears.values()}
-            for width in plan.config.outline.split_widths:
+            for width in plan.config.shape.split_widths:
                 if width in widths and width % (size * degree):
                     raise InputError(f"a width of {width} does not split {degree} ways into groups of {size}")
 
 
 def check_row_shares(plan: Plan, scheme: Scheme, degree: int) -> None:
     """For kernels whose tiles are as high as a group is wide."""
-    outline, tile = plan.config.outline, scheme.group_size or 1
-    rows, keys = {rows for rows, _ in plan.linears_by_scheme[scheme].values()}, outline.kv_heads * outline.head_size
+    model_shape, tile = plan.config.shape, scheme.group_size or 1
+    rows, keys = (
+        {rows for rows, _ in plan.linears_by_scheme[scheme].values()},
+        model_shape.kv_heads * model_shape.head_size,
+    )
     # A rank gets its share of what the next linear reads, and at least one KV head.
-    shares = {width // degree for width in rows.intersection(outline.split_widths) if width != outline.hidden_size}
-    shares |= {max(keys // degree, outline.head_size)} if keys in rows and scheme.in_blocks else set()
+    shares = {
+        width // degree for width in rows.intersection(model_shape.split_widths) if width != model_shape.hidden_size
+    }
+    shares |= {max(keys // degree, model_shape.head_size)} if keys in rows and scheme.in_blocks else set()
     if odd := sorted(share for share in shares if share % tile):
         raise InputError(f"a rank would get {odd[0]} rows of a linear, and the kernel needs multiples of {tile}")
 
@@ -42,7 +47,7 @@ def cut_block(plan: Plan) -> str | None:
     for scheme, linears in plan.linears_by_scheme.items():
         if not scheme or not scheme.in_blocks or not (size := scheme.group_size):
             continue
-        layers = plan.config.outline.layers
+        layers = plan.config.shape.layers
         followed = {name for layer in layers for group in layer.full_groups() for name in group[:-1]}
         for name, (rows, columns) in linears.items():
             if columns % size or (rows % size and name in followed):

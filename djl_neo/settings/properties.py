@@ -20,7 +20,7 @@ _CONTROLS = {"t": "\t", "n": "\n", "r": "\r", "f": "\f"}
 _ESCAPED = {"\\": "\\\\"} | {character: "\\" + letter for letter, character in _CONTROLS.items()}
 
 
-class Entry(NamedTuple):
+class Property(NamedTuple):
     key: str
     value: str
     line: int
@@ -31,7 +31,7 @@ def read_properties(path: Path) -> dict[str, str]:
     return {entry.key: entry.value for entry in read_file(path)[0]}
 
 
-def read_file(path: Path) -> tuple[list[Entry], str]:
+def read_file(path: Path) -> tuple[list[Property], str]:
     """The entries in the order of the file, and the encoding that it turned out to have."""
     try:
         with open(path, "rb") as file:
@@ -47,12 +47,12 @@ def read_file(path: Path) -> tuple[list[Entry], str]:
     return list(parse_entries(text, str(path))), encoding
 
 
-def parse_entries(text: str, origin: str = PROPERTIES_FILE) -> Iterator[Entry]:
+def parse_entries(text: str, origin: str = PROPERTIES_FILE) -> Iterator[Property]:
     for number, line in _logical_lines(text):
         head = _KEY_AND_SEPARATOR.match(line)
         assert head is not None  # Every part of the pattern is optional.
         where = f"{origin} line {number}"
-        yield Entry(_unescape(head[1], where), _unescape(line[head.end() :], where), number)
+        yield Property(_unescape(head[1], where), _unescape(line[head.end() :], where), number)
 
 
 def format_properties(properties: Mapping[str, str]) -> str:

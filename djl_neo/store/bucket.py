@@ -24,7 +24,16 @@ from typing import Any
 from djl_neo.errors import InputError, NeoError
 from djl_neo.store import transfer
 from djl_neo.store.digests import hash_file
-from djl_neo.store.entry import CHECKPOINTS, KEY_PATTERN, KINDS, MANIFEST, DamagedEntry, Entry, read_entry, weights_key
+from djl_neo.store.entry import (
+    CHECKPOINTS,
+    KEY_PATTERN,
+    KINDS,
+    MANIFEST,
+    CacheEntry,
+    DamagedEntry,
+    read_entry,
+    weights_key,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -144,13 +153,13 @@ class Bucket:
             "complete": entry is not None and all(sizes.get(file["sha256"]) == file["size"] for file in files.values()),
         }
 
-    def _manifest(self, kind: str, key: str) -> Entry | None:
+    def _manifest(self, kind: str, key: str) -> CacheEntry | None:
         """None if it is absent or damaged."""
         with tempfile.TemporaryDirectory() as scratch, suppress(DamagedEntry):
             return self._download_manifest(kind, key, Path(scratch))
         return None
 
-    def _download_manifest(self, kind: str, key: str, folder: Path) -> Entry | None:
+    def _download_manifest(self, kind: str, key: str, folder: Path) -> CacheEntry | None:
         try:
             reply = self._client.get_object(Bucket=self.name, Key=self._object(kind, key, MANIFEST))
         except self._client.exceptions.NoSuchKey:
@@ -158,7 +167,7 @@ class Bucket:
         (folder / MANIFEST).write_bytes(reply["Body"].read())
         return _expected_entry(folder, kind, key)
 
-    def _download_file(self, entry: Entry, name: str) -> None:
+    def _download_file(self, entry: CacheEntry, name: str) -> None:
         path = entry.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -169,7 +178,7 @@ class Bucket:
             raise
         _verify(entry, name)
 
-    def _upload_file(self, entry: Entry, name: str) -> None:
+    def _upload_file(self, entry: CacheEntry, name: str) -> None:
         _verify(entry, name)
         transfer.upload(self._client, self.name, self._content(entry, name), entry.folder / name)
 
@@ -183,7 +192,7 @@ class Bucket:
     def _by_weights(self, inputs: dict[str, Any]) -> str:
         return f"{self._prefix}weights/{weights_key(inputs)}/"
 
-    def _content(self, entry: Entry, name: str) -> str:
+    def _content(self, entry: CacheEntry, name: str) -> str:
         return self._object(entry.kind, entry.key, f"files/{entry.files[name]['sha256']}")
 
     @cached_property
@@ -202,13 +211,13 @@ class Bucket:
             raise BucketError(f"Cannot {action}: {' '.join(str(error).split())}") from error
 
 
-def _expected_entry(folder: Path, kind: str, key: str) -> Entry:
+def _expected_entry(folder: Path, kind: str, key: str) -> CacheEntry:
     entry = read_entry(folder)
     if (entry.kind, entry.key) != (kind, key):
         raise DamagedEntry(f"{MANIFEST} describes another entry")
     return entry
 
 
-def _verify(entry: Entry, name: str) -> None:
+def _verify(entry: CacheEntry, name: str) -> None:
     if hash_file(entry.folder / name) != entry.files[name]["sha256"]:
         raise DamagedEntry(f"{name} does not match its digest")

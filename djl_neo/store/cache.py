@@ -11,8 +11,8 @@ from djl_neo.store.entry import (
     DEPLOYMENTS,
     MANIFEST,
     REJECTIONS,
+    CacheEntry,
     DamagedEntry,
-    Entry,
     changed_inputs,
     digest_of,
     make_key,
@@ -43,14 +43,14 @@ class Cache:
         """The lock under which an entry is fetched or built, so that of several starts only one does it."""
         return self.local.locked(key, announce=f"Waiting for another process, which is building {key}")
 
-    def fetch(self, kind: str, key: str, is_sound: Callable[[Entry], bool] = lambda _: True) -> Entry | None:
+    def fetch(self, kind: str, key: str, is_sound: Callable[[CacheEntry], bool] = lambda _: True) -> CacheEntry | None:
         """Under the key's lock: the entry that the lock's last holder made, else the bucket's."""
         if (entry := self.local.find(kind, key, warn=False)) and is_sound(entry):
             return entry
         if self.bucket and self._reachable:
             with self._tolerating_bucket(), self.local.staged(key) as staging:
-                if self.bucket.download(kind, key, staging) and is_sound(entry := self._downloaded(staging, key)):
-                    entry = self.local.publish(entry)
+                if self.bucket.download(kind, key, staging) and is_sound(fetched := self._downloaded(staging, key)):
+                    entry = self.local.publish(fetched)
                     self._note_shared(entry)
                     return entry
         return None
@@ -61,8 +61,8 @@ class Cache:
         kind: str,
         inputs: dict[str, Any],
         known: Mapping[str, str] | None = None,
-        made_from: Entry | None = None,
-    ) -> Entry:
+        made_from: CacheEntry | None = None,
+    ) -> CacheEntry:
         """Under the key's lock: make a filled staging folder the entry for those inputs.
 
         One that takes over the weights of `made_from` keeps its release, by which known faults are judged.
@@ -72,7 +72,7 @@ class Cache:
         self.local.forget_sharing(kind, entry.key)  # the receipt was for the entry that this one replaces
         return entry
 
-    def share(self, entry: Entry, fresh: bool) -> None:
+    def share(self, entry: CacheEntry, fresh: bool) -> None:
         """Upload an entry. One that was not built just now goes up only if the bucket lacks it."""
         if self.must_share and self.bucket_failure and not self._reachable:
             raise self.bucket_failure
@@ -87,7 +87,7 @@ class Cache:
                     self._upload(entry, self.bucket)
                 self._note_shared(entry)
 
-    def _upload(self, entry: Entry, bucket: Bucket) -> None:
+    def _upload(self, entry: CacheEntry, bucket: Bucket) -> None:
         """A rejection goes without its weights, which every host of a fleet would download only to pass them over."""
         if entry.kind != REJECTIONS:
             bucket.upload(entry.kind, entry.key, entry.folder)
@@ -136,21 +136,21 @@ class Cache:
         return []
 
     @staticmethod
-    def _downloaded(staging: Path, key: str) -> Entry:
+    def _downloaded(staging: Path, key: str) -> CacheEntry:
         entry = read_entry(staging)
         if make_key(entry.inputs) != key:
             raise DamagedEntry(f"The bucket's entry {key} was built from other inputs than its key says")
         return entry
 
-    def _receipt(self, entry: Entry) -> Path:
+    def _receipt(self, entry: CacheEntry) -> Path:
         """Says that this bucket has the entry, so that a warm start need not ask it."""
         url = self.bucket.url if self.bucket else ""
         return self.local.folder / "shared" / f"{entry.key}.{entry.kind}.{digest_of(url)[:16]}"
 
-    def _is_receipted(self, entry: Entry) -> bool:
+    def _is_receipted(self, entry: CacheEntry) -> bool:
         return not self.must_share and self._receipt(entry).exists()
 
-    def _note_shared(self, entry: Entry) -> None:
+    def _note_shared(self, entry: CacheEntry) -> None:
         self._receipt(entry).parent.mkdir(exist_ok=True)
         self._receipt(entry).touch()
 

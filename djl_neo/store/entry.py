@@ -41,7 +41,7 @@ class _Manifest(BaseModel):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     kind: str
     key: str
@@ -94,8 +94,8 @@ def make_key(inputs: Mapping[str, Any]) -> str:
 def weights_key(inputs: Mapping[str, Any]) -> str:
     """Shared by checkpoints that differ only in the model's prose, or in the text that they were scored on."""
     model = {name: digest for name, digest in inputs.get("model", {}).items() if not is_named(name, PROSE)}
-    windows = inputs.get("windows", {}) | {"eval_size": None}
-    return make_key({**inputs, "model": model, "evaluation": None, "windows": windows})
+    sequences = inputs.get("windows", {}) | {"eval_size": None}
+    return make_key({**inputs, "model": model, "evaluation": None, "windows": sequences})
 
 
 def is_inside(name: str) -> bool:
@@ -103,7 +103,7 @@ def is_inside(name: str) -> bool:
     return "\\" not in name and "\0" not in name and all(part not in ("", ".", "..") for part in name.split("/"))
 
 
-def read_entry(folder: Path) -> Entry:
+def read_entry(folder: Path) -> CacheEntry:
     """Read a manifest, which may have come from anywhere. The files that it lists are not looked at."""
     try:
         with open(folder / MANIFEST, "rb") as file:
@@ -119,7 +119,7 @@ def read_entry(folder: Path) -> Entry:
     if outside := [name for name in read.files if not is_inside(name)]:
         raise DamagedEntry(f"{MANIFEST} names {outside[0]!r}, which is outside its folder")
     files = {name: dict(file) for name, file in read.files.items()}
-    return Entry(folder, read.kind, read.key, read.inputs, files, read.release)
+    return CacheEntry(folder, read.kind, read.key, read.inputs, files, read.release)
 
 
 def first_fault(error: ValidationError) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.store.digests import Digests, hash_file
-from djl_neo.store.entry import KEY_PATTERN, MANIFEST, DamagedEntry, Entry, make_key, read_entry
+from djl_neo.store.entry import KEY_PATTERN, MANIFEST, CacheEntry, DamagedEntry, make_key, read_entry
 from djl_neo.store.files import delete, flush, list_files
 from djl_neo.store.holds import alone_with, hold
 from djl_neo.store.inventory import additions
@@ -26,7 +26,7 @@ class LocalCache:
         self.digests = Digests(self.folder / "digests.json")
         self._mode = 0o700 if location.read_only else 0o777  # scratch space is shared with other users
 
-    def find(self, kind: str, key: str, warn: bool = True) -> Entry | None:
+    def find(self, kind: str, key: str, warn: bool = True) -> CacheEntry | None:
         """The entry, if it is there and every file has its digest. It is then held against pruning."""
         for root in self.searched:
             folder = root / kind / key
@@ -43,7 +43,7 @@ class LocalCache:
         found = (folder for root in self.searched for folder in sorted((root / kind).glob("*")))
         return [folder for folder in found if KEY_PATTERN.fullmatch(folder.name)]
 
-    def entries(self, kind: str) -> Iterator[Entry]:
+    def entries(self, kind: str) -> Iterator[CacheEntry]:
         """Those whose manifest can be read. Their files are not checked."""
         for folder in self.folders(kind):
             with contextlib.suppress(DamagedEntry):
@@ -82,7 +82,9 @@ class LocalCache:
         finally:
             delete(folder)
 
-    def seal(self, staging: Path, kind: str, inputs: dict[str, Any], known: Mapping[str, str], release: str) -> Entry:
+    def seal(
+        self, staging: Path, kind: str, inputs: dict[str, Any], known: Mapping[str, str], release: str
+    ) -> CacheEntry:
         """Write the manifest of a filled folder. `known` has the digests of files that need no hashing."""
 
         def describe(name: str) -> dict[str, Any]:
@@ -94,12 +96,12 @@ class LocalCache:
             flushed = pool.map(flush, [staging / name for name in names])
             files = dict(zip(names, pool.map(describe, names), strict=True))
             list(flushed)
-        entry = Entry(staging, kind, make_key(inputs), inputs, files, release)
+        entry = CacheEntry(staging, kind, make_key(inputs), inputs, files, release)
         entry.write_manifest()
         flush(staging / MANIFEST)
         return entry
 
-    def publish(self, staged: Entry) -> Entry:
+    def publish(self, staged: CacheEntry) -> CacheEntry:
         """Move a sealed folder to its key, in place of a damaged one. The caller holds the key's lock."""
         folder = self.folder / staged.kind / staged.key
         folder.parent.mkdir(exist_ok=True)
@@ -110,7 +112,7 @@ class LocalCache:
         self.remember(entry)
         return entry
 
-    def remember(self, entry: Entry) -> None:
+    def remember(self, entry: CacheEntry) -> None:
         """Note the digests of an entry whose files we have just written, or touched by linking to them."""
         for name, digest in entry.digests.items():
             self.digests.record(entry.folder / name, digest)
@@ -171,7 +173,7 @@ class LocalCache:
             folder.rename(hidden)
             delete(hidden)
 
-    def _verify(self, entry: Entry, kind: str, key: str) -> Entry:
+    def _verify(self, entry: CacheEntry, kind: str, key: str) -> CacheEntry:
         if (entry.kind, entry.key, make_key(entry.inputs)) != (kind, key, key):
             raise DamagedEntry(f"{MANIFEST} describes another entry")
         if added := additions(entry.folder, entry.files):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from djl_neo.calibration.chat import ChatWriter
-from djl_neo.calibration.limits import DataError
+from djl_neo.calibration.input_limits import DataError
 from djl_neo.calibration.messages import Conversation
 from djl_neo.calibration.omissions import counted_in
 from djl_neo.calibration.rows import read_rows

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 
 from djl_neo.calibration import decoding
 from djl_neo.calibration.csv_records import read_csv
+from djl_neo.calibration.input_limits import MAX_DEPTH, MAX_ROW_CHARACTERS
 from djl_neo.calibration.json_records import read_json
-from djl_neo.calibration.limits import MAX_DEPTH, MAX_ROW_CHARACTERS
 
 TEXTS = ['She said "non", then left; café €5', "two\nlines, with a\ttab", "naïve — “quoted” | barred", "007"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

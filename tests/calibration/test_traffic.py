@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from djl_neo.calibration.messages import Conversation
 from djl_neo.calibration.rows import read_rows
+from djl_neo.calibration.sequences import make_sequences
 from djl_neo.calibration.source import find_data
-from djl_neo.calibration.windows import make_windows
 from djl_neo.model.source import ModelSource
 from djl_neo.runtimes.requests.prompts import encode_chat
 from djl_neo.runtimes.requests.schemas import ChatRequest
@@ -159,8 +159,8 @@ def test_a_request_on_which_the_template_or_the_tokenizer_fails_costs_no_other(t
         {"messages": [{"role": "user", "content": "First"}, unwritable]},
         {"messages": [{"role": "user", "content": "Second"}], "chat_template_kwargs": {"conversation": 1}},
     ]
-    windows = make_windows(data_of(tmp_path, map(captured, requests)), tokenizer, 1, 512, 0, 0)
-    text, said = tokenizer.decode(windows.calibration[0]), " ".join(windows.warnings)
+    sequences = make_sequences(data_of(tmp_path, map(captured, requests)), tokenizer, 1, 512, 0, 0)
+    text, said = tokenizer.decode(sequences.calibration[0]), " ".join(sequences.warnings)
     assert "[user]First" in text and "[user]Second" in text
     assert "skipped 1 passages on which the tokenizer fails" in said and "SECRET" not in said
 
@@ -177,7 +177,7 @@ def test_a_conversation_has_the_servers_tokens_in_every_format(tiny_model, token
     table.to_parquet(tmp_path / "rows.parquet")
     table.save_to_disk(tmp_path / "saved")
     for name in ("rows.jsonl", "rows.parquet", "saved"):
-        [found] = make_windows(find_data(name, tmp_path, None), tokenizer, 1, 4096, 0, 0).calibration.tolist()
+        [found] = make_sequences(find_data(name, tmp_path, None), tokenizer, 1, 4096, 0, 0).calibration.tolist()
         assert found[-len(expected) :] == expected and len(found) <= len(expected) + 1, name
 
 
@@ -188,7 +188,7 @@ def test_what_is_left_out_is_named(tokenizer, tmp_path):
     }
     data = data_of(tmp_path, [{"messages": [picture, REPLY | {"audio": {"id": "1"}}], "tools": TOOLS}], "rows.jsonl")
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
-    said = " ".join(make_windows(data, tokenizer, 1, 512, 0, 0).warnings)
+    said = " ".join(make_sequences(data, tokenizer, 1, 512, 0, 0).warnings)
     for name in ("type image_url (1)", "field audio (1)", "reasoning in 1", "tool calls in 1", "tools in 1"):
         assert name in said
 
@@ -207,15 +207,18 @@ def test_the_assistants_tokens_are_marked_however_a_row_is_cut(tokenizer, tmp_pa
         [{"role": "user", "content": f"{row}" + "uv" * repeats}, {"role": "assistant", "content": "ZQ" * repeats}]
         for row in range(60)
     ]
-    windows = make_windows(data_of(tmp_path, chats, "rows.jsonl"), tokenizer, 4, 64, 0, 8)
-    theirs = torch.isin(windows.held_out, torch.tensor(tokenizer.encode("ZQ", add_special_tokens=False)))
-    assert theirs.any() and torch.equal(windows.answers, theirs)
+    sequences = make_sequences(data_of(tmp_path, chats, "rows.jsonl"), tokenizer, 4, 64, 0, 8)
+    theirs = torch.isin(sequences.held_out, torch.tensor(tokenizer.encode("ZQ", add_special_tokens=False)))
+    assert theirs.any() and torch.equal(sequences.answers, theirs)
 
 
 @pytest.mark.parametrize("first", [0, 2])
 def test_more_held_out_text_for_a_stored_checkpoint_is_text_that_it_never_saw(tokenizer, tmp_path, first):
     data = data_of(tmp_path, [{"text": f"<{row:04}>"} for row in range(900)], "rows.jsonl")
-    then, now = make_windows(data, tokenizer, 8, 64, 0, first), make_windows(data, tokenizer, 8, 64, 0, 6, None, first)
+    then, now = (
+        make_sequences(data, tokenizer, 8, 64, 0, first),
+        make_sequences(data, tokenizer, 8, 64, 0, 6, None, first),
+    )
     assert torch.equal(then.calibration, now.calibration) and len(now.held_out) == 6
     seen, scored = (" ".join(tokenizer.batch_decode(ids)) for ids in (now.calibration, now.held_out))
     names = [f"<{row:04}>" for row in range(900)]
@@ -234,6 +237,6 @@ def test_mistrals_own_tokenizer_formats_the_conversation(tiny_model, tmp_path):
     (tiny_model / "tekken.json").write_text(json.dumps(tekken))
     tokenizer = ModelSource(str(tiny_model)).tokenizer()
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
-    [found] = make_windows(data_of(tmp_path, [chat], "rows.jsonl"), tokenizer, 1, 512, 0, 0).calibration.tolist()
+    [found] = make_sequences(data_of(tmp_path, [chat], "rows.jsonl"), tokenizer, 1, 512, 0, 0).calibration.tolist()
     prompt = tokenizer.apply_chat_template(chat[:1], return_dict=False)
     assert found == [*prompt, *tokenizer.encode("Hi", add_special_tokens=False), tokenizer.eos_token_id]

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from djl_neo.checkpoint.build import build_checkpoints
-from tests.tiny_models import random_windows
+from tests.tiny_models import random_sequences
 
 
 @pytest.fixture
@@ -11,13 +11,13 @@ def build(tmp_path):
     """Builds recipes in one pass; each result also has its `folder`."""
     numbers = itertools.count()
 
-    def build(model, *recipes, windows=None, held_out=None, **options):
+    def build(model, *recipes, sequences=None, held_out=None, **options):
         folders = [tmp_path / f"checkpoint-{next(numbers)}" for _ in recipes]
         for folder in folders:
             folder.mkdir()
-        windows = random_windows(16) if windows is None else windows
-        held_out = random_windows(2, seed=1) if held_out is None else held_out
-        results = build_checkpoints(model, list(zip(recipes, folders, strict=True)), windows, held_out, **options)
+        sequences = random_sequences(16) if sequences is None else sequences
+        held_out = random_sequences(2, seed=1) if held_out is None else held_out
+        results = build_checkpoints(model, list(zip(recipes, folders, strict=True)), sequences, held_out, **options)
         return [result | {"folder": folder} for result, folder in zip(results, folders, strict=True)]
 
     return build

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-from tests.tiny_models import EVERY_RECIPE, edit_weights, random_windows
+from tests.tiny_models import EVERY_RECIPE, edit_weights, random_sequences
 
-IDS = random_windows(2, 24, seed=3)
+IDS = random_sequences(2, 24, seed=3)
 TARGETS = ("q_proj", "v_proj", "o_proj", "up_proj", "down_proj")
 
 

@@ -11,10 +11,10 @@ from djl_neo.model.lazy import LazyModel
 from djl_neo.quantize.assignment import Budget
 from djl_neo.quantize.prices import measure_prices
 from tests.architectures import save_architecture
-from tests.tiny_models import EVERY_RECIPE, RECIPES, edit_weights, make_model, random_windows, scoring_noise, thorough
+from tests.tiny_models import EVERY_RECIPE, RECIPES, edit_weights, make_model, random_sequences, scoring_noise, thorough
 
 INT4, INT8 = RECIPES["awq_w4a16"], RECIPES["smoothquant_int8"].scheme
-TEXT = {"windows": random_windows(48), "held_out": random_windows(16, seed=1)}
+TEXT = {"sequences": random_sequences(48), "held_out": random_sequences(16, seed=1)}
 LOUD = "model.layers.1.self_attn.o_proj"
 
 
@@ -29,7 +29,7 @@ def model(tmp_path_factory):
 
 def stored_bits(folder):
     checkpoint = Checkpoint(folder)
-    shapes = checkpoint.config.outline.linears()
+    shapes = checkpoint.config.shape.linears()
     schemes = {name: checkpoint.linear(name).scheme for name in shapes}
     bits = sum(
         each.stored_bits(shapes[n], 16) if each else 16 * shapes[n][0] * shapes[n][1] for n, each in schemes.items()
@@ -41,7 +41,7 @@ def stored_bits(folder):
 def test_the_prices_add_up_to_the_loss(name, model, build):
     recipe = EVERY_RECIPE[name]
     with torch.no_grad():
-        prices = measure_prices(LazyModel(model), replace(recipe, budget=Budget(5, INT8)), TEXT["windows"], None)
+        prices = measure_prices(LazyModel(model), replace(recipe, budget=Budget(5, INT8)), TEXT["sequences"], None)
     for price, result in zip(prices, build(model, recipe, replace(recipe, scheme=INT8), **TEXT), strict=True):
         assert sum(price.values()) == pytest.approx(result["quality"]["kl"], rel=0.3, abs=scoring_noise())
 
@@ -75,7 +75,7 @@ def test_a_layers_experts_are_widened_together(build, tmp_path):
     checkpoint = Checkpoint(result["folder"])
     formats = [
         {checkpoint.linear(name).scheme.weights for name in layer.linears() if ".experts." in name}
-        for layer in checkpoint.config.outline.layers
+        for layer in checkpoint.config.shape.layers
     ]
     assert {"int8"} in formats and all(len(each) <= 1 for each in formats)
     assert stored_bits(result["folder"]) <= 7.5

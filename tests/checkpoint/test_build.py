@@ -10,11 +10,11 @@ from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.replay import replay
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.errors import NeoError
-from djl_neo.host.arithmetic import Arithmetic
-from djl_neo.model.outer import Batch
+from djl_neo.host.compute import ComputeDevice
+from djl_neo.model.runner import Batch
 from djl_neo.quantize import rounding
 from tests.standins import unrounded
-from tests.tiny_models import FAMILIES, RECIPES, make_model, random_windows
+from tests.tiny_models import FAMILIES, RECIPES, make_model, random_sequences
 
 
 def reference_log_probabilities(folder, ids):
@@ -30,14 +30,14 @@ def weights_of(result):
 
 @pytest.fixture
 def float32_products(monkeypatch):
-    arithmetic = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False)
-    monkeypatch.setattr("djl_neo.checkpoint.replay.choose_arithmetic", lambda: arithmetic)
+    compute = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False)
+    monkeypatch.setattr("djl_neo.checkpoint.replay.choose_arithmetic", lambda: compute)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_layer_at_a_time_is_the_whole_model(family, tmp_path, float32_products):
     extra = {"sliding_window": 24} if family in ("mistral", "gemma2", "phi3") else {}
-    model, ids = make_model(tmp_path, family, **extra), random_windows(2, 100)
+    model, ids = make_model(tmp_path, family, **extra), random_sequences(2, 100)
     head, hidden = replay(model, ids)
     torch.testing.assert_close(
         head.log_probabilities(hidden), reference_log_probabilities(model, ids), atol=2e-4, rtol=0
@@ -47,20 +47,20 @@ def test_a_layer_at_a_time_is_the_whole_model(family, tmp_path, float32_products
 @pytest.mark.parametrize("family", FAMILIES)
 def test_smoothing_alone_leaves_the_logits_unchanged(family, tmp_path, build, monkeypatch):
     unrounded.install(monkeypatch)
-    model, ids = make_model(tmp_path / "model", family, "float32"), random_windows(2, seed=5)
+    model, ids = make_model(tmp_path / "model", family, "float32"), random_sequences(2, seed=5)
     recipe = replace(RECIPES["smoothquant_int8"], dtype="float32", rounding="nearest")
     expected = reference_log_probabilities(model, ids)
-    for result in build(model, recipe, replace(recipe, smoothing=0.8), held_out=random_windows(0)):
+    for result in build(model, recipe, replace(recipe, smoothing=0.8), held_out=random_sequences(0)):
         unrounded.drop_quantization_config(result["folder"])
         smoothed, original = Checkpoint(result["folder"]), Checkpoint(model)
-        for name in original.config.outline.layers[1].linears():
+        for name in original.config.shape.layers[1].linears():
             assert not torch.allclose(smoothed.linear(name).weight, original.linear(name).weight), name
         torch.testing.assert_close(reference_log_probabilities(result["folder"], ids), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.oracle
 def test_the_reported_quality_is_what_transformers_measures(tiny_model, build):
-    ids = random_windows(6, 128, seed=1)
+    ids = random_sequences(6, 128, seed=1)
     reference = reference_log_probabilities(tiny_model, ids)
     for name, result in zip(RECIPES, build(tiny_model, *RECIPES.values(), held_out=ids), strict=True):
         # Not with dequantize=True, under which transformers no longer quantizes activations.
@@ -79,14 +79,16 @@ def test_the_reported_quality_is_what_transformers_measures(tiny_model, build):
 def test_compensated_rounding_beats_nearest_on_text_it_has_not_seen(tiny_model, build):
     recipes = [RECIPES[name] for name in ("awq_w4a16", "fp8", "smoothquant_int8")]
     nearest = [replace(recipe, rounding="nearest") for recipe in recipes]
-    results = build(tiny_model, *recipes, *nearest, windows=random_windows(64), held_out=random_windows(8, seed=1))
+    results = build(
+        tiny_model, *recipes, *nearest, sequences=random_sequences(64), held_out=random_sequences(8, seed=1)
+    )
     losses = [result["quality"]["kl"] for result in results]
     assert all(compensated < plain for compensated, plain in zip(losses[:3], losses[3:], strict=True))
 
 
 def test_a_shared_pass_gives_the_bytes_of_a_build_alone(tiny_model, build):
     _, together = build(tiny_model, RECIPES["awq_w4a16"], RECIPES["smoothquant_int8"])
-    (alone,) = build(tiny_model, RECIPES["smoothquant_int8"], held_out=random_windows(0))
+    (alone,) = build(tiny_model, RECIPES["smoothquant_int8"], held_out=random_sequences(0))
     assert alone["quality"] is None
     assert weights_of(alone) == weights_of(together)
 
@@ -96,7 +98,7 @@ def test_a_recipe_that_spares_the_maxima_gives_the_same_bytes_with_them(smoothin
     recipes = [replace(recipe, smoothing=smoothing, rounding="nearest") for recipe in RECIPES.values()]
     sparing = [recipe for recipe in recipes if not recipe.needs_maxima]
     assert bool(sparing) == (smoothing != 0.5)
-    text = {"windows": random_windows(24, 64), "held_out": random_windows(0)}  # more tokens than are sampled
+    text = {"sequences": random_sequences(24, 64), "held_out": random_sequences(0)}  # more tokens than are sampled
     for recipe, beside in zip(sparing, build(tiny_model, *sparing, recipes[0], **text), strict=False):
         assert weights_of(build(tiny_model, recipe, **text)[0]) == weights_of(beside), recipe.method
 
@@ -135,7 +137,7 @@ def test_the_kv_cache_is_scaled_and_its_loss_counted(cache, tiny_model, build):
 
 
 def test_stored_probes_are_those_of_the_stored_weights(tiny_model, build):
-    prompts = random_windows(4, 48).tolist()
+    prompts = random_sequences(4, 48).tolist()
     (result,) = build(tiny_model, RECIPES["awq_w4a8"], probe_prompts=prompts)
     probes = read_manifest(result["folder"])["probes"]
     assert len(probes) == 36
@@ -147,7 +149,7 @@ def test_a_large_checkpoint_is_sharded(tiny_model, build, monkeypatch):
     monkeypatch.setattr(writer, "_SHARD_BYTES", 500_000)
     (sharded,) = build(tiny_model, RECIPES["fp8"])
     assert len(list(sharded["folder"].glob("model-*-of-*.safetensors"))) > 2
-    ids = random_windows(1)
+    ids = random_sequences(1)
     assert torch.equal(replay(sharded["folder"], ids)[1], replay(whole["folder"], ids)[1])
 
 
@@ -155,16 +157,16 @@ def test_solving_in_blocks_of_rows_changes_nothing(tiny_model, build, monkeypatc
     (whole,) = build(tiny_model, RECIPES["awq_w4a16"])
     monkeypatch.setattr(rounding, "SOLVE_ELEMENTS", 100 * 768)
     (blocked,) = build(tiny_model, RECIPES["awq_w4a16"])
-    for name in Checkpoint(tiny_model).config.outline.layers[0].linears():
+    for name in Checkpoint(tiny_model).config.shape.layers[0].linears():
         first, second = (Checkpoint(result["folder"]).linear(name) for result in (whole, blocked))
         assert (first.weight == second.weight).float().mean() > 0.99
 
 
-def stand_in_small_gpu(monkeypatch, windows_that_fit):
+def stand_in_small_gpu(monkeypatch, sequences_that_fit):
     run = Batch.run
 
     def run_or_fail(batch, *arguments):
-        if batch.ids.shape[1] == 64 and len(batch.ids) > windows_that_fit:  # a mock-up's are shorter, and on the CPU
+        if batch.ids.shape[1] == 64 and len(batch.ids) > sequences_that_fit:  # a mock-up's are shorter, and on the CPU
             raise torch.OutOfMemoryError("CUDA out of memory")
         return run(batch, *arguments)
 

@@ -6,7 +6,7 @@ import torch
 from djl_neo.formats.numbers import GRIDS
 from djl_neo.quantize import calibrate
 from djl_neo.quantize.compensation import factorize, round_compensated
-from tests.tiny_models import RECIPES, make_model, random_windows
+from tests.tiny_models import RECIPES, make_model, random_sequences
 
 pytestmark = pytest.mark.gpu
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 def test_a_gpu_reaches_the_cpus_quality(family, tmp_path, build, monkeypatch):
     model = make_model(tmp_path / "model", family)
-    options = {"windows": random_windows(64), "held_out": random_windows(16, seed=1)}
+    options = {"sequences": random_sequences(64), "held_out": random_sequences(16, seed=1)}
     on_gpu = build(model, *RECIPES.values(), **options)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for gpu, cpu in zip(on_gpu, build(model, *RECIPES.values(), **options), strict=True):

@@ -17,7 +17,7 @@ from djl_neo.quantize.assignment import Budget
 from djl_neo.quantize.calibrate import Calibration
 from djl_neo.quantize.layer import LayerQuantizer
 from tests.architectures import save_architecture
-from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_windows, thorough, without_bfloat16
+from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_sequences, thorough, without_bfloat16
 
 
 @pytest.fixture
@@ -36,18 +36,18 @@ def test_two_processes_give_the_statistics_and_quality_of_one(tiny_model, build,
     summaries, observe = [], Calibration.observe
 
     def record(calibration, *arguments, **keywords):
-        windows = sum(len(batch.ids) for batch in calibration.batches)
-        summaries.append((windows, observe(calibration, *arguments, **keywords)))
+        sequences = sum(len(batch.ids) for batch in calibration.batches)
+        summaries.append((sequences, observe(calibration, *arguments, **keywords)))
         return summaries[-1][1]
 
     monkeypatch.setattr(Calibration, "observe", record)
     recipes = RECIPES["awq_w4a16"], RECIPES["fp8"]
-    options = {"windows": random_windows(33), "held_out": random_windows(8, seed=1), "batch_size": 1}
+    options = {"sequences": random_sequences(33), "held_out": random_sequences(8, seed=1), "batch_size": 1}
     alone = build(tiny_model, *recipes, **options)
     use_two_processes()
     together = build(tiny_model, *recipes, **options)
 
-    assert [windows for windows, _ in summaries] == [33, 33, 17, 17]
+    assert [sequences for sequences, _ in summaries] == [33, 33, 17, 17]
     for (_, one), (_, two) in zip(summaries[:2], summaries[2:], strict=True):
         assert torch.equal(one.key_maximum, two.key_maximum)
         for site, expected in one.inputs.items():
@@ -69,7 +69,7 @@ def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, buil
     without_bfloat16(monkeypatch)  # whose sums depend on how the rows are shared out
     model = save_architecture(tmp_path / "model", "qwen3-moe", num_experts=5)  # in teams of two and three
     recipes = [EVERY_RECIPE[name] for name in ("awq_zero_point", "fp8", "fp8_block", "nvfp4")]
-    options = {"windows": random_windows(33), "held_out": random_windows(8, seed=1), "batch_size": 1}
+    options = {"sequences": random_sequences(33), "held_out": random_sequences(8, seed=1), "batch_size": 1}
     alone = build(model, *recipes, **options)
     use_two_processes()
     monkeypatch.setattr(LayerQuantizer, "round_team", record)
@@ -80,7 +80,7 @@ def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, buil
     for one, two in zip(alone, together, strict=True):
         first, second = Checkpoint(one["folder"]), Checkpoint(two["folder"])
         assert first.weights.shapes == second.weights.shapes
-        for name in source.config.outline.linears():
+        for name in source.config.shape.linears():
             expected, found = first.linear(name), second.linear(name)
             assert (expected.weight.float() == found.weight.float()).float().mean() > 0.9, name
             assert (expected.dequantize() - found.dequantize()).norm() < 0.1 * expected.dequantize().norm(), name
@@ -92,7 +92,7 @@ def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, buil
 def test_two_processes_share_thorough_rounding_and_a_budget(tiny_model, build, use_two_processes):
     usual = RECIPES["awq_w4a16"]
     recipes = thorough(usual), replace(usual, budget=Budget(5, RECIPES["smoothquant_int8"].scheme))
-    options = {"windows": random_windows(17), "held_out": random_windows(8, seed=1)}
+    options = {"sequences": random_sequences(17), "held_out": random_sequences(8, seed=1)}
     alone = build(tiny_model, *recipes, **options)
     use_two_processes()
     for one, two in zip(alone, build(tiny_model, *recipes, **options), strict=True):

@@ -12,9 +12,9 @@ from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import InputError
 from djl_neo.runtimes.embedded.model import load_model
-from tests.tiny_models import FURTHER_RECIPES, RECIPES, edit_weights, make_model, random_windows, scoring_noise
+from tests.tiny_models import FURTHER_RECIPES, RECIPES, edit_weights, make_model, random_sequences, scoring_noise
 
-HELD_OUT = random_windows(4, 48, seed=1)
+HELD_OUT = random_sequences(4, 48, seed=1)
 LAYER = "model.layers.1."
 
 
@@ -41,7 +41,9 @@ def build_all(root, family, recipes):
     source, folders = make_model(root / "source", family), [root / name for name in recipes]
     for folder in folders:
         folder.mkdir()
-    results = build_checkpoints(source, list(zip(recipes.values(), folders, strict=True)), random_windows(16), HELD_OUT)
+    results = build_checkpoints(
+        source, list(zip(recipes.values(), folders, strict=True)), random_sequences(16), HELD_OUT
+    )
     built = {folder.name: (folder, result["quality"]["kl"]) for folder, result in zip(folders, results, strict=True)}
     return transformers_logits(source), built
 
@@ -168,7 +170,7 @@ def test_weights_of_zeros_and_of_tiny_numbers_stay_finite(name, tiny_model, buil
     [("nvfp4", "weight_global_scale"), ("nvfp4", "input_global_scale"), ("awq_zero_point", "weight_zero_point")],
 )
 def test_a_missing_tensor_is_named(name, leaf, tiny_model, build):
-    (result,) = build(tiny_model, FURTHER_RECIPES[name], held_out=random_windows(0))
+    (result,) = build(tiny_model, FURTHER_RECIPES[name], held_out=random_sequences(0))
     edit_weights(result["folder"], lambda tensors: tensors.pop(f"{LAYER}mlp.up_proj.{leaf}"))
     with pytest.raises(InputError, match=f"mlp.up_proj .* has no {leaf}"):
         load_model(result["folder"])

@@ -7,7 +7,7 @@ import torch
 
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import InputError
-from tests.tiny_models import RECIPES, edit_weights, make_model, random_windows
+from tests.tiny_models import RECIPES, edit_weights, make_model, random_sequences
 
 FIRST = "model.layers.0."
 METHODS = ("fp8", "smoothquant_fp8", "smoothquant_int8", "smoothquant_int8_static", "awq_w4a8")
@@ -60,14 +60,14 @@ def test_every_method_copes(edit, dtype, tiny_model, build):
 
 
 def test_fewer_tokens_than_channels(tiny_model, build):
-    for result in build(tiny_model, *(RECIPES[name] for name in METHODS), windows=random_windows(1, 24)):
+    for result in build(tiny_model, *(RECIPES[name] for name in METHODS), sequences=random_sequences(1, 24)):
         assert_sound(result, 0.1)
 
 
 def test_an_expert_that_is_never_chosen_gets_sound_scales(tmp_path, build):
     model = make_model(tmp_path / "model", "mixtral", num_local_experts=8)
     one_token = torch.full((1, 1), 7)  # reaches two experts of the eight
-    (result,) = build(model, RECIPES["fp8"], windows=one_token)
+    (result,) = build(model, RECIPES["fp8"], sequences=one_token)
     assert_sound(result, 1)
     checkpoint = Checkpoint(result["folder"])
     downs = [checkpoint.linear(f"{FIRST}block_sparse_moe.experts.{expert}.w2") for expert in range(8)]

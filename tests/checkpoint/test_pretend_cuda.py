@@ -8,10 +8,10 @@ import torch
 from djl_neo.quantize import calibrate, compensation, outputs, smoothing
 from djl_neo.quantize.assignment import Budget
 from tests.standins.cuda import pretend_cuda
-from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_windows, thorough
+from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_sequences, thorough
 
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
-TEXT = {"windows": random_windows(16, 32), "held_out": random_windows(4, 32, seed=1)}
+TEXT = {"sequences": random_sequences(16, 32), "held_out": random_sequences(4, 32, seed=1)}
 INT4 = RECIPES["awq_w4a16"]
 KINDS = [EVERY_RECIPE[name] for name in ("awq_zero_point", "smoothquant_int8_static", "fp8_block", "nvfp4", "mxfp4")]
 KINDS += [replace(RECIPES["fp8"], scheme=replace(RECIPES["fp8"].scheme, kv_cache="fp8"))]

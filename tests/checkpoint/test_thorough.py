@@ -15,12 +15,12 @@ from tests.tiny_models import (
     RECIPES,
     edit_weights,
     make_model,
-    random_windows,
+    random_sequences,
     thorough,
     without_bfloat16,
 )
 
-HELD_OUT = random_windows(8, seed=1)
+HELD_OUT = random_sequences(8, seed=1)
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 
 
@@ -49,7 +49,7 @@ def test_it_loses_less_in_every_format_and_stores_what_it_scored(name, model, bu
     weights_alone = all(not scheme.activations or scheme.widens_weights for scheme in recipe.schemes)
     if not weights_alone:
         without_bfloat16(monkeypatch)  # its noise is more than the margin
-    usual, result = build(model, recipe, thorough(recipe), windows=random_windows(48), held_out=HELD_OUT)
+    usual, result = build(model, recipe, thorough(recipe), sequences=random_sequences(48), held_out=HELD_OUT)
     assert result["quality"]["kl"] < (0.95 if weights_alone else 1.02) * usual["quality"]["kl"]
     stored = score(result["folder"], model, HELD_OUT, torch.zeros_like(HELD_OUT, dtype=torch.bool))
     assert stored["kl"] == pytest.approx(result["quality"]["kl"], rel=0.02)
@@ -58,7 +58,7 @@ def test_it_loses_less_in_every_format_and_stores_what_it_scored(name, model, bu
 def test_rows_in_several_bands_still_gain(model, build, monkeypatch):
     monkeypatch.setattr(outputs, "BAND_ROWS", 100)
     recipe = RECIPES["awq_w4a16"]
-    usual, result = build(model, recipe, thorough(recipe), windows=random_windows(48), held_out=HELD_OUT)
+    usual, result = build(model, recipe, thorough(recipe), sequences=random_sequences(48), held_out=HELD_OUT)
     assert result["quality"]["kl"] < 0.9 * usual["quality"]["kl"]
 
 
@@ -79,7 +79,7 @@ def test_the_rows_that_smoothing_divides_count_for_as_much_more(model, build, tm
 
     moved = shutil.copytree(model, tmp_path / "moved")
     edit_weights(moved, move)
-    recipe, options = thorough(RECIPES["awq_w4a16"]), {"windows": random_windows(48), "held_out": HELD_OUT}
+    recipe, options = thorough(RECIPES["awq_w4a16"]), {"sequences": random_sequences(48), "held_out": HELD_OUT}
     before, after = (build(each, recipe, **options)[0]["quality"]["kl"] for each in (model, moved))
     assert after < 1.15 * before
 
@@ -88,15 +88,15 @@ def test_the_rows_that_smoothing_divides_count_for_as_much_more(model, build, tm
     ("shape", "swept"), [((4, 64), (4, 64)), ((128, 512), (32, 512)), ((32, 512), (16, 512)), ((2, 16_500), (8, 1024))]
 )
 def test_a_share_of_the_text_is_swept_in_short_windows(shape, swept):
-    windows = torch.arange(shape[0])[:, None].expand(shape)
-    share = sweep.gradient_windows(windows)
+    sequences = torch.arange(shape[0])[:, None].expand(shape)
+    share = sweep.gradient_windows(sequences)
     assert share.shape == swept
     assert len(share[:, 0].unique()) == min(shape[0], swept[0])
 
 
 def test_a_batch_that_has_run_is_freed_at_once(model):
     """A sweep makes new ones for every layer."""
-    batch = LazyModel(model).outer(torch.device("cpu")).start(HELD_OUT, torch.float32)
+    batch = LazyModel(model).runner(torch.device("cpu")).start(HELD_OUT, torch.float32)
     batch.run(0, lambda hidden, *_, **__: hidden, torch.device("cpu"))
     hidden = weakref.ref(batch.hidden)
     del batch
@@ -106,12 +106,12 @@ def test_a_batch_that_has_run_is_freed_at_once(model):
 def test_the_gradients_have_the_fisher_information_as_their_covariance(model):
     """So half the mean of (gradient . error)^2 is the KL that a small error brings."""
     torch.manual_seed(0)
-    outer = LazyModel(model).outer(torch.device("cpu"))
+    runner = LazyModel(model).runner(torch.device("cpu"))
     with torch.no_grad():
-        batch = outer.start(random_windows(256, 16), torch.float32)
+        batch = runner.start(random_sequences(256, 16), torch.float32)
         state, error = torch.randn(128), 0.02 * torch.randn(128)
         batch.hidden[:] = state
-        before, after = outer.logits(torch.stack([state, state + error])).double().log_softmax(-1)
-        gradients = sweep._last_gradient(outer, batch, 320)
+        before, after = runner.logits(torch.stack([state, state + error])).double().log_softmax(-1)
+        gradients = sweep._last_gradient(runner, batch, 320)
     kl = (before.exp() * (before - after)).sum()
     assert float((gradients @ error).square().mean() / 2) == pytest.approx(float(kl), rel=0.1)

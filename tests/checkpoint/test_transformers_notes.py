@@ -7,9 +7,9 @@ import torch
 
 from djl_neo.checkpoint.build import build_checkpoints
 from tests.architectures import ARCHITECTURES, auto_class, save_architecture
-from tests.tiny_models import EVERY_RECIPE, random_windows
+from tests.tiny_models import EVERY_RECIPE, random_sequences
 
-IDS = random_windows(2, 32, seed=1)
+IDS = random_sequences(2, 32, seed=1)
 RECIPES = EVERY_RECIPE | {
     "first layer left out": replace(EVERY_RECIPE["awq_w4a16"], overrides=(("layers.0", None),)),
     "wider attention": replace(EVERY_RECIPE["awq_w4a16"], overrides=(("self_attn", EVERY_RECIPE["int8"].scheme),)),
@@ -39,7 +39,7 @@ def test_the_note_stands_where_transformers_is_wrong_and_nowhere_else(name, tmp_
     for _, folder in targets:
         folder.mkdir()
     noted, wrong = [], []
-    for (_, folder), result in zip(targets, build_checkpoints(source, targets, random_windows(4), IDS), strict=True):
+    for (_, folder), result in zip(targets, build_checkpoints(source, targets, random_sequences(4), IDS), strict=True):
         noted += [folder.name] * any("Do not load" in note for note in result.get("notes", ()))
         try:
             kl = float((original.exp() * (original - load(folder))).sum(-1).mean())

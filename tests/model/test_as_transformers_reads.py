@@ -13,16 +13,16 @@ from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.plain_copy import needs_rewriting, write_plain_copy
 from djl_neo.checkpoint.replay import score
 from djl_neo.errors import InputError
-from djl_neo.host.arithmetic import Arithmetic
+from djl_neo.host.compute import ComputeDevice
 from djl_neo.model.config import read_config, refuse_unrun_code
 from djl_neo.model.files import companion_files
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.source import ModelSource
 from djl_neo.quantize.simulation import read_layer, simulated_layer
 from tests.architectures import save_architecture
-from tests.tiny_models import RECIPES, edit_config, edit_weights, make_model, random_windows, save_adapter
+from tests.tiny_models import RECIPES, edit_config, edit_weights, make_model, random_sequences, save_adapter
 
-IDS = random_windows(2, 40)
+IDS = random_sequences(2, 40)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 32, "long_factor": [2.0] * 32}
 HALVED = """
@@ -50,12 +50,12 @@ def ours(folder, trust_remote_code=False):
     """The original's log-probabilities, as a build computes them: a layer at a time."""
     ModelSource(str(folder)).config()
     model, cpu = LazyModel(folder, trust_remote_code), torch.device("cpu")
-    outer, arithmetic = model.outer(cpu), Arithmetic(cpu, torch.float32, fast_int8=False)
+    runner, compute = model.runner(cpu), ComputeDevice(cpu, torch.float32, fast_int8=False)
     with torch.no_grad():
-        batch = outer.start(IDS, torch.float32)
+        batch = runner.start(IDS, torch.float32)
         for layer in model.layers:
-            batch.advance(layer.number, simulated_layer(layer, read_layer(model, cpu, layer), None, arithmetic), cpu)
-        return outer.logits(outer.by_token(batch)).log_softmax(-1)
+            batch.advance(layer.number, simulated_layer(layer, read_layer(model, cpu, layer), None, compute), cpu)
+        return runner.logits(runner.by_token(batch)).log_softmax(-1)
 
 
 def load(folder, **options):
@@ -75,7 +75,7 @@ def kl(original, other):
 
 def quantize(source, folder, recipe=RECIPES["fp8_dynamic"], **options):
     folder.mkdir()
-    build_checkpoints(source, [(recipe, folder)], random_windows(4), random_windows(0), **options)
+    build_checkpoints(source, [(recipe, folder)], random_sequences(4), random_sequences(0), **options)
     return folder
 
 
@@ -253,9 +253,9 @@ def test_code_that_would_not_run_is_refused_unless_the_owner_turns_it_off(with_o
 
 @pytest.mark.parametrize("step", ["decoder_layers", "find_wiring", "saved_names"])
 def test_a_survey_that_fails_is_an_obstacle_with_the_models_name(step, tmp_path, monkeypatch):
-    monkeypatch.setattr(f"djl_neo.model.blueprint.{step}", lambda *_: [][0])
-    outline = read_config(save_architecture(tmp_path, "olmo-2")).outline
-    assert outline.known and "Olmo2ForCausalLM" in outline.obstacle
+    monkeypatch.setattr(f"djl_neo.model.graph.{step}", lambda *_: [][0])
+    model_shape = read_config(save_architecture(tmp_path, "olmo-2")).shape
+    assert model_shape.known and "Olmo2ForCausalLM" in model_shape.obstacle
 
 
 LORA = {

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from djl_neo.errors import InputError
-from djl_neo.model.blueprint import Blueprint
 from djl_neo.model.config import parse_config, read_config
-from djl_neo.model.families import table_outline
+from djl_neo.model.families import table_shape
+from djl_neo.model.graph import ModelGraph
 from djl_neo.model.skeleton import empty_model, with_legacy_rope
 from djl_neo.model.source import ModelSource
 from djl_neo.model.weights import Weights
@@ -14,9 +14,11 @@ from tests.tiny_models import FAMILIES, edit_config, make_model
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_table_has_the_shapes_of_transformers_linears(family, tmp_path):
-    outline, stored = read_config(make_model(tmp_path, family)).outline, Weights(tmp_path).shapes
+    model_shape, stored = read_config(make_model(tmp_path, family)).shape, Weights(tmp_path).shapes
     matrices = {name.removesuffix(".weight"): shape for name, shape in stored.items() if len(shape) == 2}
-    assert {name: shape for name, shape in matrices.items() if name not in outline.unquantized} == outline.linears()
+    assert {
+        name: shape for name, shape in matrices.items() if name not in model_shape.unquantized
+    } == model_shape.linears()
 
 
 @pytest.mark.parametrize("stated", [{}, {"num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": False}])
@@ -26,11 +28,11 @@ def test_the_table_says_what_a_survey_finds(family, stated):
     sizes = {"hidden_size": 1024, "intermediate_size": 768, "num_hidden_layers": 2, "num_attention_heads": 32}
     raw = {"architectures": [FAMILIES[family]], "model_type": family, "vocab_size": 320, "pad_token_id": 0}
     config = parse_config(raw | sizes | stated)
-    table, survey = table_outline(config.family, config.raw, "config.json"), Blueprint(config.raw, config.path).outline
+    table, survey = table_shape(config.family, config.raw, "config.json"), ModelGraph(config.raw, config.path).shape
 
-    def comparable(outline):
-        layers = [replace(layer, groups=[set(group) for group in layer.groups]) for layer in outline.layers]
-        return replace(outline, layers=layers, unquantized=set(outline.unquantized), parameters=0)
+    def comparable(model_shape):
+        layers = [replace(layer, groups=[set(group) for group in layer.groups]) for layer in model_shape.layers]
+        return replace(model_shape, layers=layers, unquantized=set(model_shape.unquantized), parameters=0)
 
     assert comparable(table) == comparable(survey)
     assert table.parameters == pytest.approx(survey.parameters, rel=1e-3)  # the table leaves biases out

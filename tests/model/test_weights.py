@@ -18,7 +18,7 @@ from djl_neo.errors import InputError
 from djl_neo.model import weights as weights_module
 from djl_neo.model.headers import DTYPES, read_header
 from djl_neo.model.weights import Weights
-from tests.tiny_models import RECIPES, make_model, random_windows
+from tests.tiny_models import RECIPES, make_model, random_sequences
 
 # Older releases of the library cannot write E8M0.
 TYPES = [getattr(torch, name) for stored, (name, _) in DTYPES.items() if stored != "F8_E8M0"]
@@ -136,7 +136,7 @@ def as_pickle(model, by_columns=False):
 
 def build(model, folder, **options):
     folder.mkdir()
-    return build_checkpoints(model, [(RECIPES["fp8"], folder)], random_windows(2), random_windows(0), **options)
+    return build_checkpoints(model, [(RECIPES["fp8"], folder)], random_sequences(2), random_sequences(0), **options)
 
 
 # Before 2.7, torch does not say where in a pickle a tensor lies, so each file is read whole.

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from djl_neo.calibration.windows import make_windows
+from djl_neo.calibration.sequences import make_sequences
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.model.dequantized import DequantizedWeights
 from djl_neo.model.source import ModelSource
@@ -22,9 +22,9 @@ from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.settings.sources import load_settings
 from tests.architectures import save_architecture
 from tests.command_line import configure
-from tests.tiny_models import edit_config, edit_weights, make_model, random_windows, save_adapter
+from tests.tiny_models import edit_config, edit_weights, make_model, random_sequences, save_adapter
 
-IDS = random_windows(2, 32)
+IDS = random_sequences(2, 32)
 FP8_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
@@ -95,7 +95,7 @@ def test_a_plain_model_has_nothing_to_remark(run, model):
 
 def to_fp8_blocks(folder):
     """Stores the layers' linears as DeepSeek does, and returns the weights that they then stand for."""
-    linears, meant = Checkpoint(folder).config.outline.linears(), {}
+    linears, meant = Checkpoint(folder).config.shape.linears(), {}
 
     def convert(tensors):
         for name in (f"{linear}.weight" for linear in linears):
@@ -156,7 +156,7 @@ def test_the_report_names_the_experts_that_saw_too_little(run, architecture):
     model = architecture("qwen3-moe", num_experts=6)
     built = run("build", model, calib_size=16)
     reference = transformers.AutoModelForCausalLM.from_pretrained(model).float().requires_grad_(False)
-    routers = reference(calibration_windows(model, 16), output_router_logits=True).router_logits
+    routers = reference(calibration_sequences(model, 16), output_router_logits=True).router_logits
     counts = torch.stack([logits.topk(2).indices.flatten().bincount(minlength=6) for logits in routers])
 
     starved = {(each["layer"], each["expert"]): each["tokens"] for each in built.json["report"]["starved_experts"]}
@@ -168,10 +168,10 @@ def test_the_report_names_the_experts_that_saw_too_little(run, architecture):
     assert "also calibrated on" in (built.deployment / "report.html").read_text()
 
 
-def calibration_windows(model, count):
+def calibration_sequences(model, count):
     plan = make_plan(load_settings(str(model), {}))
-    sizes = count, plan.sampling.window_length, plan.sampling.random_seed, plan.sampling.eval_size
-    return make_windows(plan.data, plan.source.tokenizer(), *sizes).calibration
+    sizes = count, plan.calib_config.seq_length, plan.calib_config.random_seed, plan.calib_config.eval_size
+    return make_sequences(plan.data, plan.source.tokenizer(), *sizes).calibration
 
 
 def test_a_warm_start_of_a_surveyed_model_imports_nothing_heavy(run, architecture):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from djl_neo.planning.budget import as_built
 from djl_neo.planning.estimates import bits_per_weight
 from djl_neo.planning.summary import as_text, describe
-from djl_neo.quantize.budget import Ledger
+from djl_neo.quantize.budget import BitAllocator
 
 
 @pytest.mark.parametrize(
@@ -52,16 +52,16 @@ def test_a_budget_without_effect_says_so(host):
 @given(st.floats(4.2, 7.9), st.randoms(use_true_random=False))
 def test_a_choice_keeps_to_the_budget_and_leaves_nothing_that_fits(host, bits, chance):
     plan = host.model("qwen3", num_hidden_layers=3).plan(f"quantize=awq bits_per_weight={bits}")
-    ledger = Ledger(plan.config.outline, plan.recipe)
-    gains = {name: chance.uniform(0.1, 1) for name in ledger.units}
-    chosen = ledger.choose(gains)
+    allocator = BitAllocator(plan.config.shape, plan.recipe)
+    gains = {name: chance.uniform(0.1, 1) for name in allocator.units}
+    chosen = allocator.choose(gains)
 
     def spent(names):
         return bits_per_weight(as_built(plan, [{"first_linear": name, "widened": True} for name in names]))
 
     assert spent(chosen) <= bits + 1e-3
     assert all(spent([*chosen, name]) > bits - 1e-3 for name in gains if name not in chosen)
-    worth = [gains[name] / ledger.units[name].extra_bits for name in chosen]
+    worth = [gains[name] / allocator.units[name].extra_bits for name in chosen]
     assert worth == sorted(worth, reverse=True)
 
 

@@ -247,7 +247,7 @@ def test_options_without_effect_say_so(host, options, idle):
 
 
 def test_windows_stay_within_the_context(host):
-    assert host.plan("quantize=fp8 calib_max_seq_length=4096").sampling.window_length == 2048
+    assert host.plan("quantize=fp8 calib_max_seq_length=4096").calib_config.seq_length == 2048
     assert "windows have 2048 tokens" in host.warning("quantize=fp8 calib_max_seq_length=4096")
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.numbers import GRIDS, covering_scale, quantize_activations
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.sites import Fold, Site
+from djl_neo.model.layer_graph import Fold, InputGroup
 from djl_neo.quantize import folding, scales, smoothing
 from djl_neo.quantize.compensation import factorize, round_compensated
 from djl_neo.quantize.quality import margin
@@ -137,16 +137,16 @@ def test_the_first_token_stays_a_small_share_of_very_many_windows():
 
 @pytest.mark.parametrize("offset", [0.0, 1.0])
 def test_openings_weigh_most_before_attention_and_only_behind_a_norm(offset):
-    behind_a_norm = Site(64, fold=Fold("norm", norm_offset=offset))
+    behind_a_norm = InputGroup(64, fold=Fold("norm", norm_offset=offset))
     assert opening_weight(behind_a_norm, first=True) > opening_weight(behind_a_norm, first=False) > 0
-    for site in (Site(64), Site(64, fold=Fold("up_proj"))):
+    for site in (InputGroup(64), InputGroup(64, fold=Fold("up_proj"))):
         assert opening_weight(site, first=True) == opening_weight(site, first=False) == 0
 
 
 @pytest.mark.parametrize("gram", [True, False])
-@pytest.mark.parametrize("windows", [3, 200])
-def test_openings_weigh_the_same_however_many_windows_there_are(windows, gram):
-    inputs = torch.ones(windows, 64, 4)
+@pytest.mark.parametrize("sequences", [3, 200])
+def test_openings_weigh_the_same_however_many_windows_there_are(sequences, gram):
+    inputs = torch.ones(sequences, 64, 4)
     inputs[:, 0, 0] = 10
     added = summarize(inputs, opening=0.5, gram=gram).energy - summarize(inputs, gram=gram).energy
     torch.testing.assert_close(added, torch.tensor([50, 0.5, 0.5, 0.5]), atol=0.02, rtol=0)

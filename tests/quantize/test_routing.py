@@ -7,12 +7,12 @@ import transformers
 from safetensors.torch import load_file
 
 from djl_neo.checkpoint.build import build_checkpoints
-from djl_neo.host.arithmetic import Arithmetic
+from djl_neo.host.compute import ComputeDevice
 from djl_neo.quantize.layer import LayerQuantizer
 from djl_neo.quantize.routing import FEWEST_TOKENS
 from djl_neo.quantize.simulation import simulated_layer
 from djl_neo.quantize.teams import team_up
-from tests.tiny_models import RECIPES, make_model, random_windows
+from tests.tiny_models import RECIPES, make_model, random_sequences
 
 EXPERTS = 5
 
@@ -34,13 +34,13 @@ def summaries(model, tmp_path, monkeypatch, request):
         found.update(zip(team, zip(*stacks, strict=True), strict=True))
         return round_team(quantizer, team, inner)
 
-    def summaries(windows):
-        build_checkpoints(model, [(RECIPES["fp8"], tmp_path)], windows, random_windows(0), batch_size=3)
+    def summaries(sequences):
+        build_checkpoints(model, [(RECIPES["fp8"], tmp_path)], sequences, random_sequences(0), batch_size=3)
         assert sorted(found) == list(range(EXPERTS))
         return found
 
-    arithmetic = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False)
-    monkeypatch.setattr("djl_neo.quantize.loop.choose_arithmetic", lambda: arithmetic)
+    compute = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False)
+    monkeypatch.setattr("djl_neo.quantize.loop.choose_arithmetic", lambda: compute)
     monkeypatch.setattr(LayerQuantizer, "round_team", record)
     if request.param == "run in teams":  # as on a GPU
 
@@ -52,11 +52,11 @@ def summaries(model, tmp_path, monkeypatch, request):
     return summaries
 
 
-def inner_activations(model, windows):
+def inner_activations(model, sequences):
     """For each expert: its down projection's input for every token [T, I], and which tokens it is sent [T]."""
     reference, normed = transformers.AutoModelForCausalLM.from_pretrained(model).requires_grad_(False), []
     reference.model.layers[0].post_attention_layernorm.register_forward_hook(lambda *call: normed.append(call[-1]))
-    (router_logits,) = reference(windows, output_router_logits=True).router_logits
+    (router_logits,) = reference(sequences, output_router_logits=True).router_logits
     rows, chosen = normed[0].flatten(0, 1), router_logits.topk(2).indices
     stored = load_file(model / "model.safetensors")
     for number in range(EXPERTS):
@@ -72,23 +72,23 @@ def assert_sums_up(summary, rows):
 
 
 def test_an_expert_is_summed_up_from_the_tokens_that_it_is_sent(model, summaries):
-    windows = random_windows(20)
-    found = summaries(windows)
-    for number, (inner, sent) in enumerate(inner_activations(model, windows)):
+    sequences = random_sequences(20)
+    found = summaries(sequences)
+    for number, (inner, sent) in enumerate(inner_activations(model, sequences)):
         assert FEWEST_TOKENS <= sent.sum() < len(sent)
         assert_sums_up(found[number], inner[sent])
 
 
 def test_an_expert_that_is_sent_too_few_is_also_shown_the_layers_tokens(model, summaries):
-    windows = random_windows(4, FEWEST_TOKENS // 4)
-    found = summaries(windows)
-    for number, (inner, sent) in enumerate(inner_activations(model, windows)):
+    sequences = random_sequences(4, FEWEST_TOKENS // 4)
+    found = summaries(sequences)
+    for number, (inner, sent) in enumerate(inner_activations(model, sequences)):
         assert_sums_up(found[number], torch.cat([inner[sent], inner]))
 
 
 def test_maxima_are_of_every_token_even_where_only_some_are_looked_at_again(model, summaries, monkeypatch):
     monkeypatch.setattr("djl_neo.quantize.routing.settled_rows", lambda *_: FEWEST_TOKENS)
-    windows = random_windows(20)
-    found = summaries(windows)
-    for number, (inner, sent) in enumerate(inner_activations(model, windows)):
+    sequences = random_sequences(20)
+    found = summaries(sequences)
+    for number, (inner, sent) in enumerate(inner_activations(model, sequences)):
         torch.testing.assert_close(found[number][0], inner[sent].abs().amax(0), rtol=0.01, atol=0)

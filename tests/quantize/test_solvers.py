@@ -68,7 +68,7 @@ def test_what_stays_uncompensated_is_the_variance_that_later_columns_cannot_expl
         assert compensation.uncompensated[channel] == pytest.approx(float(expected), rel=1e-3)
 
 
-def held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, outer, rows):
+def held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, runner, rows):
     """All the weights as one row, whose Hessian is H x G."""
     channels = weight.shape[1]
     turns = [
@@ -77,39 +77,39 @@ def held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, o
         for step in columns.compensation.order.split(columns.compensation.step)[::-1]
     ]
     scale = scale.repeat_interleave(channels // scale.shape[1], 1)
-    hessian = torch.kron(damped(outer, 0.1), damped(gram))
+    hessian = torch.kron(damped(runner, 0.1), damped(gram))
     plain_gptq(weight.reshape(1, -1), scale.reshape(1, -1), hessian, turns, codes.reshape(1, -1))
 
 
 def problem(seed, group_size=None, height=3):
     torch.manual_seed(seed)
-    gram, outer = random_gram(48), random_gram(12)
-    return torch.randn(12, 48), gram, columns_of(gram, group_size), outer, rows_of(outer, height)
+    gram, runner = random_gram(48), random_gram(12)
+    return torch.randn(12, 48), gram, columns_of(gram, group_size), runner, rows_of(runner, height)
 
 
 def offer(least, most):
     return torch.maximum(most, -least) / 7 * torch.linspace(0.7, 1.1, 9)[:, None, None], None
 
 
-def loss(error, gram, outer):
-    return float((outer @ error @ gram * error).sum())
+def loss(error, gram, runner):
+    return float((runner @ error @ gram * error).sum())
 
 
 @settings(max_examples=4)
 @given(seeds, st.sampled_from([1, 3, 12]))
 def test_two_sided_rounding_is_gptq_on_the_kronecker_product(seed, height):
-    weight, gram, columns, outer, rows = problem(seed, height=height)
+    weight, gram, columns, runner, rows = problem(seed, height=height)
     scale = 0.3 + 0.2 * torch.rand(12, 3)
     codes = round_two_sided(weight, scale, columns, rows, INT4)
-    held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, outer, rows)
+    held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, runner, rows)
 
 
 @settings(max_examples=3)
 @given(seeds)
 def test_it_is_still_that_under_the_scales_that_it_chooses(seed):
-    weight, gram, columns, outer, rows = problem(seed, group_size=16)
+    weight, gram, columns, runner, rows = problem(seed, group_size=16)
     codes, scale, _ = choose_and_round(weight, offer, 16, columns, rows, INT4)
-    held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, outer, rows)
+    held_to_gptq_on_the_kronecker_product(weight, scale, codes, gram, columns, runner, rows)
 
 
 @settings(max_examples=5)
@@ -132,13 +132,13 @@ def test_each_row_keeps_the_scale_that_loses_least(seed):
 @given(seeds, st.sampled_from(list(GRIDS)))
 def test_the_rows_take_up_what_the_columns_cannot(seed, name):
     torch.manual_seed(seed)
-    gram, outer, weight, grid = random_gram(96), random_gram(60), torch.randn(60, 96), GRIDS[name]
+    gram, runner, weight, grid = random_gram(96), random_gram(60), torch.randn(60, 96), GRIDS[name]
     scale, columns = weight.abs().amax(1, keepdim=True) * 1.5 / grid.highest, columns_of(gram)
-    outer = outer / outer.diag().sqrt() / outer.diag().sqrt()[:, None]
-    padded = torch.block_diag(outer, torch.eye(4))  # the last slab is filled up
+    runner = runner / runner.diag().sqrt() / runner.diag().sqrt()[:, None]
+    padded = torch.block_diag(runner, torch.eye(4))  # the last slab is filled up
     rows = factorize_in(padded.diag().argsort(), 8, padded, padded.diag(), 0.1)
     both, one = (
-        round_two_sided(weight, scale, columns, side, grid) for side in (Side(rows, outer.diag().sqrt()), None)
+        round_two_sided(weight, scale, columns, side, grid) for side in (Side(rows, runner.diag().sqrt()), None)
     )
     assert torch.equal(grid.round_(both.clone()), both)
-    assert loss(both * scale - weight, gram, outer) < 0.8 * loss(one * scale - weight, gram, outer)
+    assert loss(both * scale - weight, gram, runner) < 0.8 * loss(one * scale - weight, gram, runner)

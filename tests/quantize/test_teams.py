@@ -5,16 +5,16 @@ import torch
 
 from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.reader import Checkpoint
-from djl_neo.host.arithmetic import Arithmetic
-from djl_neo.model.sites import expert_lists
+from djl_neo.host.compute import ComputeDevice
+from djl_neo.model.layer_graph import expert_lists
 from djl_neo.quantize import teams
 from djl_neo.quantize.compensation import factorize
 from djl_neo.quantize.layer import LayerQuantizer
 from djl_neo.quantize.simulation import as_served, simulated_layer
 from tests.architectures import save_architecture
-from tests.tiny_models import EVERY_RECIPE, make_model, random_windows
+from tests.tiny_models import EVERY_RECIPE, make_model, random_sequences
 
-FLOAT32 = Arithmetic(torch.device("cpu"), torch.float32, fast_int8=False)
+FLOAT32 = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False)
 RECIPES = {name: recipe for name, recipe in EVERY_RECIPE.items() if not recipe.overrides}
 
 
@@ -22,7 +22,7 @@ def build(model, parent, recipes):
     for name in recipes:
         (parent / name).mkdir(parents=True)
     targets = [(recipe, parent / name) for name, recipe in recipes.items()]
-    build_checkpoints(model, targets, random_windows(12), random_windows(0))
+    build_checkpoints(model, targets, random_sequences(12), random_sequences(0))
     return {name: Checkpoint(parent / name) for name in recipes}
 
 
@@ -42,7 +42,7 @@ def test_every_recipe_rounds_a_team_as_it_rounds_each_member(tmp_path, monkeypat
 
     assert sizes == {1, 5}
     for recipe in RECIPES:
-        for name in Checkpoint(model).config.outline.linears():
+        for name in Checkpoint(model).config.shape.linears():
             expected, found = alone[recipe].linear(name), together[recipe].linear(name)
             assert (expected.weight.float() == found.weight.float()).float().mean() > 0.97, (recipe, name)
             assert (expected.scale - found.scale).norm() < 0.01 * expected.scale.norm(), (recipe, name)
@@ -70,7 +70,7 @@ def test_a_layer_gives_the_same_output_in_teams(architecture, tmp_path, monkeypa
     recipes = {name: RECIPES[name] for name in ("fp8", "nvfp4", "smoothquant_int8")}
     for checkpoint in build(model, tmp_path, recipes).values():
         layer, outputs = checkpoint.model.layers[-1], []
-        batch = checkpoint.model.outer(FLOAT32.device).start(random_windows(2, 32), torch.float32)
+        batch = checkpoint.model.runner(FLOAT32.device).start(random_sequences(2, 32), torch.float32)
         for in_teams in (False, True):
             module = as_served(simulated_layer(layer, checkpoint.layer(layer), checkpoint.scheme, FLOAT32), "float16")
             if in_teams:

@@ -5,7 +5,7 @@ import torch
 
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.numbers import GRIDS, quantize_activations
-from djl_neo.model.sites import Fold, Site
+from djl_neo.model.layer_graph import Fold, InputGroup
 from djl_neo.quantize import layer, scales, smoothing
 from djl_neo.quantize.alignment import align
 from djl_neo.quantize.outputs import OutputStatistics
@@ -35,7 +35,7 @@ def loss(weight, factors, sensitivity, scheme):
 def factors_of(weight, inputs, recipe, row_weights=None):
     readers = Readers({"linear": StoredLinear(weight)}, {}, torch.ones(weight.shape[1]), {})
     rows = {} if row_weights is None else {"linear": row_weights}
-    site = Site(weight.shape[1], ("linear",), fold=Fold("norm"))
+    site = InputGroup(weight.shape[1], ("linear",), fold=Fold("norm"))
     return layer._smoothing_factors(readers, site.readers, rows, recipe.scheme, inputs, site, recipe)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import djl_neo
-from djl_neo.pipeline.text import windows_for
+from djl_neo.pipeline.text import sequences_for
 from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.settings.sources import load_settings
@@ -35,13 +35,13 @@ def test_the_loss_by_position_and_on_the_assistants_tokens(run, model):
     chats = [[f"question {row} of the river", f"The answer is {row * 7919}."] for row in range(60)]
     (model / "calibration.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     built = run("build", model, quantize="awq")
-    windows = windows_for(make_plan(load_settings(str(model))))
+    sequences = sequences_for(make_plan(load_settings(str(model))))
     original, quantized = (
-        load_model(folder, torch.float32).logits(windows.held_out).cpu().log_softmax(-1)
+        load_model(folder, torch.float32).logits(sequences.held_out).cpu().log_softmax(-1)
         for folder in (model, built.checkpoint)
     )
     kl, quality = (original.exp() * (original - quantized)).sum(-1), built.json["report"]["quality"]
-    spoken = kl[:, :-1][windows.answers[:, 1:]]
+    spoken = kl[:, :-1][sequences.answers[:, 1:]]
     assert 0 < quality["assistant"]["tokens"] == len(spoken) < kl.numel() / 2
     assert quality["assistant"]["kl"] == pytest.approx(float(spoken.mean()), rel=0.03)
     assert [(each["start"], each["end"]) for each in quality["positions"]] == [(0, 32), (32, 48)]

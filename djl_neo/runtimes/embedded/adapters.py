@@ -77,9 +77,9 @@ def read_adapter(folder: Path, model: Model) -> Adapter:
 
 def _linears(model: Model) -> dict[str, tuple[str, tuple[int, int]]]:
     """The path and the shape of each, by its path and by its stored name: PEFT's versions differ in which they save."""
-    shapes, found = model.config.outline.linears(), {}
-    for layer in model.blueprint.layers:
-        for name in model.blueprint.linears(layer):
+    shapes, found = model.config.shape.linears(), {}
+    for layer in model.graph.layers:
+        for name in model.graph.linears(layer):
             path, stored = layer.template.path + name, layer.stored_name(name)
             if stored in shapes:
                 found[path] = found[stored] = path, shapes[stored]

@@ -35,10 +35,10 @@ class Engine(ServedModel):
         dtype = getattr(torch, TORCH_DTYPES[options.dtype]) if options.dtype in TORCH_DTYPES else None
         self.model = model = load_model(folder, dtype, trust_remote_code=options.trust_remote_code)
 
-        self.vocab_size = model.config.outline.vocab_size
+        self.vocab_size = model.config.shape.vocab_size
         self.max_seq_len = sequence_length(options, default_length(model.config), context_length(model.config))
         self.max_input_len = options.max_input_len or max(self.max_seq_len - (options.max_output_len or 1), 1)
-        cache_bytes = self.max_seq_len * model.config.outline.kv_values * model.dtype.itemsize
+        cache_bytes = self.max_seq_len * model.config.shape.kv_values * model.dtype.itemsize
         logger.info("The KV cache holds %d tokens in %.1f MiB.", self.max_seq_len, cache_bytes / 2**20)
         try:
             self.sequence = model.sequence(self.max_seq_len, options.bucket_size, options.bucket_internal)
@@ -55,7 +55,7 @@ class Engine(ServedModel):
             self._short_rope_length = (rope | model.config.text).get("original_max_position_embeddings")
         self._rope_varies_beyond = self._short_rope_length or math.inf
         if rope_type(model.config) == "dynamic":
-            self._rope_varies_beyond = model.config.outline.max_positions
+            self._rope_varies_beyond = model.config.shape.max_positions
 
     def generate(self, job: Job) -> Generator[Token, None, None]:
         with self.adapters[job.adapter].applied(self.model) if job.adapter else nullcontext():

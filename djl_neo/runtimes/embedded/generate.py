@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
-from djl_neo.host.arithmetic import release_gpu_memory
+from djl_neo.host.compute import release_gpu_memory
 from djl_neo.model.mistral_chat import formats_chats_itself
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.requests.job import Job

@@ -11,7 +11,7 @@ from torch import Tensor
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.numbers import GRIDS
 from djl_neo.formats.scheme import Scheme
-from djl_neo.host.arithmetic import Arithmetic
+from djl_neo.host.compute import ComputeDevice
 from djl_neo.runtimes.embedded.linears import FEW_ROWS, QuantizedLinear
 
 logger = logging.getLogger(__name__)
@@ -71,11 +71,11 @@ class Int4Weights(QuantizedLinear):
 
 
 def choose_kernel(
-    stored: StoredLinear, scheme: Scheme, dtype: torch.dtype, arithmetic: Arithmetic
+    stored: StoredLinear, scheme: Scheme, dtype: torch.dtype, compute: ComputeDevice
 ) -> type[QuantizedLinear]:
     """The choice rests on the hardware and never on timing, so that one host always gives the same answers."""
     assert stored.scale is not None
-    (outputs, inputs), groups, device = stored.weight.shape, stored.scale.shape[1], arithmetic.device
+    (outputs, inputs), groups, device = stored.weight.shape, stored.scale.shape[1], compute.device
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     own = scheme.weight_format
@@ -84,7 +84,7 @@ def choose_kernel(
     narrow = dtype != torch.float32  # two kernels work in bfloat16, which whoever asks for float32 does not want
     packable = own.is_packed and own.is_integer and groups > 1 and scheme.group_size in (32, 64, 128, 256)
     candidates = {
-        Int8Product: both and own.is_integer and arithmetic.fast_int8,
+        Int8Product: both and own.is_integer and compute.fast_int8,
         Int8Weights: bytewise and own.is_integer and narrow and x86,
         Fp8Product: both and not own.is_integer and capability >= scheme.native_from,
         Int4Weights: packable and narrow and (x86 or capability >= (8, 0)),

@@ -16,7 +16,7 @@ from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.numbers import GRIDS, codes_to_float, quantize_activations
 from djl_neo.formats.packing import pack, unpack
 from djl_neo.formats.scheme import Scheme
-from djl_neo.host.arithmetic import Arithmetic
+from djl_neo.host.compute import ComputeDevice
 
 
 class Linear(Protocol):
@@ -36,11 +36,11 @@ def block_rows(weight: Tensor, columns: int) -> int:
 
 
 class FloatLinear:
-    def __init__(self, stored: StoredLinear, dtype: torch.dtype, arithmetic: Arithmetic) -> None:
-        self.weight = stored.weight.to(arithmetic.device, dtype)
-        self.bias = None if stored.bias is None else stored.bias.to(arithmetic.device, dtype)
+    def __init__(self, stored: StoredLinear, dtype: torch.dtype, compute: ComputeDevice) -> None:
+        self.weight = stored.weight.to(compute.device, dtype)
+        self.bias = None if stored.bias is None else stored.bias.to(compute.device, dtype)
         # Without instructions for a 16-bit type, a CPU is much quicker to widen the weights first.
-        self.widens = arithmetic.device.type == "cpu" and dtype not in (torch.float32, arithmetic.dtype)
+        self.widens = compute.device.type == "cpu" and dtype not in (torch.float32, compute.dtype)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self.widens and self.bias is None and inputs.numel() == inputs.shape[-1]:

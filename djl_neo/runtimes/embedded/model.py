@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.numbers import GRIDS, Grid
-from djl_neo.host.arithmetic import choose_arithmetic
+from djl_neo.host.compute import choose_device
 from djl_neo.model.attention import KVHook, set_kv_hook
-from djl_neo.model.blueprint import Blueprint, Layer
 from djl_neo.model.config import ModelConfig
+from djl_neo.model.dummy import is_plain_linear
+from djl_neo.model.graph import Layer, ModelGraph
 from djl_neo.model.leftovers import summarized, unused_tensors
-from djl_neo.model.mockup import is_plain_linear
 from djl_neo.model.origins import Origin
 from djl_neo.model.skeleton import fill, put
 from djl_neo.runtimes.embedded.cache import KVCache
@@ -34,7 +34,7 @@ class Model:
 
     native: Any
     config: ModelConfig
-    blueprint: Blueprint
+    graph: ModelGraph
     dtype: torch.dtype
     device: torch.device
     kv_rounding: dict[int, KVHook]  # by layer, if the KV cache is quantized
@@ -55,10 +55,10 @@ class Model:
     def sequence(self, capacity: int, bucket_size: int, bucket_internal: bool) -> Sequence:
         kv = KVCache(capacity, bucket_size, bucket_internal, self.kv_rounding)
         like = torch.empty(0, dtype=self.dtype, device=self.device)
-        return new_sequence(self.native, self.blueprint.mockup, kv, like, self.kv_rounding, self._attentions())
+        return new_sequence(self.native, self.graph.dummy, kv, like, self.kv_rounding, self._attentions())
 
     def _attentions(self) -> dict[int, nn.Module]:
-        layers = (layer for layer in self.blueprint.layers if layer.number in self.kv_rounding)
+        layers = (layer for layer in self.graph.layers if layer.number in self.kv_rounding)
         return {layer.number: self.native.get_submodule(f"{layer.template.path}{layer.attention}") for layer in layers}
 
 
@@ -82,16 +82,16 @@ class Loader:
         self, checkpoint: Checkpoint, dtype: torch.dtype | None, quantize_activations: bool, kernels: bool
     ) -> None:
         self.checkpoint, self.source, self.kernels = checkpoint, checkpoint.model, kernels
-        self.blueprint = self.source.blueprint
+        self.graph = self.source.graph
         self.dtype: torch.dtype = dtype or getattr(torch, checkpoint.config.dtype)
-        self.arithmetic = choose_arithmetic()
+        self.compute = choose_device()
         self.scheme, self.quantize_activations = checkpoint.scheme, quantize_activations
         self.formats: set[str] = set()
         self.products: set[str] = set()
         self.kv_rounding: dict[int, KVHook] = {}
 
     def load(self) -> Model:
-        native, device = self.blueprint.new_model(), self.arithmetic.device
+        native, device = self.graph.new_model(), self.compute.device
         self._load_outside_layers(native)
         for layer in self.source.layers:
             self._load_layer(layer, native.get_submodule(layer.template.path[:-1]))
@@ -103,17 +103,17 @@ class Loader:
             logger.info("Weights stay in %s. Their products: %s.", formats, products)
         elif unused := unused_tensors(self.source):
             logger.warning("The model does not use %s.", summarized(unused))
-        config = replace(self.checkpoint.config, surveyed=self.blueprint.outline_without_trial)
-        return Model(native, config, self.blueprint, self.dtype, device, self.kv_rounding)
+        config = replace(self.checkpoint.config, surveyed=self.graph.shape_without_trial)
+        return Model(native, config, self.graph, self.dtype, device, self.kv_rounding)
 
     def make_linear(self, stored: StoredLinear) -> Linear:
         if stored.scheme is None:
-            return FloatLinear(stored, self.dtype, self.arithmetic)
+            return FloatLinear(stored, self.dtype, self.compute)
         scheme = stored.scheme if self.quantize_activations else stored.scheme.weights_only()
-        kernel = choose_kernel(stored, scheme, self.dtype, self.arithmetic) if self.kernels else QuantizedLinear
+        kernel = choose_kernel(stored, scheme, self.dtype, self.compute) if self.kernels else QuantizedLinear
         self.formats.add(str(scheme.weight_format))
         self.products.add(kernel.label)
-        return kernel(stored, scheme, self.dtype, self.arithmetic.device)
+        return kernel(stored, scheme, self.dtype, self.compute.device)
 
     def _load_outside_layers(self, native: Any) -> None:
         loaded: dict[Origin, Tensor] = {}  # so that tied parameters are one tensor
@@ -128,21 +128,24 @@ class Loader:
                 loaded[origin] = self._placed(*next(self.source.read([(name, origin)])))
             return loaded[origin]
 
-        self.source.fill_outside_layers(native, value, torch.empty(0, dtype=self.dtype, device=self.arithmetic.device))
+        self.source.fill_outside_layers(native, value, torch.empty(0, dtype=self.dtype, device=self.compute.device))
         if head_name and is_plain_linear(head):
             put(native, head_name, self.make_linear(quantized_head or StoredLinear(head.weight, bias=head.bias)))
 
     def _load_layer(self, layer: Layer, module: nn.Module) -> None:
-        stored, wiring = self.checkpoint.layer(layer), self.blueprint.wirings[layer.number]
-        sites = (*wiring.sites, *wiring.expert_sites)
-        for site in (*sites, *(site.of_expert(number) for site in sites for number in range(wiring.experts))):
-            for names in site.fused_readers:
+        stored, layer_graph = self.checkpoint.layer(layer), self.graph.layer_graphs[layer.number]
+        input_groups = (*layer_graph.input_groups, *layer_graph.expert_groups)
+        for group in (
+            *input_groups,
+            *(each.of_expert(number) for each in input_groups for number in range(layer_graph.experts)),
+        ):
+            for names in group.fused_linears:
                 readers = self._readers([stored.linears.pop(name) for name in names])
                 for name, reader in zip(names, readers, strict=True):
                     put(module, name, reader)
         fill(module, lambda name, _: self._placed(layer.template.path + name, stored.tensors[name]))
         if self.quantize_activations and self.scheme and self.scheme.kv_cache and stored.kv_scales:
-            scales = (scale.to(self.arithmetic.device) for scale in stored.kv_scales)
+            scales = (scale.to(self.compute.device) for scale in stored.kv_scales)
             self.kv_rounding[layer.number] = partial(_round_kv, GRIDS[self.scheme.kv_cache], *scales)
 
     def _readers(self, linears: list[StoredLinear]) -> list[Linear]:
@@ -153,8 +156,8 @@ class Loader:
 
     def _placed(self, name: str, tensor: Tensor) -> Tensor:
         """In the type that transformers would load it in."""
-        dtype = torch.float32 if self.blueprint.stays_float32(name, self.dtype) else self.dtype
-        return tensor.to(self.arithmetic.device, dtype if tensor.is_floating_point() else None)
+        dtype = torch.float32 if self.graph.stays_float32(name, self.dtype) else self.dtype
+        return tensor.to(self.compute.device, dtype if tensor.is_floating_point() else None)
 
 
 def _round_kv(grid: Grid, key_scale: Tensor, value_scale: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

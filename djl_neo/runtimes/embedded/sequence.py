@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.model.attention import BANDED, KVHook, set_kv_hook
-from djl_neo.model.mockup import Mockup
+from djl_neo.model.dummy import DummyModel
 from djl_neo.model.skeleton import quietly
 from djl_neo.runtimes.embedded.cache import CacheView, KVCache
 
@@ -80,7 +80,12 @@ class BucketedSequence(CachedSequence):
 
 
 def new_sequence(
-    model: Any, mockup: Mockup, kv: KVCache, like: Tensor, rounding: Mapping[int, KVHook], attentions: Mapping[int, Any]
+    model: Any,
+    dummy: DummyModel,
+    kv: KVCache,
+    like: Tensor,
+    rounding: Mapping[int, KVHook],
+    attentions: Mapping[int, Any],
 ) -> Sequence:
     """The quickest kind with which the mock-up gives the logits that it gives without a cache.
 
@@ -90,19 +95,19 @@ def new_sequence(
     def works(new: Callable[[], Sequence], *pieces: int) -> bool:
         def logits() -> Tensor:
             sequence = new()
-            return torch.cat([sequence.extend(ids, ids.shape[1]) for ids in mockup.ids.split(pieces, 1)], 1)
+            return torch.cat([sequence.extend(ids, ids.shape[1]) for ids in dummy.ids.split(pieces, 1)], 1)
 
-        return mockup.reproduces(logits, "this cache")
+        return dummy.reproduces(logits, "this cache")
 
     trial = KVCache(capacity=8, bucket_size=8, bucket_internal=True)
-    bucketed = mockup.attention == BANDED and works(lambda: BucketedSequence(mockup.model, trial), 3, 3, 1)
+    bucketed = dummy.attention == BANDED and works(lambda: BucketedSequence(dummy.model, trial), 3, 3, 1)
     if bucketed and rounding.keys() <= trial.layers.keys():
         for layer, held in trial.layers.items():
             kv.allocate(layer, [like.new_empty(1, states.shape[1], 0, states.shape[3]) for states in held])
         return BucketedSequence(model, kv)
     for layer, hook in rounding.items():
         set_kv_hook(attentions[layer], hook)
-    if works(lambda: CachedSequence(mockup.model), 5, 1, 1):
+    if works(lambda: CachedSequence(dummy.model), 5, 1, 1):
         return CachedSequence(model)
     logger.warning("%s cannot be run with a cache here, so each token takes a whole pass.", type(model).__name__)
     return Sequence(model)

@@ -76,7 +76,9 @@ def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
     values: dict[str, Any] = {"temperature": 1.0}
     for source in (defaults, parameters):
         values |= source.model_dump(include=names, exclude_none=True)
-    return Sampling(**values | ({"temperature": 0.0} if parameters.greedy else {}))
+    if parameters.greedy:
+        values["temperature"] = 0.0
+    return Sampling(**values)
 
 
 def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:

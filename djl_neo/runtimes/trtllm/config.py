@@ -30,14 +30,14 @@ def engine_config(
         "architecture": config.architecture_name,
         "dtype": dtype,
         "logits_dtype": "float32",
-        "vocab_size": config.outline.vocab_size,
-        "hidden_size": config.outline.hidden_size,
+        "vocab_size": config.shape.vocab_size,
+        "hidden_size": config.shape.hidden_size,
         "intermediate_size": inner_size(config),
         "num_hidden_layers": config.layers,
-        "num_attention_heads": config.outline.heads,
-        "num_key_value_heads": config.outline.kv_heads,
-        "head_size": config.outline.head_size,
-        "max_position_embeddings": config.outline.max_positions,
+        "num_attention_heads": config.shape.heads,
+        "num_key_value_heads": config.shape.kv_heads,
+        "head_size": config.shape.head_size,
+        "max_position_embeddings": config.shape.max_positions,
         "use_parallel_embedding": tp > 1,
         "embedding_sharding_dim": 0,
         # Gemma's table is too large to write twice. The build shares any other model's equal tables by itself.
@@ -128,7 +128,7 @@ def _rotary_fields(config: ModelConfig) -> dict[str, Any]:
     key = "original_max_position_embeddings"
     if family != "phi3":
         # TensorRT-LLM assumes 4,096 where yarn leaves the original length out.
-        assumed = {key: config.outline.max_positions} if kind == "yarn" else {}
+        assumed = {key: config.shape.max_positions} if kind == "yarn" else {}
         fields["rotary_scaling"] = assumed | rope | {"type": kind, "rope_type": kind}
         # The engine's table of angles has this many rows. Only dynamic scaling reads more into the number.
         return fields | ({} if kind == "dynamic" else {"max_position_embeddings": context_length(config)})

@@ -102,7 +102,7 @@ def _builder_for(plan: Plan, local: Gpu | None) -> str:
 def _write_ranks(plan: Plan, checkpoint: Path, ranks: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The rank files' config, and what there is to report about their making."""
     # These import torch, which a start that finds its engine in the cache does without.
-    from djl_neo.host.arithmetic import using_threads
+    from djl_neo.host.compute import using_threads
     from djl_neo.host.cores import allowed_cores
     from djl_neo.runtimes.trtllm.native import write_native_rank_files
     from djl_neo.runtimes.trtllm.ranks import write_rank_files

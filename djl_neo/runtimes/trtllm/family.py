@@ -30,7 +30,7 @@ def is_tied(config: ModelConfig) -> bool:
 
 
 def inner_size(config: ModelConfig) -> int:
-    return config.outline.split_widths[0]
+    return config.shape.split_widths[0]
 
 
 def sliding_window(config: ModelConfig) -> int | None:

@@ -38,15 +38,15 @@ class Module:
 
 
 def layer_modules(config: ModelConfig) -> list[Module]:
-    layout, hidden, inner = engine_family(config), config.outline.hidden_size, inner_size(config)
-    queries, keys = config.outline.heads * config.outline.head_size, config.outline.kv_heads * config.outline.head_size
+    layout, hidden, inner = engine_family(config), config.shape.hidden_size, inner_size(config)
+    queries, keys = config.shape.heads * config.shape.head_size, config.shape.kv_heads * config.shape.head_size
 
     def parts(linears: tuple[str, ...], *sizes: tuple[int, int | None]) -> tuple[Part, ...]:
         if len(linears) > 1:
             return tuple(Part(linear, 0, *size) for linear, size in zip(linears, sizes, strict=True))
         return tuple(Part(linears[0], sum(rows for rows, _ in sizes[:at]), *size) for at, size in enumerate(sizes))
 
-    qkv = parts(layout.qkv, (queries, None), (keys, config.outline.kv_heads), (keys, config.outline.kv_heads))
+    qkv = parts(layout.qkv, (queries, None), (keys, config.shape.kv_heads), (keys, config.shape.kv_heads))
     experts = range(max(config.experts, 1))
     gate_up = [parts(tuple(name.format(e) for name in layout.gate_up), (inner, None), (inner, None)) for e in experts]
     down = tuple((Part(layout.down.format(expert), 0, hidden),) for expert in experts)

@@ -8,7 +8,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from djl_neo.calibration.windows import make_windows
+from djl_neo.calibration.sequences import make_sequences
 from djl_neo.errors import InputError, NeoError
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.runtimes.plan import Plan
@@ -75,20 +75,22 @@ def _calibrates(quantization: dict[str, Any]) -> bool:
 def _write_dataset(plan: Plan, quantization: dict[str, Any], scratch: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Writes the one layout that all its loaders read. Returns the keywords that name it, and the report."""
     assert plan.data is not None
-    sampling, tokenizer = plan.sampling, plan.source.tokenizer()
-    length = sampling.window_length
+    calib_config, tokenizer = plan.calib_config, plan.source.tokenizer()
+    length = calib_config.seq_length
     # Windows come shuffled, as they must: it takes the first rows, and only 32 of them for AWQ.
-    windows = make_windows(plan.data, tokenizer, sampling.calib_size, length + _SPARE_TOKENS, sampling.random_seed, 0)
+    sequences = make_sequences(
+        plan.data, tokenizer, calib_config.calib_size, length + _SPARE_TOKENS, calib_config.random_seed, 0
+    )
     adds_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
     rows = [
         tokenizer.decode(ids[int(adds_bos and ids[0] == tokenizer.bos_token_id) :], clean_up_tokenization_spaces=False)
-        for ids in windows.calibration.tolist()
+        for ids in sequences.calibration.tolist()
     ]
     # It pads rows to the longest one and calibrates on the padding, so all are cut to the shortest instead.
     length = min(length, *map(len, tokenizer(rows).input_ids))
     if length < 2:
         raise InputError(f"{plan.data.label} gives rows of fewer than two tokens; add text, or name other data.")
-    report = windows.report | {"tokens": len(rows) * length}
+    report = sequences.report | {"tokens": len(rows) * length}
     if quantization["quant_algo"].endswith("PLUGIN"):
         # These only take maxima, which repeating a row does not change.
         rows = list(islice(cycle(rows), _CONVERTER_ROWS))
@@ -97,10 +99,10 @@ def _write_dataset(plan: Plan, quantization: dict[str, Any], scratch: Path) -> t
     keywords = {
         "calib_dataset": "data",
         "calib_batches": len(rows),  # counts rows, despite its name
-        "calib_batch_size": sampling.batch_size or 1,
+        "calib_batch_size": calib_config.batch_size or 1,
         "calib_max_seq_length": length,
         "tokenizer_max_seq_length": max(length, 2048),
-        "random_seed": sampling.random_seed,
+        "random_seed": calib_config.random_seed,
     }
     return keywords, report
 

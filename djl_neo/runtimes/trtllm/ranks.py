@@ -57,7 +57,7 @@ class _Source:
     def __init__(self, checkpoint: Checkpoint, dtype: str, tp: int, pp: int) -> None:
         self.checkpoint, self.config, self.dtype, self.ranks = checkpoint, checkpoint.config, getattr(torch, dtype), tp
         self.algorithm = quant_algo(checkpoint.scheme)
-        self.shapes = self.config.outline.linears()
+        self.shapes = self.config.shape.linears()
         stored = [name for name in (EMBEDDING, HEAD) if name in checkpoint]
         # As in transformers, a head with values of its own outweighs the flag.
         tied = is_tied(self.config) and bool(stored) and checkpoint.weights.are_equal(stored[0], stored[-1])
@@ -68,7 +68,7 @@ class _Source:
 
     def table(self, name: str, rank: int) -> Iterator[Tensor]:
         """One rank's rows of the embedding or the head, in blocks. Zero rows pad the vocabulary to split evenly."""
-        vocabulary, hidden = self.config.outline.vocab_size, self.config.outline.hidden_size
+        vocabulary, hidden = self.config.shape.vocab_size, self.config.shape.hidden_size
         if f"{name}_scale" in self.checkpoint.weights:
             raise InputError(
                 f"{name} is quantized, and TensorRT-LLM takes it only unquantized; "
@@ -85,7 +85,7 @@ class _Source:
             yield torch.zeros(padding, hidden, dtype=self.dtype)
 
     def norm(self, name: str) -> Tensor:
-        size = self.config.outline.head_size if ".self_attn." in name else self.config.outline.hidden_size
+        size = self.config.shape.head_size if ".self_attn." in name else self.config.shape.hidden_size
         return checked_cast(name, self._read(name, size).float() + is_gemma(self.config), self.dtype)
 
     def layer(self, layer: int) -> Iterator[tuple[int, str, Tensor]]:

@@ -112,7 +112,7 @@ def _check_shapes(plan: Plan) -> None:
     if config.layers % plan.pipeline_parallel:
         fitting = ", ".join(str(count) for count in range(1, 9) if config.layers % count == 0)
         raise InputError(f"{stages} does not divide the model's {config.layers} layers; these do: {fitting}.")
-    if config.outline.known and limits.max_seq_len > context_length(config):
+    if config.shape.known and limits.max_seq_len > context_length(config):
         raise InputError(
             f"{plan.spell_length()} needs {limits.max_seq_len} positions, and TensorRT-LLM refuses more than the "
             f"model's {context_length(config)}; lower it."
@@ -163,17 +163,17 @@ def check_split(plan: Plan, degree: int) -> None:
     config = plan.config
     if degree > 1 and config.architecture_name == "Phi3ForCausalLM":
         raise InputError("TensorRT-LLM runs Phi-3 on one GPU only")
-    outline = config.outline
-    if model_type(config) == "qwen3" and outline.heads // degree == -(-outline.kv_heads // degree):
+    model_shape = config.shape
+    if model_type(config) == "qwen3" and model_shape.heads // degree == -(-model_shape.kv_heads // degree):
         # Its norms of Q and K would take the rows of q, k and v to alternate by head.
         raise InputError("TensorRT-LLM misreads Qwen3 where a rank has as many KV heads as query heads")
     if plan.scheme is None or plan.scheme.group_size is None:
         return
     algorithm.quant_algo(plan.scheme)  # refuses a group size that has no kernel
     # Its 4-bit layers pad any other size, on both axes, and then reject the checkpoint's shapes.
-    queries = config.outline.heads * config.outline.head_size
-    qkv = queries + 2 * max(config.outline.kv_heads, degree) * config.outline.head_size
-    for width in (inner_size(config), config.outline.hidden_size, queries, qkv):
+    queries = config.shape.heads * config.shape.head_size
+    qkv = queries + 2 * max(config.shape.kv_heads, degree) * config.shape.head_size
+    for width in (inner_size(config), config.shape.hidden_size, queries, qkv):
         if width % (plan.scheme.group_size * degree):
             raise InputError(f"a width of {width} is no multiple of {degree} times the group size of {plan.group_size}")
 

@@ -48,7 +48,7 @@ class Library(ServedModel):
         super().__init__(folder, options)
         config = read_config(folder, options.trust_remote_code)
         limits = limits_of(options, default_length(config), context_length(config))
-        self.vocab_size = config.outline.vocab_size
+        self.vocab_size = config.shape.vocab_size
         self.max_input_len, self.max_seq_len = limits.max_input_len, limits.max_seq_len
 
         given, keywords = library_options(properties), asdict(limits)

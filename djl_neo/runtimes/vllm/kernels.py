@@ -60,14 +60,14 @@ def _check_experts(scheme: Scheme) -> None:
 
 def check_split(plan: Plan, degree: int) -> None:
     """The width that a rank gets of a linear's inputs has been held against the group size already."""
-    outline = plan.config.outline
+    model_shape = plan.config.shape
     for scheme in plan.schemes:
         w4a8 = scheme.widens_weights and not (scheme.input_format and scheme.input_format.is_integer)
         if not w4a8 and not (scheme.in_blocks and degree > 1):
             continue
         check_row_shares(plan, scheme, degree)
         for shape in plan.expert_shapes(scheme) if w4a8 else ():
-            if any(width % (W4A8_EXPERT_TILE * (1 if width == outline.hidden_size else degree)) for width in shape):
+            if any(width % (W4A8_EXPERT_TILE * (1 if width == model_shape.hidden_size else degree)) for width in shape):
                 raise InputError(f"vLLM's W4A8 experts need each rank's widths in multiples of {W4A8_EXPERT_TILE}")
 
 
@@ -111,6 +111,6 @@ def warnings(plan: Plan) -> Iterator[str]:
 
 
 def off_marlins_tile(plan: Plan, scheme: Scheme) -> list[int]:
-    outline, own = plan.config.outline, {width for _, width in plan.linears_by_scheme.get(scheme, {}).values()}
-    widths = [width // plan.tensor_parallel for width in outline.split_widths if width in own]
-    return [width for width in (*widths, *own & {outline.hidden_size}) if width % MARLIN_TILE]
+    model_shape, own = plan.config.shape, {width for _, width in plan.linears_by_scheme.get(scheme, {}).values()}
+    widths = [width // plan.tensor_parallel for width in model_shape.split_widths if width in own]
+    return [width for width in (*widths, *own & {model_shape.hidden_size}) if width % MARLIN_TILE]

@@ -39,10 +39,10 @@ def context(plan: Plan) -> int:
     if not changes:
         return context_length(config)
     positions = changes.get("max_position_embeddings")
-    outline = replace(config.outline, max_positions=positions) if isinstance(positions, int) else config.outline
+    model_shape = replace(config.shape, max_positions=positions) if isinstance(positions, int) else config.shape
     rope = changes.get("rope_scaling") or changes.get("rope_parameters")
     text = config.text | ({"rope_scaling": rope} if rope else {})
-    return context_length(replace(config, raw=text, surveyed=outline))
+    return context_length(replace(config, raw=text, surveyed=model_shape))
 
 
 def allows_longer_context(plan: Plan) -> bool:

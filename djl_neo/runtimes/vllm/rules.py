@@ -48,7 +48,7 @@ def check_split(plan: Plan, degree: int) -> None:
     check_groups(plan, degree)
     kernels.check_split(plan, degree)
     experts.check_split(plan, degree)
-    vocabulary = -(-plan.config.outline.vocab_size // VOCABULARY_PADDING) * VOCABULARY_PADDING
+    vocabulary = -(-plan.config.shape.vocab_size // VOCABULARY_PADDING) * VOCABULARY_PADDING
     if vocabulary % degree:
         raise InputError(f"vLLM cannot split a vocabulary of {vocabulary} {degree} ways")
 

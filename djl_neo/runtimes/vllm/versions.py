@@ -38,9 +38,7 @@ def _has_one_scale_for_fused_parts(plan: Plan) -> bool:
 
 def _leaves_experts_out(plan: Plan) -> bool:
     excluded = set(plan.excluded)
-    return bool(plan.scheme and excluded) and any(
-        names & excluded for _, names in plan.config.outline.experts_by_layer()
-    )
+    return bool(plan.scheme and excluded) and any(names & excluded for _, names in plan.config.shape.experts_by_layer())
 
 
 def _needs_padding(plan: Plan) -> bool:

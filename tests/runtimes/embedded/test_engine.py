@@ -13,7 +13,7 @@ from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.generate import generate_text
 from djl_neo.runtimes.requests.job import Job, Sampling
 from djl_neo.settings.options import Options
-from tests.tiny_models import FAMILIES, make_model, random_windows
+from tests.tiny_models import FAMILIES, make_model, random_sequences
 
 BUCKETS = [
     {"bucket_size": 8},
@@ -64,7 +64,9 @@ def test_greedy_tokens_equal_transformers_whatever_the_buckets(name, tmp_path, m
     folder = make_model(tmp_path, family, "float32", **config)
     model = reference_model(folder)
     # Longest first, so that later requests find used slots. The first ends in a last bucket that is not whole.
-    requests = [(random_windows(1, length, length)[0].tolist(), count) for length, count in ((35, 10), (8, 18), (1, 9))]
+    requests = [
+        (random_sequences(1, length, length)[0].tolist(), count) for length, count in ((35, 10), (8, 18), (1, 9))
+    ]
     expected = [reference(model, prompt, count) for prompt, count in requests]
     for buckets in BUCKETS:
         engine = Engine(folder, Options(max_seq_len=45, **buckets))
@@ -113,7 +115,7 @@ def test_the_cache_takes_the_memory_that_the_log_states(float_model, caplog):
 
 
 def test_repetition_penalty_equals_transformers(float_model):
-    engine, prompt = Engine(float_model, Options()), random_windows(1, 200)[0].tolist()
+    engine, prompt = Engine(float_model, Options()), random_sequences(1, 200)[0].tolist()
     ids = [token.id for token in engine.generate(Job(prompt, 12, Sampling(repetition_penalty=1.5)))]
     assert ids == reference(reference_model(float_model), prompt, 12, repetition_penalty=1.5)[0]
     assert ids != greedy(engine, prompt, 12)
@@ -121,7 +123,7 @@ def test_repetition_penalty_equals_transformers(float_model):
 
 def test_prompt_scores_equal_transformers_across_pieces(float_model, monkeypatch):
     monkeypatch.setattr(engine_module, "PREFILL_TOKENS", 4)
-    ids = random_windows(1, 9)
+    ids = random_sequences(1, 9)
     job = Job(ids[0].tolist(), 2, alternatives=2, score_prompt=True)
     first, second = Engine(float_model, Options()).generate(job)
     logprobs = reference_model(float_model)(ids).logits[0, :-1].log_softmax(-1)

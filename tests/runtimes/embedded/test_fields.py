@@ -20,7 +20,8 @@ OPENAI = {
 }
 LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 # From LMI's guide to its schema, and TGI's GenerateParameters.
-LMI_AND_TGI = """adapter_id adapters bad_sequences best_of decoder_input_details details do_sample early_stopping grammar
+LMI_AND_TGI = """adapter_id adapters bad_sequences best_of decoder_input_details details do_sample early_stopping
+    grammar
     ignore_eos_token include_stop_str_in_output length_penalty max_new_tokens min_length min_p num_beams prompt_logprobs
     repetition_penalty return_full_text skip_special_tokens spaces_between_special_tokens stop_sequences stop_token_ids
     top_k top_n_tokens truncate typical_p watermark"""

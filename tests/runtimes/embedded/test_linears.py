@@ -8,17 +8,17 @@ import torch
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.numbers import GRIDS, quantize_activations
 from djl_neo.formats.scheme import Scheme
-from djl_neo.host.arithmetic import Arithmetic, choose_arithmetic
+from djl_neo.host.compute import ComputeDevice, choose_device
 from djl_neo.runtimes.embedded import kernels, linears
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.requests.job import Job
 from djl_neo.settings.options import Options
-from tests.tiny_models import EVERY_RECIPE, FAMILIES, RECIPES, make_checkpoint, make_model, random_windows
+from tests.tiny_models import EVERY_RECIPE, FAMILIES, RECIPES, make_checkpoint, make_model, random_sequences
 
 CPU = torch.device("cpu")
-AVX2 = Arithmetic(CPU, torch.float32, fast_int8=False)
-VNNI = Arithmetic(CPU, torch.bfloat16, fast_int8=True)
+AVX2 = ComputeDevice(CPU, torch.float32, fast_int8=False)
+VNNI = ComputeDevice(CPU, torch.bfloat16, fast_int8=True)
 SCHEMES = {name: recipe.scheme for name, recipe in RECIPES.items()} | {
     **{name: EVERY_RECIPE[name].scheme for name in ("fp8_block", "awq_zero_point", "nvfp4", "mxfp4")},
     "w8a16": Scheme("int8", "channel"),
@@ -44,15 +44,15 @@ def random_linear(scheme, outputs=208, inputs=256, seed=0):
     return StoredLinear(codes, scale, input_scale, torch.randn(outputs).bfloat16(), zero, tensor_scale)
 
 
-def assert_computes_the_definition(scheme, arithmetic, dtype, **shape):
+def assert_computes_the_definition(scheme, compute, dtype, **shape):
     stored = random_linear(scheme, **shape)
-    linear = kernels.choose_kernel(stored, scheme, dtype, arithmetic)(stored, scheme, dtype, arithmetic.device)
+    linear = kernels.choose_kernel(stored, scheme, dtype, compute)(stored, scheme, dtype, compute.device)
     for rows in (1, 3, 40):
         inputs = torch.randn(1, rows, stored.weight.shape[1]).to(dtype)
         inputs[0, 1:2] = 0
         rounded = quantize_activations(inputs.float(), scheme, stored.input_scale)
         expected = rounded @ stored.dequantize().T + stored.bias
-        outputs = linear(inputs.to(arithmetic.device)).cpu()
+        outputs = linear(inputs.to(compute.device)).cpu()
         assert outputs.dtype == dtype
         assert (outputs - expected).norm() < (1e-5 if dtype == torch.float32 else 5e-3) * expected.norm()
 
@@ -61,9 +61,9 @@ def assert_computes_the_definition(scheme, arithmetic, dtype, **shape):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_every_product_computes_the_definition(name, dtype, monkeypatch):
     monkeypatch.setitem(linears.BLOCK_ELEMENTS, "cpu", 1)  # several blocks, the last of them short
-    for arithmetic in (AVX2, VNNI):
-        assert_computes_the_definition(SCHEMES[name], arithmetic, dtype)
-        assert_computes_the_definition(SCHEMES[name], arithmetic, dtype, outputs=37)
+    for compute in (AVX2, VNNI):
+        assert_computes_the_definition(SCHEMES[name], compute, dtype)
+        assert_computes_the_definition(SCHEMES[name], compute, dtype, outputs=37)
 
 
 @pytest.mark.gpu
@@ -71,7 +71,7 @@ def test_every_product_computes_the_definition(name, dtype, monkeypatch):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_cuda_products_compute_the_definition(name, dtype, caplog):
     kernels.works.cache_clear()
-    assert_computes_the_definition(SCHEMES[name], choose_arithmetic(), dtype)
+    assert_computes_the_definition(SCHEMES[name], choose_device(), dtype)
     assert "emulated" not in caplog.text
 
 
@@ -90,9 +90,9 @@ def test_cuda_products_compute_the_definition(name, dtype, caplog):
         ("fp8", VNNI, torch.bfloat16, linears.QuantizedLinear),
     ],
 )
-def test_the_kernel_suits_the_hardware(name, arithmetic, dtype, kernel, monkeypatch):
+def test_the_kernel_suits_the_hardware(name, compute, dtype, kernel, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    assert kernels.choose_kernel(random_linear(SCHEMES[name]), SCHEMES[name], dtype, arithmetic) is kernel
+    assert kernels.choose_kernel(random_linear(SCHEMES[name]), SCHEMES[name], dtype, compute) is kernel
 
 
 @pytest.mark.parametrize("stand_in", [None, lambda left, right: left.int() @ right.int() // 2])
@@ -133,7 +133,7 @@ def test_weights_stay_in_their_stored_width(method, bits, use_kernels, tiny_mode
     products = {value.product.stacked if hasattr(value, "product") else value for value in filter(callable, attributes)}
     kept = [value for each in products if isinstance(each, linears.QuantizedLinear) for value in vars(each).values()]
     held = sum(value.nbytes for value in kept if isinstance(value, torch.Tensor))
-    weights = sum(layer.parameters for layer in model.config.outline.layers)
+    weights = sum(layer.parameters for layer in model.config.shape.layers)
     assert bits <= 8 * held / weights < bits + 0.3
     if not use_kernels or (method == "fp8" and model.device == CPU):
         assert "emulated" in caplog.text
@@ -144,7 +144,7 @@ def test_weights_stay_in_their_stored_width(method, bits, use_kernels, tiny_mode
 def test_every_family_decodes_on_kernels_as_it_does_in_float32(family, method, dtype, tmp_path):
     recipe = replace(RECIPES[method], dtype=dtype, rounding="nearest", smoothing=0.5)
     folder = make_checkpoint(make_model(tmp_path / "model", family), tmp_path / "checkpoint", recipe)
-    engine, ids = Engine(folder, Options(bucket_size=8)), random_windows(1, 14)
+    engine, ids = Engine(folder, Options(bucket_size=8)), random_sequences(1, 14)
     with torch.inference_mode():
         steps = [engine.prefill(ids[0, :5].tolist(), None)[0], *map(engine.decode, ids[0, 5:].tolist())]
     expected = load_model(folder, torch.float32, kernels=False).logits(ids)[0, 4:].cpu()
@@ -157,7 +157,7 @@ def test_decoding_keeps_a_quantized_cache(kv_cache, tiny_model, tmp_path):
     recipe = RECIPES["awq_w4a16"]
     recipe = replace(recipe, rounding="nearest", scheme=replace(recipe.scheme, kv_cache=kv_cache))
     engine = Engine(make_checkpoint(tiny_model, tmp_path / "checkpoint", recipe), Options(dtype="fp32", bucket_size=8))
-    prompt = random_windows(1, 6)[0].tolist()
+    prompt = random_sequences(1, 6)[0].tolist()
     ids = [token.id for token in engine.generate(Job(prompt, 12))]
     assert engine.model.logits(torch.tensor([prompt + ids]))[0, 5:-1].argmax(1).tolist() == ids
     held = [tensor for pair in engine.sequence.kv.layers.values() for tensor in pair]

@@ -8,11 +8,11 @@ import transformers
 
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.runtimes.embedded.model import Loader, load_model
-from tests.tiny_models import FAMILIES, RECIPES, make_checkpoint, make_model, random_windows
+from tests.tiny_models import FAMILIES, RECIPES, make_checkpoint, make_model, random_sequences
 
 pytestmark = pytest.mark.oracle
 
-IDS = random_windows(4, 48, seed=9)
+IDS = random_sequences(4, 48, seed=9)
 
 
 def with_kv_cache(recipe, kv_cache):
@@ -56,7 +56,7 @@ def test_every_method_agrees(method, tiny_model, tmp_path):
     loader = Loader(Checkpoint(folder), torch.float32, quantize_activations=True, kernels=True)
     for name, (inputs, expected) in calls.items():
         stored = loader.checkpoint.linear(name)
-        ours = loader.make_linear(stored)(inputs.to(loader.arithmetic.device)).cpu()
+        ours = loader.make_linear(stored)(inputs.to(loader.compute.device)).cpu()
         if scheme.activations == "int8" and scheme.per_token:
             # They divide a token's maximum by 127.5 and we by 127, so the errors are alike only in size.
             exact = inputs @ stored.dequantize().T

@@ -8,11 +8,11 @@ from djl_neo import pipeline
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.settings.sources import load_settings
 from tests.runtimes.real_vllm.process import in_vllm
-from tests.tiny_models import random_windows
+from tests.tiny_models import random_sequences
 
 # Rounding does not change the format, so builds take the quick kind.
 QUICK = {"runtime": "vllm", "rounding": "nearest", "calib_size": "4", "calib_max_seq_length": "64", "eval_size": "0"}
-PROMPTS = random_windows(2, 28, seed=1).tolist()  # longer than the sliding windows
+PROMPTS = random_sequences(2, 28, seed=1).tolist()  # longer than the sliding windows
 DECODED_TOKENS = 20
 NO_FINDINGS = {"unused": [], "unloaded": []}
 # Unquantized models lie at about 1, and vLLM's own INT4 kernel for dense linears takes that up to 4.7 on some CPUs.

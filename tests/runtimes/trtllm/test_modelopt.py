@@ -11,7 +11,7 @@ from djl_neo.runtimes.trtllm.config import family_fields
 from djl_neo.runtimes.trtllm.ranks import write_rank_files
 from tests.runtimes.trtllm.rank_files import distance, read_ranks, swap_fc_and_gate, swap_nibbles
 from tests.standins.trtllm_graph import Graph
-from tests.tiny_models import make_model, random_windows
+from tests.tiny_models import make_model, random_sequences
 
 pytestmark = pytest.mark.modelopt
 
@@ -23,7 +23,7 @@ RECIPES = {
     "w4a16": "INT4_AWQ_CFG",
     "w4a8": "W4A8_AWQ_BETA_CFG",
 }
-IDS = random_windows(1, 48, seed=7)[0]
+IDS = random_sequences(1, 48, seed=7)[0]
 
 
 class Export:
@@ -40,7 +40,7 @@ class Export:
         if RECIPES[recipe]:
             settings = copy.deepcopy(getattr(mtq, RECIPES[recipe]))
             settings["quant_cfg"] += [{"quantizer_name": spared, "enable": False}] if spared else []
-            mtq.quantize(model, settings, lambda model: model(random_windows(4)))
+            mtq.quantize(model, settings, lambda model: model(random_sequences(4)))
         self.loss = distance(model(IDS[None]).logits[0], self.original)
         weights_only = copy.deepcopy(model)
         mtq.disable_quantizer(weights_only, "*input_quantizer")

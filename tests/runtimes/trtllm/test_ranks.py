@@ -18,9 +18,9 @@ from djl_neo.runtimes.trtllm.linears import pack_rows
 from djl_neo.runtimes.trtllm.ranks import write_rank_files
 from tests.runtimes.trtllm.rank_files import distance, read_ranks, swap_fc_and_gate, swap_nibbles
 from tests.standins.trtllm_graph import Graph, unpack
-from tests.tiny_models import random_windows
+from tests.tiny_models import random_sequences
 
-IDS = random_windows(1, 40, seed=7)[0]
+IDS = random_sequences(1, 40, seed=7)[0]
 SAME = 1e-4  # float32's own noise
 GEMMA_SAME = 3e-3  # its norms are stored with 1 added, which float16 rounds
 WRONG = 0.3

@@ -32,7 +32,7 @@ def stated(folder):
 )
 def test_every_weight_is_the_checkpoints(tmp_path, family, name):
     checkpoint, folder = lay_out(tmp_path, replace(EVERY_RECIPE[name], rounding="nearest"), family)
-    weights, tensors, linears = read_weights(folder), read_tensors(folder), checkpoint.config.outline.linears()
+    weights, tensors, linears = read_weights(folder), read_tensors(folder), checkpoint.config.shape.linears()
     for full, weight in weights.items():
         module = full.removesuffix(".weight")
         own = checkpoint.linear(module) if module in linears else None

@@ -13,7 +13,7 @@ from djl_neo.planning.planner import make_plan
 from djl_neo.settings.sources import load_settings
 from tests.runtimes.trtllm.rank_files import distance
 from tests.standins.unified_reader import load_model, read_tensors
-from tests.tiny_models import EVERY_RECIPE, make_checkpoint, make_model, random_windows
+from tests.tiny_models import EVERY_RECIPE, make_checkpoint, make_model, random_sequences
 
 pytestmark = pytest.mark.modelopt
 
@@ -26,7 +26,7 @@ THEIRS = {
     "awq_w4a8": "W4A8_AWQ_BETA_CFG",
     "mixed_float": "NVFP4_DEFAULT_CFG",
 }
-IDS = random_windows(1, 48, seed=7)
+IDS = random_sequences(1, 48, seed=7)
 
 
 @torch.no_grad()
@@ -43,7 +43,7 @@ def export(source, folder, name, kv_cache):
     if kv_cache:
         settings["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
-    mtq.quantize(model, settings, lambda model: model(random_windows(2)))
+    mtq.quantize(model, settings, lambda model: model(random_sequences(2)))
     export_hf_checkpoint(model, export_dir=folder)
     return folder
 

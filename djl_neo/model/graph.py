@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from djl_neo.model import folds
 from djl_neo.model.attention import BANDED, use_attention
-from djl_neo.model.mockup import Mockup, experimenting
+from djl_neo.model.dummy import DummyModel, experimenting
+from djl_neo.model.layer_graph import LayerGraph, expert_lists, find_layer_graph, signature, with_folds
 from djl_neo.model.names import StoredNames, saved_names
 from djl_neo.model.origins import LayerTemplate, Origin, common_module, origin_of
-from djl_neo.model.outline import EXPERT, LayerOutline, Outline
-from djl_neo.model.sites import Wiring, expert_lists, find_wiring
+from djl_neo.model.shape import EXPERT, LayerShape, ModelShape
 from djl_neo.model.skeleton import copy_module, decoder_layers, empty_model, put, surveying
 
 
@@ -47,7 +46,7 @@ class Layer:
         return (self.origins[f"{module}.weight"].name or "").endswith(".weight")
 
 
-class Blueprint:
+class ModelGraph:
     def __init__(
         self, raw: dict[str, Any], path: Path, trust_remote_code: bool = False, stored: Collection[str] | None = None
     ) -> None:
@@ -61,12 +60,12 @@ class Blueprint:
             LayerTemplate(layer, f"{self.layers_path}.{number}.", self.names, stored)
             for number, layer in enumerate(self.model.get_submodule(self.layers_path))
         ]
-        self.mockup = Mockup(self.new_model(one_expert=True), self.layers_path)
-        use_attention(self.model, self.mockup.attention)
+        self.dummy = DummyModel(self.new_model(one_expert=True), self.layers_path)
+        use_attention(self.model, self.dummy.attention)
         self.layers = [
             Layer(number, template, template.origins(), trace.attention, trace.kv_widths)
             for number, template in enumerate(self._templates)
-            if (trace := self.mockup.traces.get(number))
+            if (trace := self.dummy.traces.get(number))
         ]
 
     def new_model(self, one_expert: bool = False) -> Any:
@@ -103,36 +102,36 @@ class Blueprint:
         return {name for name, tensor in tensors.items() if tensor.dtype == torch.float32}
 
     def is_for_text(self, parameter: str) -> bool:
-        return parameter.rpartition(".")[0] in self.mockup.ran
+        return parameter.rpartition(".")[0] in self.dummy.ran
 
     def may_be_read(self, parameter: str) -> bool:
         """Also true for a module that is never called, since its parent may use its weight all the same."""
         owner = parameter.rpartition(".")[0]
         childless = not self.model.get_submodule(owner)._modules
-        return self.is_for_text(parameter) or (childless and owner.rpartition(".")[0] in self.mockup.ran)
+        return self.is_for_text(parameter) or (childless and owner.rpartition(".")[0] in self.dummy.ran)
 
     @cached_property
-    def wirings(self) -> dict[int, Wiring]:
+    def layer_graphs(self) -> dict[int, LayerGraph]:
         """By layer, without folds."""
-        mockup = self.mockup
+        dummy = self.dummy
         return {
-            layer.number: find_wiring(mockup.layer(layer.number), mockup.traces[layer.number], layer.is_writable)
+            layer.number: find_layer_graph(dummy.layer(layer.number), dummy.traces[layer.number], layer.is_writable)
             for layer in self.layers
         }
 
     @cached_property
     @experimenting()
-    def folded_wirings(self) -> dict[int, Wiring]:
-        by_signature: dict[str, Wiring] = {}
-        wirings = {}
+    def folded_layer_graphs(self) -> dict[int, LayerGraph]:
+        by_signature: dict[str, LayerGraph] = {}
+        layer_graphs = {}
         with surveying(type(self.model).__name__):
-            for layer, (number, batch) in zip(self.layers, self.mockup.batches(), strict=True):
-                module, wiring = self.mockup.layer(number), self.wirings[number]
-                if (kind := folds.signature(module, wiring)) not in by_signature:
-                    trace = self.mockup.traces[number]
-                    by_signature[kind] = folds.with_folds(wiring, module, number, batch, trace, layer.is_writable)
-                wirings[number] = by_signature[kind]
-        return wirings
+            for layer, (number, batch) in zip(self.layers, self.dummy.batches(), strict=True):
+                module, layer_graph = self.dummy.layer(number), self.layer_graphs[number]
+                if (kind := signature(module, layer_graph)) not in by_signature:
+                    trace = self.dummy.traces[number]
+                    by_signature[kind] = with_folds(layer_graph, module, number, batch, trace, layer.is_writable)
+                layer_graphs[number] = by_signature[kind]
+        return layer_graphs
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -142,22 +141,22 @@ class Blueprint:
             path = layer.template.path
             if stacks := layer.template.unknown_stacks():
                 return f"{name} stacks weights in {path}{stacks[0]}, outside transformers 5's interface for experts."
-            if len(expert_lists(self.mockup.layer(layer.number))) > 1:
+            if len(expert_lists(self.dummy.layer(layer.number))) > 1:
                 return f"{name} has several sets of experts in {path[:-1]}."
             if shared := [group for group in self.tied if any(member.startswith(path) for member in group)]:
                 return f"{name} shares weights between layers, such as {shared[0][0]}."
-        if not self.mockup.runs_by_layer:
+        if not self.dummy.runs_by_layer:
             return f"The layers of {name} depend on each other in a way that cannot be run one layer at a time."
-        if not any(wiring.sites for wiring in self.wirings.values()):
+        if not any(layer_graph.input_groups for layer_graph in self.layer_graphs.values()):
             return f"The layers of {name} have no linear that is stored as one."
         return None
 
     @cached_property
-    def outline(self) -> Outline:
-        return replace(self.outline_without_trial, obstacle=self.obstacle)
+    def shape(self) -> ModelShape:
+        return replace(self.shape_without_trial, obstacle=self.obstacle)
 
     @cached_property
-    def outline_without_trial(self) -> Outline:
+    def shape_without_trial(self) -> ModelShape:
         """For running the model whole, where it does not matter whether it can be quantized."""
         setting = partial(_setting, self.model.config.get_text_config())
         vocabulary, width = self.model.get_input_embeddings().weight.shape
@@ -167,17 +166,17 @@ class Blueprint:
         layers = []
         for layer in self.layers:
             kv_values = 2 * kv_heads * head_size
-            if self.mockup.attention == BANDED:
-                kv_values = len(self.mockup.traces[layer.number].attentions) * (latent or sum(layer.kv_widths))
-            layers.append(self._layer_outline(layer, kv_values))
+            if self.dummy.attention == BANDED:
+                kv_values = len(self.dummy.traces[layer.number].attentions) * (latent or sum(layer.kv_widths))
+            layers.append(self._layer_shape(layer, kv_values))
         splits = [
             shape[1]
             for layer in layers
             for group in reversed(layer.groups[1:])
             if len(group) == 1 and (shape := layer.shapes[group[0]])[0] == hidden
         ]
-        attending = [layer for layer in self.layers if self.mockup.traces[layer.number].attentions]
-        return Outline(
+        attending = [layer for layer in self.layers if self.dummy.traces[layer.number].attentions]
+        return ModelShape(
             layers=tuple(layers),
             parameters=sum(parameter.numel() for parameter in self.model.parameters()),
             unquantized=tuple(dict.fromkeys(self.unquantized_matrices.values())),
@@ -211,15 +210,19 @@ class Blueprint:
 
     def linears(self, layer: Layer) -> list[str]:
         """Those that can be quantized, with every expert's."""
-        wiring = self.wirings[layer.number]
-        routed = [name for site in (*wiring.sites, *wiring.expert_sites) for name in site.routed]
-        of_experts = [name.replace(EXPERT, str(number)) for number in range(wiring.experts) for name in routed]
-        return [name for site in wiring.sites for name in site.readers] + of_experts
+        layer_graph = self.layer_graphs[layer.number]
+        routed = [
+            name for group in (*layer_graph.input_groups, *layer_graph.expert_groups) for name in group.expert_linears
+        ]
+        of_experts = [name.replace(EXPERT, str(number)) for number in range(layer_graph.experts) for name in routed]
+        return [name for group in layer_graph.input_groups for name in group.linears] + of_experts
 
-    def _layer_outline(self, layer: Layer, kv_values: int) -> LayerOutline:
-        wiring, module = self.wirings[layer.number], self.mockup.layer(layer.number)
+    def _layer_shape(self, layer: Layer, kv_values: int) -> LayerShape:
+        layer_graph, module = self.layer_graphs[layer.number], self.dummy.layer(layer.number)
         groups = [
-            group for site in (*wiring.sites, *wiring.expert_sites) for group in (*site.fused_readers, site.routed)
+            fused
+            for group in (*layer_graph.input_groups, *layer_graph.expert_groups)
+            for fused in (*group.fused_linears, group.expert_linears)
         ]
         stored = {name: layer.stored_name(name) for group in groups for name in group}
         prefix = layer.template.stored_prefix
@@ -227,7 +230,7 @@ class Blueprint:
         stored = {name: full.removeprefix(prefix) for name, full in stored.items()}
         shapes = {stored[name]: _shape(module.get_submodule(name.replace(EXPERT, "0"))) for name in stored}
         named = tuple(tuple(stored[name] for name in group) for group in groups if group)
-        return LayerOutline(prefix, shapes, named, wiring.experts, kv_values)
+        return LayerShape(prefix, shapes, named, layer_graph.experts, kv_values)
 
 
 def _shape(linear: nn.Module) -> tuple[int, int]:

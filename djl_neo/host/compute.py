@@ -15,7 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class ComputeDevice:
     device: torch.device
     dtype: torch.dtype  # of large matrix products. Never float16, whose range real activations exceed
     fast_int8: bool
@@ -29,16 +29,16 @@ class Arithmetic:
         return f"{name} in {str(self.dtype).removeprefix('torch.')}"
 
 
-def choose_arithmetic() -> Arithmetic:
+def choose_device() -> ComputeDevice:
     """Native bfloat16 is about five times quicker than float32, and emulated bfloat16 about eight times slower."""
     if torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
         ampere = torch.cuda.get_device_capability(device) >= (8, 0)
-        return Arithmetic(device, torch.bfloat16 if ampere else torch.float32, fast_int8=ampere)
+        return ComputeDevice(device, torch.bfloat16 if ampere else torch.float32, fast_int8=ampere)
     avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     bfloat16 = avx512 and torch.cpu._is_avx512_bf16_supported()
     vnni = avx512 and torch.cpu._is_vnni_supported()
-    return Arithmetic(torch.device("cpu"), torch.bfloat16 if bfloat16 else torch.float32, fast_int8=vnni)
+    return ComputeDevice(torch.device("cpu"), torch.bfloat16 if bfloat16 else torch.float32, fast_int8=vnni)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ _PROBES, _PROBE_TOKENS = 4, 48
 
 
 @dataclass(frozen=True)
-class Windows:
+class Sequences:
     calibration: torch.Tensor  # [n, L] int64
     held_out: torch.Tensor  # [m, L] int64; m may be 0, and L may differ when the text is from other data
     answers: torch.Tensor  # [m, L] bool: the held-out tokens that an assistant spoke
@@ -31,7 +31,7 @@ class Windows:
     warnings: list[str] = field(default_factory=list)  # already logged
 
 
-def make_windows(
+def make_sequences(
     data: DataSource,
     tokenizer: Any,
     size: int,
@@ -40,7 +40,7 @@ def make_windows(
     eval_size: int,
     eval_data: DataSource | None = None,
     held_first: int | None = None,
-) -> Windows:
+) -> Sequences:
     """`size` and `eval_size` windows of `length` tokens; fewer, and then shorter ones, if the text falls short.
 
     With `held_first`, calibration has the windows that it had when so many were to be held out of `data`, and those to
@@ -96,7 +96,7 @@ def make_windows(
     warnings = list(dict.fromkeys(warnings))
     for warning in warnings:
         logger.warning(warning)
-    return Windows(calibration, held_out, answers, report, warnings)
+    return Sequences(calibration, held_out, answers, report, warnings)
 
 
 def probe_prompts(tokenizer: Any) -> list[list[int]]:
@@ -116,7 +116,7 @@ class _Cutter:
         self._warn = warn
 
     def sample(
-        self, data: DataSource, windows: int, body: int, seen: set[str] | None = None, passed: int = 0
+        self, data: DataSource, sequences: int, body: int, seen: set[str] | None = None, passed: int = 0
     ) -> tuple[list[Piece], int]:
         """Enough pieces for the windows, in random order, and the number of rows in the data.
 
@@ -126,9 +126,9 @@ class _Cutter:
             logger.info(f"Sampling {data.label}: all {size / 1e9:.1f} GB are read once, so a smaller file is quicker")
         chats = self.encoder.chats
         chats.written_plainly, chats.left_out, self.encoder.rejected = 0, Counter(), 0
-        passages, rows = sample_passages(data.rows(self._warn), passed + windows, body, self._seed, chats.write)
+        passages, rows = sample_passages(data.rows(self._warn), passed + sequences, body, self._seed, chats.write)
         unseen = (piece for piece in self.encoder.pieces(passages) if not seen or piece.text not in seen)
-        pieces = take(unseen, windows * body)
+        pieces = take(unseen, sequences * body)
         if rejected := self.encoder.rejected:
             self._warn(f"{data.option}: {data.label}: skipped {rejected:,} passages on which the tokenizer fails")
         if chats.written_plainly and data.kind != "builtin":
@@ -151,13 +151,13 @@ class _Cutter:
         """Up to `most` windows, which of their tokens an assistant spoke, and the number of rows in them."""
         count = min(most, count_tokens(pieces) // body)
         stream, rows = self.encoder.join(take(pieces, count * body), count * body)
-        windows = [self.encoder.start + stream[start : start + body] for start in range(0, len(stream), body)]
-        random.Random(self._seed).shuffle(windows)  # so that any batch is a fair sample
+        sequences = [self.encoder.start + stream[start : start + body] for start in range(0, len(stream), body)]
+        random.Random(self._seed).shuffle(sequences)  # so that any batch is a fair sample
         shape = count, len(self.encoder.start) + body
         answers = torch.tensor(
-            [[isinstance(token, Answer) for token in window] for window in windows], dtype=torch.bool
+            [[isinstance(token, Answer) for token in sequence] for sequence in sequences], dtype=torch.bool
         )
-        return torch.tensor(windows, dtype=torch.int64).reshape(shape), answers.reshape(shape), rows
+        return torch.tensor(sequences, dtype=torch.int64).reshape(shape), answers.reshape(shape), rows
 
     def cut_unseen(self, data: DataSource, most: int, body: int, seen: set[str]) -> tuple[torch.Tensor, torch.Tensor]:
         """Windows of evaluation data, less any passage that calibration uses."""
@@ -183,10 +183,10 @@ def _fit(tokens: int, size: int, to_hold: int, body: int) -> tuple[int, int]:
     return body, min(to_hold, max(count // _HELD_OUT_ONE_IN, count - size))
 
 
-def _hold_out(pieces: list[Piece], windows: int, body: int) -> tuple[list[Piece], list[Piece]]:
+def _hold_out(pieces: list[Piece], sequences: int, body: int) -> tuple[list[Piece], list[Piece]]:
     """Pieces for up to `windows` windows, and the others. Text that occurs twice would be on both sides."""
     copies = Counter(piece.text for piece in pieces)
-    wanted = min(windows, count_tokens(piece for piece in pieces if copies[piece.text] == 1) // body) * body
+    wanted = min(sequences, count_tokens(piece for piece in pieces if copies[piece.text] == 1) // body) * body
     held, others = [], []
     for piece in pieces:
         share = min(wanted, len(piece.ids)) if copies[piece.text] == 1 else 0
@@ -198,16 +198,16 @@ def _hold_out(pieces: list[Piece], windows: int, body: int) -> tuple[list[Piece]
     return held, others
 
 
-def _repeated_share(windows: torch.Tensor) -> float:
+def _repeated_share(sequences: torch.Tensor) -> float:
     """The share of tokens inside a long run that has occurred before."""
     seen: set[int] = set()
     repeated = 0
-    for window in windows.tolist():
+    for sequence in sequences.tolist():
         covered = 0
-        runs = zip(*(window[offset:] for offset in range(_REPEAT_TOKENS)), strict=False)
+        runs = zip(*(sequence[offset:] for offset in range(_REPEAT_TOKENS)), strict=False)
         for end, run in enumerate(map(hash, runs), _REPEAT_TOKENS):
             if run in seen:
                 repeated += min(end - covered, _REPEAT_TOKENS)
                 covered = end
             seen.add(run)
-    return repeated / windows.numel()
+    return repeated / sequences.numel()

@@ -7,7 +7,7 @@ from importlib import metadata
 from pydantic import TypeAdapter, ValidationError
 
 from djl_neo.model.config import ModelConfig
-from djl_neo.model.outline import Outline
+from djl_neo.model.shape import ModelShape
 from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import digest_of
 from djl_neo.store.local import LocalCache
@@ -17,19 +17,19 @@ from djl_neo.version import __version__
 _FOLDER = "outlines"
 
 
-def with_known_outline(config: ModelConfig, settings: Settings) -> ModelConfig:
+def with_cached_shape(config: ModelConfig, settings: Settings) -> ModelConfig:
     if _is_worth_keeping(config):
         for folder in LocalCache(locate(settings.options.build_cache_dir, settings.home)).searched:
             with suppress(OSError, ValidationError):  # a missing or damaged one only costs a survey
                 stored = (folder / _FOLDER / _file_name(config)).read_bytes()
-                return replace(config, surveyed=TypeAdapter(Outline).validate_json(stored))
+                return replace(config, surveyed=TypeAdapter(ModelShape).validate_json(stored))
     return config
 
 
-def keep_outline(config: ModelConfig, cache: LocalCache) -> None:
+def cache_shape(config: ModelConfig, cache: LocalCache) -> None:
     if not config.surveyed and _is_worth_keeping(config):
         with suppress(OSError), cache.locked(_FOLDER), cache.staged(_FOLDER) as staging:
-            (staging / "outline").write_bytes(TypeAdapter(Outline).dump_json(config.outline))
+            (staging / "outline").write_bytes(TypeAdapter(ModelShape).dump_json(config.shape))
             (cache.folder / _FOLDER).mkdir(exist_ok=True)
             (staging / "outline").replace(cache.folder / _FOLDER / _file_name(config))
 

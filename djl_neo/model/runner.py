@@ -87,7 +87,7 @@ class _AllRecorded(Exception):
     """Ends a forward pass before the head."""
 
 
-class Outer:
+class ModelRunner:
     def __init__(
         self,
         model: Any,

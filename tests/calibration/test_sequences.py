@@ -16,8 +16,8 @@ from transformers import AutoTokenizer
 from djl_neo.calibration.chat import ChatWriter
 from djl_neo.calibration.messages import Conversation
 from djl_neo.calibration.sampling import sample_passages
+from djl_neo.calibration.sequences import make_sequences, probe_prompts
 from djl_neo.calibration.source import builtin_data, find_data
-from djl_neo.calibration.windows import make_windows, probe_prompts
 from djl_neo.errors import InputError
 from tests.tiny_models import write_tokenizer
 
@@ -64,8 +64,8 @@ def numbered_rows(count, start=0):
     return [words(first, first + 10) for first in range(start, start + 10 * count, 10)]
 
 
-def numbers_in(tokenizer, windows):
-    return [int(number) for window in windows for number in re.findall(r"w(\d{6})", tokenizer.decode(window))]
+def numbers_in(tokenizer, sequences):
+    return [int(number) for sequence in sequences for number in re.findall(r"w(\d{6})", tokenizer.decode(sequence))]
 
 
 def chat(*contents):
@@ -74,18 +74,18 @@ def chat(*contents):
 
 
 def test_rows_are_joined_with_eos_after_one_bos(tokenizer, data):
-    windows = make_windows(data(["ab", "<s>cd", "ef</s>"]), tokenizer, 1, 10, 0, 0)
-    assert tokenizer.decode(windows.calibration[0]) == "<s>ab</s>cd</s>ef</s>"
-    assert windows.held_out.shape == (0, 10) and not windows.warnings
+    sequences = make_sequences(data(["ab", "<s>cd", "ef</s>"]), tokenizer, 1, 10, 0, 0)
+    assert tokenizer.decode(sequences.calibration[0]) == "<s>ab</s>cd</s>ef</s>"
+    assert sequences.held_out.shape == (0, 10) and not sequences.warnings
 
 
 def test_the_report_counts_what_was_really_used(tokenizer, data, caplog):
     source = data([f"{number:08} SECRET" for number in range(1000)])  # 16 tokens with EOS
     with caplog.at_level(logging.INFO):
-        windows = make_windows(source, tokenizer, 4, 65, 0, 2)
-    assert windows.calibration.shape == (4, 65) and windows.held_out.shape == (2, 65)
-    assert windows.calibration.dtype == torch.int64
-    assert windows.report == {"source": "a.jsonl", "sha256": source.digest(), "rows": 16, "tokens": 260}
+        sequences = make_sequences(source, tokenizer, 4, 65, 0, 2)
+    assert sequences.calibration.shape == (4, 65) and sequences.held_out.shape == (2, 65)
+    assert sequences.calibration.dtype == torch.int64
+    assert sequences.report == {"source": "a.jsonl", "sha256": source.digest(), "rows": 16, "tokens": 260}
     assert f"a.jsonl (sha256 {source.digest()}), 16 of 1,000 rows, 260 tokens" in caplog.text
     assert "SECRET" not in caplog.text
 
@@ -93,9 +93,9 @@ def test_the_report_counts_what_was_really_used(tokenizer, data, caplog):
 def test_the_seed_decides_and_the_format_does_not(tokenizer, data):
     rows = numbered_rows(500)
     sources = data(rows), data("text\r\n" + "\r\n".join(rows), "a.csv"), data("\n\n".join(rows), "a.txt")
-    first, *others = (make_windows(source, tokenizer, 8, 64, 7, 2) for source in sources)
+    first, *others = (make_sequences(source, tokenizer, 8, 64, 7, 2) for source in sources)
     assert all(other.calibration.equal(first.calibration) and other.held_out.equal(first.held_out) for other in others)
-    assert not make_windows(sources[0], tokenizer, 8, 64, 8, 2).calibration.equal(first.calibration)
+    assert not make_sequences(sources[0], tokenizer, 8, 64, 8, 2).calibration.equal(first.calibration)
 
 
 @pytest.mark.parametrize("form", ["rows", "one row", "one conversation", "one line", "no spaces"])
@@ -108,12 +108,12 @@ def test_windows_are_spread_over_the_data_and_never_overlap(tokenizer, data, for
         "one line": lambda: data(text, "a.txt"),
         "no spaces": lambda: data(text.replace(" ", ""), "a.txt"),
     }[form]()
-    windows = make_windows(source, tokenizer, 256, 64, 0, 8)
-    calibration, held_out = numbers_in(tokenizer, windows.calibration), numbers_in(tokenizer, windows.held_out)
-    assert windows.calibration.shape == (256, 64) and windows.held_out.shape == (8, 64)
+    sequences = make_sequences(source, tokenizer, 256, 64, 0, 8)
+    calibration, held_out = numbers_in(tokenizer, sequences.calibration), numbers_in(tokenizer, sequences.held_out)
+    assert sequences.calibration.shape == (256, 64) and sequences.held_out.shape == (8, 64)
     assert {number // 50_000 for number in calibration} == set(range(6))
     assert held_out and len({*calibration, *held_out}) == len(calibration) + len(held_out)
-    assert (windows.calibration[:, 0] == BOS).all() and (windows.calibration[:, 1:] != BOS).all()
+    assert (sequences.calibration[:, 0] == BOS).all() and (sequences.calibration[:, 1:] != BOS).all()
 
 
 def test_little_more_is_tokenized_than_is_needed(real_tokenizer, data, monkeypatch):
@@ -126,7 +126,7 @@ def test_little_more_is_tokenized_than_is_needed(real_tokenizer, data, monkeypat
         return encoded
 
     monkeypatch.setattr(type(real_tokenizer), "__call__", counting)
-    make_windows(data(words(0, 200_000), "a.txt"), real_tokenizer, 64, 512, 0, 0)
+    make_sequences(data(words(0, 200_000), "a.txt"), real_tokenizer, 64, 512, 0, 0)
     assert 64 * 512 <= sum(tokens) < 1.4 * 64 * 512
 
 
@@ -153,47 +153,47 @@ def test_passages_add_up_to_their_rows(rows):
 def test_any_amount_of_text_is_used_well_and_once(tokenizer, tmp_path_factory, rows, size, length, eval_size):
     path = tmp_path_factory.getbasetemp() / "amount.txt"
     path.write_text("\n\n".join(numbered_rows(rows)))
-    windows = make_windows(find_data(str(path), None, None), tokenizer, size, length, 0, eval_size)
-    count, actual_length = windows.calibration.shape
+    sequences = make_sequences(find_data(str(path), None, None), tokenizer, size, length, 0, eval_size)
+    count, actual_length = sequences.calibration.shape
     assert 1 <= count <= size and actual_length <= length
-    assert min(eval_size, 1) <= len(windows.held_out) <= eval_size
-    numbers = numbers_in(tokenizer, windows.calibration) + numbers_in(tokenizer, windows.held_out)
+    assert min(eval_size, 1) <= len(sequences.held_out) <= eval_size
+    numbers = numbers_in(tokenizer, sequences.calibration) + numbers_in(tokenizer, sequences.held_out)
     assert len(set(numbers)) == len(numbers)
-    short = windows.calibration.numel() < size * length
-    assert short == any("Too little calibration text" in warning for warning in windows.warnings)
+    short = sequences.calibration.numel() < size * length
+    assert short == any("Too little calibration text" in warning for warning in sequences.warnings)
     if short:
-        assert (count + len(windows.held_out)) * actual_length > 0.85 * rows * 80
-        assert len(windows.held_out) <= max(1, count / 7)
+        assert (count + len(sequences.held_out)) * actual_length > 0.85 * rows * 80
+        assert len(sequences.held_out) <= max(1, count / 7)
 
 
 def test_a_few_words_give_one_short_window_and_are_scored_on_the_built_in_text(tokenizer, data):
-    windows = make_windows(data(["Hello there."]), tokenizer, 128, 512, 0, 8)
-    assert [tokenizer.decode(window) for window in windows.calibration] == ["<s>Hello there.</s>"]
-    assert windows.held_out.shape == (8, 512)
-    assert "the built-in text scores quality" in windows.warnings[0]
+    sequences = make_sequences(data(["Hello there."]), tokenizer, 128, 512, 0, 8)
+    assert [tokenizer.decode(sequence) for sequence in sequences.calibration] == ["<s>Hello there.</s>"]
+    assert sequences.held_out.shape == (8, 512)
+    assert "the built-in text scores quality" in sequences.warnings[0]
 
 
 def test_a_row_that_occurs_twice_is_not_held_out(tokenizer, data):
-    windows = make_windows(data(numbered_rows(20) * 3 + numbered_rows(10, start=5000)), tokenizer, 128, 64, 0, 8)
-    assert min(numbers_in(tokenizer, windows.held_out)) >= 5000
+    sequences = make_sequences(data(numbered_rows(20) * 3 + numbered_rows(10, start=5000)), tokenizer, 128, 64, 0, 8)
+    assert min(numbers_in(tokenizer, sequences.held_out)) >= 5000
 
 
 def test_eval_data_replaces_held_out_text_less_what_calibration_saw(tokenizer, data):
     rows = numbered_rows(20)
     source = data(rows)
-    windows = make_windows(source, tokenizer, 128, 81, 0, 8, data(rows + numbered_rows(3, start=5000), "b.jsonl"))
-    assert sorted(numbers_in(tokenizer, windows.calibration)) == list(range(200))
-    assert sorted(numbers_in(tokenizer, windows.held_out)) == list(range(5000, 5030))
-    assert "b.jsonl gives only 240 tokens" in windows.warnings[0]
+    sequences = make_sequences(source, tokenizer, 128, 81, 0, 8, data(rows + numbered_rows(3, start=5000), "b.jsonl"))
+    assert sorted(numbers_in(tokenizer, sequences.calibration)) == list(range(200))
+    assert sorted(numbers_in(tokenizer, sequences.held_out)) == list(range(5000, 5030))
+    assert "b.jsonl gives only 240 tokens" in sequences.warnings[0]
     with pytest.raises(InputError, match=r"eval_dataset: c\.jsonl: it has no text that the calibration data lacks"):
-        make_windows(source, tokenizer, 128, 81, 0, 8, data(rows[:5], "c.jsonl", option="eval_dataset"))
-    assert len(make_windows(source, tokenizer, 128, 81, 0, 8, data(rows, "same.jsonl")).held_out) == 2
+        make_sequences(source, tokenizer, 128, 81, 0, 8, data(rows[:5], "c.jsonl", option="eval_dataset"))
+    assert len(make_sequences(source, tokenizer, 128, 81, 0, 8, data(rows, "same.jsonl")).held_out) == 2
 
 
 @pytest.mark.parametrize(("system_words", "warned"), [(60, True), (3, False)])
 def test_a_system_prompt_that_dominates_is_pointed_out(real_tokenizer, data, caplog, system_words, warned):
     rows = [chat(f"SECRET {words(0, system_words)}", "Go on.", text) for text in numbered_rows(200, start=1000)]
-    make_windows(data(rows), real_tokenizer, 16, 512, 0, 2)
+    make_sequences(data(rows), real_tokenizer, 16, 512, 0, 2)
     assert ("one system prompt makes up most" in caplog.text) == warned
     assert "SECRET" not in caplog.text
 
@@ -201,7 +201,7 @@ def test_a_system_prompt_that_dominates_is_pointed_out(real_tokenizer, data, cap
 def test_conversations_are_tokenized_as_transformers_would(real_tokenizer, data):
     row = chat("Be brief.", "Why?", "Because.")
     expected = real_tokenizer.apply_chat_template(row["messages"], return_dict=True)["input_ids"]
-    assert make_windows(data([row]), real_tokenizer, 1, 512, 0, 0).calibration.tolist() == [expected]
+    assert make_sequences(data([row]), real_tokenizer, 1, 512, 0, 0).calibration.tolist() == [expected]
 
 
 @pytest.mark.parametrize(
@@ -214,11 +214,11 @@ def test_conversations_are_tokenized_as_transformers_would(real_tokenizer, data)
 )
 def test_any_template_or_none_will_do(tokenizer, data, caplog, template, expected, reason):
     tokenizer = with_template(tokenizer, template)
-    windows = make_windows(data([chat("SECRET", "Why?", "So.")]), tokenizer, 1, len(expected) + 2, 0, 0)
-    assert tokenizer.decode(windows.calibration[0]) == f"<s>{expected}</s>"
-    assert [reason in warning for warning in windows.warnings] == ([True] if reason else [])
+    sequences = make_sequences(data([chat("SECRET", "Why?", "So.")]), tokenizer, 1, len(expected) + 2, 0, 0)
+    assert tokenizer.decode(sequences.calibration[0]) == f"<s>{expected}</s>"
+    assert [reason in warning for warning in sequences.warnings] == ([True] if reason else [])
     assert "SECRET" not in caplog.text
-    builtin = make_windows(builtin_data(), tokenizer, 100, 512, 0, 8)
+    builtin = make_sequences(builtin_data(), tokenizer, 100, 512, 0, 8)
     assert builtin.calibration.shape == (100, 512) and not builtin.warnings
 
 
@@ -237,15 +237,15 @@ def test_the_date_is_fixed_in_the_llama_4_template_that_transformers_ships(token
 def test_half_a_surrogate_pair_and_a_tokenizer_without_eos(tokenizer, data):
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.eos_token = None
-    windows = make_windows(data(["cut \ud83d", "next"]), tokenizer, 1, 64, 0, 0)
-    assert tokenizer.decode(windows.calibration[0]) == "<s>cut ?\n\nnext\n\n"
+    sequences = make_sequences(data(["cut \ud83d", "next"]), tokenizer, 1, 64, 0, 0)
+    assert tokenizer.decode(sequences.calibration[0]) == "<s>cut ?\n\nnext\n\n"
 
 
 def test_the_built_in_text_is_long_and_varied(real_tokenizer):
-    windows = make_windows(builtin_data(), real_tokenizer, 128, 512, 1234, 8)
-    assert windows.report["tokens"] >= 34_000 and len(windows.held_out) >= 4 and not windows.warnings
-    assert len(windows.calibration.unique()) > 4000
-    text = real_tokenizer.decode(windows.calibration.flatten())
+    sequences = make_sequences(builtin_data(), real_tokenizer, 128, 512, 1234, 8)
+    assert sequences.report["tokens"] >= 34_000 and len(sequences.held_out) >= 4 and not sequences.warnings
+    assert len(sequences.calibration.unique()) > 4000
+    text = real_tokenizer.decode(sequences.calibration.flatten())
     assert all(re.search(pattern, text) for pattern in ("<.im_start.>assistant", "return ", "[а-я]", "[一-龥]"))
 
 

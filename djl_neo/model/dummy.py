@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from djl_neo.host.arithmetic import using_threads
+from djl_neo.host.compute import using_threads
 from djl_neo.model.attention import BANDED, EAGER, set_kv_hook, use_attention
-from djl_neo.model.outer import Batch, Outer
+from djl_neo.model.runner import Batch, ModelRunner
 from djl_neo.model.skeleton import SurveyFailed, copy_module, one_line, quietly
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def _multiplies(kind: type[nn.Linear]) -> bool:
         return False
 
 
-class Mockup:
+class DummyModel:
     @experimenting()
     def __init__(self, model: Any, layers_path: str) -> None:
         """Takes over `model`, whose parameters are on the meta device."""
@@ -111,13 +111,13 @@ class Mockup:
             log.debug("%s cannot be run with %s: %r", type(self.model).__name__, what, error)
             return False
 
-    def outer(self, model: Any, **options: Any) -> Outer:
+    def runner(self, model: Any, **options: Any) -> ModelRunner:
         returns = {number: trace.returns for number, trace in self.traces.items()}
-        return Outer(model, self.layers_path, returns, self._token_axes[0], **options)
+        return ModelRunner(model, self.layers_path, returns, self._token_axes[0], **options)
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
         """The batch as it reaches each layer in turn."""
-        batch = self._outer.start(self.ids, torch.float32)
+        batch = self._runner.start(self.ids, torch.float32)
         for number in self.traces:
             yield number, batch
             batch.advance(number, self.layer(number), CPU)
@@ -126,13 +126,13 @@ class Mockup:
     def runs_by_layer(self) -> bool:
         def logits() -> Tensor:
             *_, (_, batch) = self.batches()
-            return self._outer.logits(self._outer.by_token(batch)).unflatten(0, self.ids.shape)
+            return self._runner.logits(self._runner.by_token(batch)).unflatten(0, self.ids.shape)
 
         return self._order == sorted(self.traces) and self.reproduces(logits, "one layer at a time")
 
     @cached_property
-    def _outer(self) -> Outer:
-        return self.outer(copy_module(self.model))
+    def _runner(self) -> ModelRunner:
+        return self.runner(copy_module(self.model))
 
     def _choose_attention(self) -> str:
         def note(trace: LayerTrace, name: str, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

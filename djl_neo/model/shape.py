@@ -8,7 +8,7 @@ EXPERT = "{}"  # in a name, stands for each expert's number
 
 
 @dataclass(frozen=True)
-class LayerOutline:
+class LayerShape:
     """Names are relative to `prefix`."""
 
     prefix: str
@@ -50,8 +50,8 @@ class LayerOutline:
 
 
 @dataclass(frozen=True)
-class Outline:
-    layers: tuple[LayerOutline, ...]
+class ModelShape:
+    layers: tuple[LayerShape, ...]
     parameters: int  # of the whole model, with tied embeddings counted once
     unquantized: tuple[str, ...]  # the modules with matrices that always stay as they are, such as routers
     hidden_size: int
