@@ -1,4 +1,4 @@
-"""What a build measured: the quality gate, report.json and report.html."""
+"""Judges and presents what a build measured: the quality gate, report.json and report.html."""
 
 from typing import Any
 

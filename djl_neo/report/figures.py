@@ -1,4 +1,4 @@
-"""A report's numbers in words, spelled the same in the log, in tables and on the page."""
+"""Formats a report's numbers as text, the same way in the log, in tables and on the page."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +10,10 @@ NOT_FINITE = "not finite"
 
 def number(value: Any, spec: str = ".4g") -> str:
     return format(value, spec) if isinstance(value, int | float) else NOT_FINITE
+
+
+def limit(value: float | None, unit: str = "") -> str:
+    return "none" if value is None else f"{value:g}{unit}"
 
 
 def _with_margin(quality: Mapping[str, Any], name: str, spec: str, margin_spec: str, unit: str = "") -> str:
@@ -40,6 +44,11 @@ def summary(quality: Mapping[str, Any]) -> str:
         f"KL {kl(quality)} nats per token, top-1 agreement {top1(quality)}, perplexity {perplexities(quality)} "
         f"({perplexity_increase(quality)}), on {number(quality.get('tokens'), ',')} held-out tokens"
     )
+
+
+def position_rows(quality: Mapping[str, Any]) -> list[list[str]]:
+    """The KL of each range of token positions."""
+    return [[f"{each['start']} to {each['end'] - 1}", kl(each)] for each in quality["positions"]]
 
 
 def comparison_rows(methods: Sequence[Mapping[str, Any]]) -> list[list[str]]:

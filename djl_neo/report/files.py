@@ -1,4 +1,4 @@
-"""report.json and report.html on disk."""
+"""Writes report.json and report.html, and reads report.json back with validation."""
 
 import json
 import math
@@ -57,7 +57,7 @@ class _Provenance(BaseModel):
 
 
 class _Report(BaseModel):
-    """What the gate and the page compute with."""
+    """The fields that the quality gate and the page rely on."""
 
     method: str
     model: dict[str, Any]
@@ -90,7 +90,7 @@ def write_report(folder: Path, report: Report) -> None:
 
 
 def read_report(folder: Path) -> Report:
-    """A report that we wrote, though it may have travelled with a model and been edited since."""
+    """Validates what it reads, since a report travels with a model and may have been edited."""
     path = folder / REPORT_JSON
     try:
         with open(path, "rb") as file:

@@ -1,4 +1,4 @@
-"""The page's two plots, as inline SVG."""
+"""Draws the two plots of report.html as inline SVG, with all text escaped."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -55,7 +55,7 @@ def quality_against_size(methods: Sequence[Mapping[str, Any]]) -> str:
     labels: list[tuple[float, float]] = []
     for power, megabytes, report in points:
         left, top = x(megabytes), y(power)
-        # Methods of one width differ little in either figure, so their labels are stacked.
+        # Methods of the same bit width land close together, so their labels are stacked.
         baseline = max([top + 4] + [above + LINE_HEIGHT for start, above in labels if abs(start - left) < LABEL_WIDTH])
         labels.append((left, baseline))
         style = "bad" if report["verdict"] == "failed" else "mark"
