@@ -1,6 +1,7 @@
-"""Memory and time at scale, on random weights of real shapes. Each build has its own process; no network is needed.
+"""Measures the memory and time of builds on random weights of real shapes, beside what `djl-neo check` predicts.
 
-It fails if a build takes more memory than `djl-neo check` estimates, or if a study misses its aim.
+It fails if a build takes more memory than its bound, or if a study misses its aim. Each build has its own process, and
+no network is needed.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import transformers
 from bench_models import write_config, write_random_model
 
 from djl_neo.checkpoint.build import build_checkpoints
-from djl_neo.planning.estimates import estimate
+from djl_neo.planning.estimates import estimate, estimated_seconds
 from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.sources import load_settings
@@ -46,10 +47,11 @@ class Figures:
     """Sizes are in GB."""
 
     seconds: float
+    estimated_seconds: float
     cpu_seconds: float
     layer: float  # the largest one, as stored
     peak: float
-    estimate: float
+    bound: float
     gpu_peak: float
     device: str
     starved: bool  # some expert saw too little text to take the ordinary path
@@ -61,8 +63,8 @@ class Study:
     aim: str = ""
     is_met: Callable[..., bool] = lambda *_: True  # given each run's figures
     by_default: bool = True
-    # For runs on less text than the default: a cheap shape that keeps as much of each token. What the rest of the text
-    # adds to its peak is added to theirs, and the aim must hold for the sum.
+    # For runs on less text than the default: a cheap shape with the same memory per token. It is built on both amounts
+    # of text, the difference in its peak is added to the runs' peaks, and the aim must hold for that sum.
     thin: str = ""
 
 
@@ -98,7 +100,7 @@ STUDIES = {
     ),
     "experts": Study(
         [Run(shape, 1, 32, 1) for shape in ("8 experts", "64 experts")],
-        "56 more experts, whose Gram matrices are 0.94 GB, add under 0.3 GB beyond their weights",
+        "56 more experts, whose Hessians are 0.94 GB, add under 0.3 GB beyond their weights",
         lambda few, many: (many.peak - many.layer) - (few.peak - few.layer) < 0.3,
     ),
     "qwen3-moe": Study(
@@ -134,10 +136,11 @@ def build(model: Path, run: Run, method: str) -> Figures:
         (result,) = build_checkpoints(model, [(plan.recipe, Path(output))], *text)
     return Figures(
         seconds=result["seconds"],
+        estimated_seconds=estimated_seconds(plan),
         cpu_seconds=time.process_time() - started,
         layer=2 * max(layer.parameters for layer in model_shape.layers) / 1e9,
         peak=result["peak_memory_bytes"] / 1e9,
-        estimate=estimate(plan).build_memory_bytes / 1e9,
+        bound=estimate(plan).build_memory_bytes / 1e9,
         gpu_peak=result.get("peak_gpu_memory_bytes", 0) / 1e9,
         device=result["device"],
         starved="starved_experts" in result,
@@ -162,20 +165,21 @@ def project(run: Run, figures: Figures, thin: str, method: str) -> Figures:
     less, more = (measure(replace(each, shape=thin), method) for each in (run, whole))
     with tempfile.TemporaryDirectory(prefix="djl_neo-bench-") as folder:
         write_config(Path(folder), run.shape, run.layers)
-        estimated = estimate(plan_for(Path(folder), whole, method)).build_memory_bytes / 1e9
+        bound = estimate(plan_for(Path(folder), whole, method)).build_memory_bytes / 1e9
     peak = figures.peak + more.peak - less.peak
-    figures = replace(figures, seconds=0, cpu_seconds=0, peak=peak, estimate=estimated, gpu_peak=0)
+    figures = replace(figures, seconds=0, estimated_seconds=0, cpu_seconds=0, peak=peak, bound=bound, gpu_peak=0)
     print_row(replace(whole, shape=f"{run.shape}, projected"), figures)
     return figures
 
 
 def print_row(run: Run, figures: Figures) -> None:
+    times = figures.seconds, figures.estimated_seconds, figures.cpu_seconds
     cells = [
         ", ".join(filter(None, (run.shape, ".bin" * run.pickled, run.option))),
         str(run.layers),
         f"{run.sequences}, {run.held_out} x {run.length}",
-        *(f"{seconds:.1f}" if seconds else "" for seconds in (figures.seconds, figures.cpu_seconds)),
-        *(f"{size:.2f}" for size in (figures.layer, figures.peak, figures.estimate)),
+        *(f"{seconds:.1f}" if seconds else "" for seconds in times),
+        *(f"{size:.2f}" for size in (figures.layer, figures.peak, figures.bound)),
         figures.device + (f", {figures.gpu_peak:.2f} GB" if figures.gpu_peak else ""),
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
@@ -204,7 +208,8 @@ def main() -> None:
         os.environ |= {"ATEN_CPU_CAPABILITY": "avx2", "CUDA_VISIBLE_DEVICES": ""}
     changes = {name: value for name in SIZES if (value := getattr(arguments, name)) is not None}
 
-    titles = ["Layers", "Windows, held out x tokens", "Seconds", "CPU seconds", "Layer GB", "Peak GB", "Estimate GB"]
+    titles = ["Layers", "Sequences, held out x tokens", "Seconds", "Estimated", "CPU seconds"]
+    titles += ["Layer GB", "Peak GB", "Bound GB"]
     print(f"| Shape | {' | '.join(titles)} | Device |\n|---|{'--:|' * len(titles)}---|", flush=True)
     failures = []
     for name in arguments.studies:
@@ -214,12 +219,12 @@ def main() -> None:
         if study.thin:
             results = [project(*pair, study.thin, arguments.method) for pair in zip(runs, measured, strict=True)]
         failures += [
-            f"{name}: check estimates {figures.estimate:.2f} GB, and the build took {figures.peak:.2f}."
+            f"{name}: the bound is {figures.bound:.2f} GB, and the build took {figures.peak:.2f}."
             for figures in dict.fromkeys([*measured, *results])
-            if figures.estimate < figures.peak
+            if figures.bound < figures.peak
         ]
         if any(figures.starved for figures in measured):
-            failures.append(f"{name}: some experts saw too little text to be measured; give more --windows.")
+            failures.append(f"{name}: some experts saw too little text to be measured; give more --sequences.")
         if not study.is_met(*results):
             failures.append(f"{name} misses its aim: {study.aim}.")
     if failures:

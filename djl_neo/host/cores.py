@@ -1,4 +1,4 @@
-"""How many cores a build may use. Imports no torch."""
+"""Finds how many CPU cores a build may use, and whether they have bfloat16, without importing torch."""
 
 import math
 import os
@@ -21,3 +21,11 @@ def allowed_cores() -> int:
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def has_native_bfloat16() -> bool:
+    """Whether torch will use AVX-512's bfloat16 instructions here. ATEN_CPU_CAPABILITY can forbid them."""
+    with suppress(OSError):
+        allowed = os.environ.get("ATEN_CPU_CAPABILITY", "avx512") == "avx512"
+        return allowed and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return False

@@ -20,7 +20,6 @@ from djl_neo.pipeline.known_faults import known_fault
 from djl_neo.pipeline.reports import layer_names, measured_report, source_report, with_layer_numbers
 from djl_neo.pipeline.text import scored_text, sequences_for
 from djl_neo.planning.budget import as_built
-from djl_neo.planning.build_time import loading_timeout
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
 from djl_neo.planning.planner import is_possible
@@ -28,6 +27,7 @@ from djl_neo.report import Report, gate
 from djl_neo.report.files import REPORT_HTML, read_report, write_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
+from djl_neo.settings.properties import loading_timeout
 from djl_neo.store.cache import Cache
 from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, UNNAMED_RELEASE, CacheEntry, make_key
 from djl_neo.store.files import place_files

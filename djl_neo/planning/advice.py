@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from djl_neo.host.gpus import local_gpu
-from djl_neo.planning.build_time import estimated_seconds, loading_timeout
 from djl_neo.planning.checks import listed, serving_memory, unmet_needs, usable_bytes
-from djl_neo.planning.estimates import gpu_bytes
+from djl_neo.planning.estimates import estimated_seconds, gpu_bytes
 from djl_neo.planning.image import lacking_lines
 from djl_neo.planning.target import spell_target
 from djl_neo.quantize.budget import BitAllocator
@@ -14,6 +13,7 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import MODULE_FORMATS, family_of
 from djl_neo.settings.names import PREFIX
+from djl_neo.settings.properties import loading_timeout
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
 _CALIBRATION = (

@@ -1,4 +1,4 @@
-"""Sizes worked out from config.json, for refusing in seconds what would otherwise fail after an hour."""
+"""Estimates a plan's sizes and build time from config.json, so that what cannot fit is refused before the build."""
 
 import math
 from collections import Counter
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from djl_neo.errors import InputError
 from djl_neo.formats.catalog import FORMATS
+from djl_neo.host.gpus import local_gpu
 from djl_neo.model.files import weight_files
-from djl_neo.planning.build_memory import build_bytes, scratch_bytes
-from djl_neo.planning.build_time import estimated_seconds
+from djl_neo.planning import build_cost
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 
@@ -24,15 +24,15 @@ class Estimates:
     gpu_memory_bytes: int  # on each GPU: its share of the weights, and of one sequence of the greatest length
     build_memory_bytes: int
     build_seconds: int  # roughly, for the checkpoint alone
-    disk_bytes: int  # in the cache, at the fullest moment of a build
+    disk_bytes: int  # the cache's peak during a build
 
 
 def estimate(plan: Plan) -> Estimates:
     size = weight_bytes(plan)
-    # Rank files and engine stand side by side until the engine is complete.
+    # The rank files stay on disk until the engine is complete, which makes two further copies.
     backend = BACKENDS[plan.runtime]
     copies = bool(plan.recipe) + (2 if backend.builds_engine else backend.rewrites_weights(plan))
-    scratch = scratch_bytes(plan.config.shape, plan.recipe, plan.calib_config) if plan.recipe else 0
+    scratch = build_cost.scratch_bytes(plan.config.shape, plan.recipe, plan.calib_config) if plan.recipe else 0
     return Estimates(
         parameters=plan.config.shape.parameters,
         size_bytes=size,
@@ -54,7 +54,7 @@ def weight_bytes(plan: Plan) -> int:
 
 
 def bits_per_weight(plan: Plan) -> float:
-    """Over the layers' linears, with their scales."""
+    """The mean over the decoder layers' linears, scales included."""
     plain, bits, count = 8 * _BYTES[plan.dtype], 0, 0
     for scheme, linears in plan.linears_by_storage.items():
         for shape, copies in Counter(linears.values()).items():
@@ -83,6 +83,17 @@ def gpu_bytes(plan: Plan, degree: int, tokens: int) -> int:
     return round((weight_bytes(plan) / degree + cache) / plan.pipeline_parallel)
 
 
+def estimated_seconds(plan: Plan) -> float:
+    """The build's time: on one GPU if the runtime needs any or this host has one, and else on this host's cores."""
+    if not plan.recipe:
+        return 0.0
+    on_gpu = BACKENDS[plan.runtime].needs_gpu or local_gpu() is not None
+    stated = plan.config.text.get("num_experts_per_tok")
+    experts_per_token = stated if isinstance(stated, int) else 2
+    return build_cost.seconds(plan.config.shape, plan.recipe, plan.calib_config, experts_per_token, on_gpu)
+
+
 def _build_bytes(plan: Plan) -> int:
-    config = plan.config
-    return build_bytes(config.shape, plan.recipe, plan.calib_config, round(_BYTES[config.dtype])) if plan.recipe else 0
+    if not plan.recipe:
+        return 0
+    return build_cost.memory_bytes(plan.config.shape, plan.recipe, plan.calib_config, _BYTES[plan.config.dtype])

@@ -4,11 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from djl_neo.host.gpus import dotted
-from djl_neo.planning.build_time import loading_timeout
 from djl_neo.planning.estimates import bits_per_weight, estimate, format_shares
 from djl_neo.quantize.assignment import Budget
 from djl_neo.report import figures
 from djl_neo.runtimes.plan import Plan
+from djl_neo.settings.properties import loading_timeout
 
 
 def describe(plan: Plan) -> dict[str, Any]:

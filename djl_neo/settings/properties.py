@@ -1,6 +1,7 @@
-"""The syntax of java.util.Properties, in both directions, so that we and the server read one file alike."""
+"""Reads and writes serving.properties exactly as DJL Serving does, in the syntax of java.util.Properties."""
 
 import codecs
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from djl_neo.errors import InputError
 
 PROPERTIES_FILE = "serving.properties"
 MAX_FILE_BYTES = 1 << 20
+IMAGE_TIMEOUT = 1200  # the LMI images' MODEL_LOADING_TIMEOUT
 
 # Java's white space is narrower than Python's, and so is its idea of a line break.
 _SPACE = " \t\f"
@@ -67,6 +69,16 @@ def format_properties(properties: Mapping[str, str]) -> str:
 
 def write_properties(path: Path, properties: Mapping[str, str]) -> None:
     Path(path).write_bytes(format_properties(properties).encode("ascii"))
+
+
+def loading_timeout(properties: Mapping[str, str]) -> int:
+    """The seconds that DJL Serving gives a model to load. The places are in the server's order of precedence."""
+    places = (
+        os.environ.get("SAGEMAKER_STARTUP_TIMEOUT"),
+        properties.get("option.model_loading_timeout"),
+        os.environ.get("MODEL_LOADING_TIMEOUT"),
+    )
+    return next((int(text) for text in places if text and text.strip().isdecimal()), IMAGE_TIMEOUT)
 
 
 def _encoding(content: bytes) -> str:

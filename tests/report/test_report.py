@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from djl_neo.planning.build_time import loading_timeout
 from djl_neo.report import gate
 from djl_neo.report.files import plain, read_report, write_report
 from djl_neo.report.page import render
 from djl_neo.report.plots import BOTTOM, TOP, loss_by_layer
 from djl_neo.settings.options import Options
+from djl_neo.settings.properties import loading_timeout
 
 MARKUP = '</td></svg><img src=x onerror="alert(1)"> & 数据'
 

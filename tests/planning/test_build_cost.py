@@ -1,10 +1,8 @@
-"""The estimate of a build's memory. `make bench-scale` holds it against real peaks."""
+"""The bound on a build's memory. `make bench-scale` checks it against new measurements."""
 
 import pytest
 
-from djl_neo.planning import build_memory
 from djl_neo.planning.estimates import estimate
-from djl_neo.quantize import simulation, statistics
 
 
 @pytest.fixture
@@ -15,10 +13,16 @@ def gigabytes(host):
     return gigabytes
 
 
-def test_it_assumes_the_block_sizes_that_the_quantizer_uses():
-    assert build_memory._GRAM_ROWS == statistics._GRAM_ROWS
-    assert build_memory._SAMPLE_ROWS == statistics._SAMPLE_ROWS + statistics._OPENING_ROWS
-    assert build_memory._WIDENED_ONCE == simulation._WIDENED_ONCE
+@pytest.mark.parametrize(
+    ("shape", "changes", "measured"),
+    [
+        ("llama-8b", {}, 5.25),
+        ("llama-8b", {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}, 14.16),
+        ("mixtral", {}, 7.61),
+    ],
+)
+def test_the_bound_is_a_little_above_the_peaks_in_the_manual(gigabytes, shape, changes, measured):
+    assert measured < gigabytes(shape, **changes) < 1.3 * measured
 
 
 def test_depth_adds_nothing(gigabytes):
@@ -31,5 +35,5 @@ def test_more_experts_add_no_more_than_their_weights(gigabytes):
     assert added == pytest.approx(weights, rel=0.05)
 
 
-def test_nearest_rounding_needs_no_gram_matrices(gigabytes):
+def test_nearest_rounding_needs_no_hessians(gigabytes):
     assert gigabytes("llama-8b", "rounding=nearest") < gigabytes("llama-8b") - 4 * 14336**2 / 1e9
