@@ -1,6 +1,7 @@
-"""Holds the manual to the code: its links lead somewhere, and it names every option and flag."""
+"""Checks the manual: its links resolve, it names every option and flag, and its messages exist."""
 
 import argparse
+import ast
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,10 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 def prose(page: Path) -> str:
     return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def first_column(page: Path) -> str:
+    return " ".join(re.findall(r"^\| ([^|]+)", prose(page), flags=re.MULTILINE))
 
 
 def anchors(page: Path) -> set[str]:
@@ -36,7 +41,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_every_option_has_a_row():
-    first_cells = " ".join(re.findall(r"^\| ([^|]+)", prose(ROOT / "docs/options.md"), flags=re.MULTILINE))
+    first_cells = first_column(ROOT / "docs/options.md")
     assert not [name for name in Options.model_fields if f"`{name}`" not in first_cells]
 
 
@@ -53,3 +58,12 @@ def commands_and_flags(parser: argparse.ArgumentParser) -> Iterator[str]:
 def test_every_command_and_flag_is_described():
     words = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs/commands.md")))))
     assert not set(commands_and_flags(make_parser())) - words
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in (ROOT / "djl_neo").rglob("*.py"))
+    constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    strings = "\n".join(value for value in constants if isinstance(value, str))
+    quoted = re.findall(r"`([^`]+)`", first_column(ROOT / "docs/troubleshooting.md"))
+    assert quoted
+    assert not [message for message in quoted if message not in strings]
