@@ -20,7 +20,7 @@ from djl_neo.report import figures
 if TYPE_CHECKING:
     from djl_neo.settings.sources import Settings
     from djl_neo.store.cache import Cache
-    from djl_neo.store.upkeep import Stored
+    from djl_neo.store.maintenance import Stored
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ def compare(arguments: Namespace) -> Result:
 
 def verify(arguments: Namespace) -> Result:
     """Check a deployment, a packed folder or a cache against its digests."""
-    from djl_neo.store.verify import verify
+    from djl_neo.store.maintenance import verify
 
     found = verify(arguments.folder)
     if found["sizes_only"]:
@@ -179,7 +179,7 @@ def prebuild(arguments: Namespace) -> Result:
 
 def cache_list(arguments: Namespace) -> Result:
     """Show what is stored, on this host and in the bucket."""
-    from djl_neo.store.upkeep import stored
+    from djl_neo.store.maintenance import stored
 
     cache = _cache(arguments)
     entries = stored(cache, on_disk=not _names_bucket(arguments))
@@ -196,7 +196,7 @@ def cache_list(arguments: Namespace) -> Result:
 
 def cache_prune(arguments: Namespace) -> Result:
     """Remove entries: by default, all on this host that the latest deployment does not use."""
-    from djl_neo.store.upkeep import choose, remove, stored
+    from djl_neo.store.maintenance import choose, remove, stored
 
     cache = _cache(arguments)
     entries = stored(cache, on_disk=not _names_bucket(arguments))

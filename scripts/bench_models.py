@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.checkpoint.shards import TensorFileWriter
-from djl_neo.model.names import saved_tensors
+from djl_neo.model.origins import saved_tensors
 from djl_neo.model.skeleton import empty_model
 
 _BLOCK_ELEMENTS = 1 << 22

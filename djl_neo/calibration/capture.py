@@ -8,12 +8,11 @@ from typing import Any
 
 from djl_neo.calibration.coverage import note_unread
 from djl_neo.calibration.input_limits import (
-    MAX_DEPTH,
     MAX_ROW_CHARACTERS,
     ROW_TOO_DEEP,
     ROW_TOO_LONG,
     DataError,
-    depth_of,
+    is_too_deep,
 )
 from djl_neo.calibration.messages import read_replies
 from djl_neo.calibration.omissions import omit
@@ -76,7 +75,7 @@ def _values(body: str) -> list[Any]:
             with suppress(ValueError):
                 values.append(json.loads(line.removeprefix("data:")))
         values = [value for value in values if isinstance(value, dict)]
-    if depth_of(values) > MAX_DEPTH:
+    if is_too_deep(values):
         raise DataError(ROW_TOO_DEEP)
     return values
 

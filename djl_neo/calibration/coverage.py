@@ -7,9 +7,8 @@ from itertools import islice
 from typing import Any
 
 from djl_neo.calibration import columns
-from djl_neo.calibration.messages import CONTENT_KEYS, Conversation, is_message
+from djl_neo.calibration.messages import CONTENT_KEYS, Conversation, as_json, is_message, parse_cell
 from djl_neo.calibration.omissions import omit
-from djl_neo.calibration.parts import as_json, parse_cell
 
 # The words that make a string a text, as opposed to a label: within a turn, anywhere, and under a label's name.
 _IN_TURN, _ELSEWHERE, _IN_LABEL = 1, 2, 8

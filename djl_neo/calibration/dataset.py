@@ -11,6 +11,7 @@ from typing import Any
 
 from djl_neo.calibration.columns import HISTORY, KNOWN, NOT_TEXT, TOOLS, chosen_columns, is_name, normalize
 from djl_neo.calibration.decoding import Warn
+from djl_neo.calibration.folders import DEFAULT_SPLIT
 from djl_neo.calibration.input_limits import MAX_ROW_CHARACTERS, ROW_TOO_DEEP, ROW_TOO_LONG, DataError
 from djl_neo.calibration.omissions import Notes, counted_in
 from djl_neo.calibration.records import format_of, read_records
@@ -28,6 +29,8 @@ class DataSource(ABC):
     label: str  # for logs and reports, so never an absolute path
     option: str = "calib_dataset"
     column: str | None = None
+    split: str = DEFAULT_SPLIT
+    config: str | None = None
     path: Path | None = None  # the local file or folder
     files: tuple[Path, ...] = ()  # the local files that are read
     warnings: list[str] = field(default_factory=list)

@@ -29,9 +29,6 @@ _TIMEOUT_SECONDS = 10
 
 @dataclass(kw_only=True)
 class HubData(DataSource):
-    split: str = DEFAULT_SPLIT
-    config: str | None = None
-
     def __post_init__(self) -> None:
         self._name, _, revision = self.label.partition("@")
         self._revision = revision or "main"

@@ -16,9 +16,9 @@ class DataError(Exception):
         self.position = position  # the line of a text file, or the row of a binary one, from 1
 
 
-def depth_of(value: object) -> int:
+def is_too_deep(value: object) -> bool:
     depth, level = 0, [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
         depth += 1
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
+    return depth > MAX_DEPTH

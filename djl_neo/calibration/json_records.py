@@ -11,7 +11,7 @@ from djl_neo.calibration.input_limits import (
     ROW_TOO_DEEP,
     ROW_TOO_LONG,
     DataError,
-    depth_of,
+    is_too_deep,
 )
 from djl_neo.calibration.messages import is_message
 
@@ -86,7 +86,7 @@ class _Cursor:
         if end - self._index > MAX_ROW_CHARACTERS:
             raise DataError(ROW_TOO_LONG, self.line)
         brackets = self._text.count("[", self._index, end) + self._text.count("{", self._index, end)
-        if brackets > MAX_DEPTH and depth_of(value) > MAX_DEPTH:
+        if brackets > MAX_DEPTH and is_too_deep(value):
             raise DataError(ROW_TOO_DEEP, self.line)
         self._move(end)
         return value

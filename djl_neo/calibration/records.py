@@ -1,15 +1,16 @@
 """One file's records. Its first bytes decide the format where they can, and its name where they cannot."""
 
 import itertools
+import json
 import lzma
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from djl_neo.calibration import columns
-from djl_neo.calibration.arrow_records import read_arrow, read_parquet
 from djl_neo.calibration.csv_records import is_tab_header, read_csv
 from djl_neo.calibration.decoding import BLOCK_CHARACTERS, Warn, open_bytes, read_blocks, split_lines
 from djl_neo.calibration.input_limits import DataError
@@ -47,6 +48,7 @@ _JSON_START = re.compile(r'(\s*```\w*)?[\s\[]*\{\s*"')
 _JSON_KEY = re.compile(r'"([^"\n]{1,64})"\s*:')
 _FENCE_OR_NOTHING = re.compile(r"((```+|~~~+)[\w+-]{0,16})?")
 _BLANK_LINES = re.compile(r"\n\s*\n")
+_BATCH_ROWS = 128
 
 
 def format_of(name: str) -> str | None:
@@ -79,12 +81,44 @@ def _read_binary(path: Path, head: bytes, chosen: tuple[str, ...]) -> Records:
     import pyarrow
 
     try:
-        if head.startswith(b"PAR1"):
-            yield from read_parquet(path, chosen)
-        elif head:
-            yield from read_arrow(path, chosen, streamed=not head.startswith(b"ARROW1"))
+        batches = _read_batches(path, head, chosen)
+        slices = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
+        yield from enumerate((_as_written(record, part.schema) for part in slices for record in part.to_pylist()), 1)
     except (pyarrow.ArrowException, UnicodeDecodeError):
         raise DataError("it is not a whole Parquet or Arrow file; copy it again, without outer compression") from None
+
+
+def _read_batches(path: Path, head: bytes, chosen: tuple[str, ...]) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    if head.startswith(b"PAR1"):
+        # Without a buffer size, a whole row group is read at once, and one group may be the whole file.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            names = columns.useful(file.schema_arrow, chosen)
+            yield from file.iter_batches(_BATCH_ROWS, columns=names, use_threads=False)
+    elif head:
+        with pyarrow.OSFile(str(path)) as file:
+            streamed = not head.startswith(b"ARROW1")
+            reader = pyarrow.ipc.open_stream(file) if streamed else pyarrow.ipc.open_file(file)
+            batches = reader if streamed else map(reader.get_batch, range(reader.num_record_batches))
+            names = columns.useful(reader.schema, chosen)
+            yield from (batch.select(names) for batch in batches)
+
+
+def _as_written(record: dict[str, Any], fields: Any) -> dict[str, Any]:
+    return {field.name: _cell(record[field.name], field.type) for field in fields}
+
+
+def _cell(value: Any, kind: Any) -> Any:
+    """Undoes what one type for all rows did: JSON kept as a string, and null for each key that only other rows have."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_cell(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and str(kind).startswith("struct"):
+        return {name: item for name, item in _as_written(value, kind).items() if item is not None}
+    return value
 
 
 def _read_text(blocks: Iterator[str], format: str | None, chosen: tuple[str, ...], warn: Warn) -> Records:

@@ -9,9 +9,17 @@ from djl_neo.calibration import columns
 from djl_neo.calibration.capture import read_capture
 from djl_neo.calibration.coverage import note_unread
 from djl_neo.calibration.input_limits import MAX_CAPTURED_MESSAGES, MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
-from djl_neo.calibration.messages import Conversation, Message, is_chat, read_messages, read_replies
+from djl_neo.calibration.messages import (
+    Conversation,
+    Message,
+    is_chat,
+    parsed,
+    read_messages,
+    read_replies,
+    read_tools,
+    text_of,
+)
 from djl_neo.calibration.omissions import omit
-from djl_neo.calibration.parts import parsed, read_tools, text_of
 
 Row = str | Conversation
 Fields = dict[str, Any]
@@ -121,10 +129,7 @@ def _is_filled(value: Any) -> bool:
 
 
 def _first(filled: Fields, names: tuple[str, ...]) -> str | None:
-    for name in names:
-        if name in filled:
-            return name
-    return None
+    return next(filter(filled.__contains__, names), None)
 
 
 def _unwrap(filled: Fields) -> tuple[Any, Collection[str]] | None:
@@ -143,17 +148,13 @@ def _unwrap(filled: Fields) -> tuple[Any, Collection[str]] | None:
         if isinstance(header, list) and all(isinstance(row, list) for row in rows):  # pandas' orient="split"
             return [dict(zip(map(str, header), row, strict=False)) for row in rows], (name, "columns")
         return rows, (name,)
-    if filled and all(isinstance(cells, dict) and all(map(_is_index, cells)) for cells in filled.values()):
+    if filled and all(isinstance(cells, dict) and all(str(i).isdigit() for i in cells) for cells in filled.values()):
         records = defaultdict[Any, Fields](dict)  # pandas' default layout: {column: {index: cell}}
         for column, cells in filled.items():
             for index, cell in cells.items():
                 records[index][column] = cell
         return list(records.values()), filled.keys()
     return None
-
-
-def _is_index(key: Any) -> bool:
-    return str(key).isdigit()
 
 
 def _read_chosen(filled: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:

@@ -30,9 +30,6 @@ class _Object(NamedTuple):
 
 @dataclass(kw_only=True)
 class S3Data(DataSource):
-    split: str = DEFAULT_SPLIT
-    config: str | None = None
-
     def __post_init__(self) -> None:
         self._bucket, _, self._key = self.label[len("s3://") :].partition("/")
         if not self._bucket:

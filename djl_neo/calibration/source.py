@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from djl_neo.calibration.dataset import DataSource, LocalData
 from djl_neo.calibration.folders import DEFAULT_SPLIT, choose_files, is_hidden, listed, looks_like_data
@@ -37,16 +38,17 @@ def find_data(
     Local data is checked up to its first row. S3 and the Hub are first asked by `digest`.
     """
     folders = list(dict.fromkeys(folder for folder in (home, weights) if folder is not None))
+    asked: dict[str, Any] = {"option": option, "column": column, "split": split, "config": config}
     if not name:
         for folder in folders:
             if packed := _find_packed(folder, option):
-                return _local_data(packed, packed.name, option, column, split, config)
+                return _local_data(packed, packed.name, **asked)
         if column or config or split != DEFAULT_SPLIT:
             given = "calib_column" if column else "calib_config" if config else "calib_split"
             raise InputError(f"{given} is set, but no calibration data is packed; set {option}, or remove {given}")
         return _builtin_instead(folders, option)
     if name.lower().startswith("s3://"):
-        return S3Data(kind="s3", label=name, option=option, column=column, split=split, config=config)
+        return S3Data(kind="s3", label=name, **asked)
     if "://" in name and not name.startswith("file://"):
         scheme = name.partition("://")[0]  # the rest of an address may hold a token
         raise InputError(f"{option}: {scheme}:// addresses are not read; give a file, folder, s3:// address or Hub id")
@@ -55,12 +57,10 @@ def find_data(
     for base in bases:
         if os.path.exists(base / path):
             label = path.name if path.is_absolute() else path.as_posix()
-            return _local_data(base / path, label, option, column, split, config)
+            return _local_data(base / path, label, **asked)
     if _is_hub_id(name, bases):
         warning = f"{option}: there is no file or folder {name}, so it is taken for a dataset on the Hugging Face Hub"
-        return HubData(
-            kind="hub", label=name, option=option, column=column, split=split, config=config, warnings=[warning]
-        )
+        return HubData(kind="hub", label=name, warnings=[warning], **asked)
     nearby = [entry.name for entry in _entries((bases[0] / path).parent) if looks_like_data(entry.name)]
     hint = f" (that folder has {listed(nearby)})" if nearby else ""
     raise InputError(
@@ -113,13 +113,14 @@ def _builtin_instead(folders: list[Path], option: str) -> DataSource:
     return data
 
 
-def _local_data(path: Path, label: str, option: str, column: str | None, split: str, config: str | None) -> DataSource:
-    data = LocalData(kind="files", label=label, option=option, column=column, path=path, files=(path,))
+def _local_data(path: Path, label: str, **asked: Any) -> DataSource:
+    data = LocalData(kind="files", label=label, path=path, files=(path,), **asked)
+    split, config = data.split, data.config
     try:
         if path.is_dir():
             names, warnings = choose_files(_walk(path), split, config)
             data.files = tuple(path / name for name in names)
-            data.warnings += [f"{option}: {label}: {warning}" for warning in warnings]
+            data.warnings += [f"{data.option}: {label}: {warning}" for warning in warnings]
         elif config or split != DEFAULT_SPLIT:
             raise DataError(f"a single file has no splits or configs; remove calib_{'config' if config else 'split'}")
         if odd := [file.name for file in data.files if not file.is_file()]:

@@ -5,19 +5,14 @@ from pathlib import Path
 
 from djl_neo.errors import InputError
 from djl_neo.model.files import MERGE_IT, adapter_files, read_json, weight_files
-from djl_neo.model.headers import read_header, unwrapped
+from djl_neo.model.headers import read_index, unwrapped
 
 
 def needs_rewriting(folder: Path) -> bool:
     """Imports torch only for pickled weights."""
     if adapter_files(folder):
         return True
-    files = weight_files(folder)
-    if files[0].suffix == ".safetensors":
-        return any(unwrapped(name) != name for file in files for name in read_header(file))
-    from djl_neo.model.pickles import read_index
-
-    return any(unwrapped(name) != name for file in files for name in read_index(file))
+    return any(unwrapped(name) != name for file in weight_files(folder) for name in read_index(file))
 
 
 def write_plain_copy(folder: Path, destination: Path, trust_remote_code: bool = False) -> None:

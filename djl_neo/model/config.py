@@ -10,7 +10,7 @@ from djl_neo.errors import InputError
 from djl_neo.formats import unified_config
 from djl_neo.model.families import FAMILIES, Family, refuse_absurd_sizes, table_shape
 from djl_neo.model.files import AUTO_CLASSES, read_json, weight_files
-from djl_neo.model.headers import read_header
+from djl_neo.model.headers import read_index
 from djl_neo.model.shape import ModelShape
 
 _DTYPES = ("float16", "bfloat16", "float32")
@@ -164,11 +164,6 @@ def _stored_dtype(folder: Path) -> str:
         file = weight_files(folder)[0]
     except InputError:
         return "float16"
-    if file.suffix == ".safetensors":
-        entries = read_header(file)
-    else:
-        from djl_neo.model.pickles import read_index
-
-        entries = read_index(file)
+    entries = read_index(file)
     sizes = {dtype: sum(entry.elements for entry in entries.values() if entry.dtype == dtype) for dtype in _DTYPES}
     return max(sizes, key=sizes.__getitem__)

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from djl_neo.model.attention import BANDED, use_attention
 from djl_neo.model.dummy import DummyModel, experimenting
 from djl_neo.model.layer_graph import LayerGraph, expert_lists, find_layer_graph, signature, with_folds
-from djl_neo.model.names import StoredNames, saved_names
-from djl_neo.model.origins import LayerTemplate, Origin, common_module, origin_of
+from djl_neo.model.origins import LayerTemplate, Origin, StoredNames, common_module, origin_of, saved_tensors
 from djl_neo.model.shape import EXPERT, LayerShape, ModelShape
 from djl_neo.model.skeleton import copy_module, decoder_layers, empty_model, put, surveying
 
@@ -54,7 +53,7 @@ class ModelGraph:
         self._empty_model = partial(empty_model, raw, path, trust_remote_code)
         self.model = self._empty_model()
         self.layers_path = decoder_layers(self.model)
-        stored = set(saved_names(self.model) if stored is None else stored)
+        stored = set(saved_tensors(self.model) if stored is None else stored)
         self.names = StoredNames(self.model, stored)
         self._templates = [
             LayerTemplate(layer, f"{self.layers_path}.{number}.", self.names, stored)
@@ -211,19 +210,13 @@ class ModelGraph:
     def linears(self, layer: Layer) -> list[str]:
         """Those that can be quantized, with every expert's."""
         layer_graph = self.layer_graphs[layer.number]
-        routed = [
-            name for group in (*layer_graph.input_groups, *layer_graph.expert_groups) for name in group.expert_linears
-        ]
+        routed = [name for group in layer_graph.all_groups for name in group.expert_linears]
         of_experts = [name.replace(EXPERT, str(number)) for number in range(layer_graph.experts) for name in routed]
         return [name for group in layer_graph.input_groups for name in group.linears] + of_experts
 
     def _layer_shape(self, layer: Layer, kv_values: int) -> LayerShape:
         layer_graph, module = self.layer_graphs[layer.number], self.dummy.layer(layer.number)
-        groups = [
-            fused
-            for group in (*layer_graph.input_groups, *layer_graph.expert_groups)
-            for fused in (*group.fused_linears, group.expert_linears)
-        ]
+        groups = [fused for group in layer_graph.all_groups for fused in (*group.fused_linears, group.expert_linears)]
         stored = {name: layer.stored_name(name) for group in groups for name in group}
         prefix = layer.template.stored_prefix
         prefix = prefix if all(name.startswith(prefix) for name in stored.values()) else ""

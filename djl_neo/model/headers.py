@@ -2,9 +2,13 @@
 
 import json
 import math
+import pickle
 import re
+import zipfile
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from djl_neo.errors import InputError
 
@@ -46,6 +50,10 @@ def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
+def read_index(file: Path) -> dict[str, TensorEntry]:
+    return read_header(file) if file.suffix == ".safetensors" else _read_pickle_index(file)
+
+
 def read_header(file: Path) -> dict[str, TensorEntry]:
     try:
         with file.open("rb") as stream:
@@ -69,3 +77,36 @@ def read_header(file: Path) -> dict[str, TensorEntry]:
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{file} is truncated or damaged ({error}); copy it again.") from error
     return entries
+
+
+def _read_pickle_index(file: Path) -> dict[str, TensorEntry]:
+    """Loading fake tensors reads no data, and notes where it lies. The format from before torch 1.6 cannot tell."""
+    from torch._subclasses import FakeTensorMode
+
+    zipped = zipfile.is_zipfile(file)
+    with FakeTensorMode() if zipped else nullcontext():
+        tensors = unpickle(file)
+    entries = {}
+    for name, tensor in tensors.items():
+        offset = getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if tensor.is_contiguous() else None
+        if offset is not None:
+            offset += int(tensor.storage_offset()) * tensor.element_size()
+        entries[name] = TensorEntry(file, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), offset)
+    return entries
+
+
+def unpickle(file: Path) -> dict[str, Any]:
+    import torch
+
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{file} is damaged, is in the format from before torch 1.6, or holds more than tensors, "
+            "and loading it could run code; convert it to safetensors."
+        ) from error
+    except (RuntimeError, EOFError, OSError) as error:
+        raise InputError(f"{file} is truncated or damaged; copy it again.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{file} does not hold named tensors; save the model with save_pretrained.")
+    return {name: tensor for name, tensor in content.items() if isinstance(tensor, torch.Tensor)}

@@ -71,6 +71,10 @@ class LayerGraph:
     attention: str | None = None  # the attention module, if there is just one and it calls our attention function
 
     @property
+    def all_groups(self) -> tuple[InputGroup, ...]:
+        return self.input_groups + self.expert_groups
+
+    @property
     def has_experts(self) -> bool:
         return any(group.expert_linears for group in self.input_groups)
 
@@ -79,9 +83,6 @@ class LayerGraph:
         """The group that reads the attention's output, if its smoothing folds into V."""
         within = [g for g in self.input_groups if g.linears and g.linears[0].startswith(f"{self.attention}.")]
         return next((group for group in within[-1:] if group.fold and group.fold.norm_offset is None), None)
-
-    def of_all_experts(self, group: InputGroup) -> list[str]:
-        return [name for number in range(self.experts) for name in group.of_expert(number).linears]
 
 
 def expert_lists(layer: nn.Module) -> dict[str, nn.ModuleList]:
@@ -201,7 +202,7 @@ def with_folds(
     dense = {name for group in graph.input_groups for name in group.linears}
     outer = tuple(folded(group, dense) for group in graph.input_groups)
     # Experts are solved separately, so a group inside one folds into that expert's own linear or not at all.
-    own = {name for group in (*graph.input_groups, *graph.expert_groups) for name in group.of_expert(0).linears}
+    own = {name for group in graph.all_groups for name in group.of_expert(0).linears}
     found = (folded(group, own) for group in graph.expert_groups)
     inner = tuple(g if g.fold and g.fold.norm_offset is None else replace(g, fold=None) for g in found)
     return replace(graph, input_groups=outer, expert_groups=inner)

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError
-from djl_neo.model import pickles
 from djl_neo.model.files import weight_files
-from djl_neo.model.headers import TensorEntry, read_header, unwrapped
+from djl_neo.model.headers import TensorEntry, read_index, unpickle, unwrapped
 
 _BLOCK_ELEMENTS = 1 << 24
 
@@ -25,14 +24,14 @@ class Weights:
         self.folder = folder
         stored: dict[str, TensorEntry] = {}
         for file in files or weight_files(folder):
-            stored |= read_header(file) if file.suffix == ".safetensors" else pickles.read_index(file)
+            stored |= read_index(file)
         self._stored_names = {unwrapped(name): name for name in stored}
         if twice := next((name for name in stored if self._stored_names[unwrapped(name)] != name), None):
             other = self._stored_names[unwrapped(twice)]
             raise InputError(f"The weights in {folder} hold both {twice} and {other}; save the model again.")
         self.entries = {unwrapped(name): entry for name, entry in stored.items()}
         self.shapes = {name: entry.shape for name, entry in self.entries.items()}
-        self._unpickle = lru_cache(2)(pickles.unpickle)  # a layer may lie across two shards
+        self._unpickle = lru_cache(2)(unpickle)  # a layer may lie across two shards
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes

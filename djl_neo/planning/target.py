@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from djl_neo.errors import InputError
-from djl_neo.host.gpus import GB, Gpu
-from djl_neo.host.instances import GPUS, INSTANCES
+from djl_neo.host.gpus import GB, GPUS, INSTANCES, Gpu
 from djl_neo.host.packages import Version
 from djl_neo.runtimes.backend import Backend
 from djl_neo.settings.sources import Settings

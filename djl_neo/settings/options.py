@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from djl_neo.errors import InputError
 from djl_neo.formats.catalog import FORMATS
-from djl_neo.host.instances import FAMILIES, GPUS, INSTANCES
+from djl_neo.host.gpus import FAMILIES, GPUS, INSTANCES
 from djl_neo.host.packages import parse_version
 from djl_neo.settings.methods import MODULE_FORMATS
 
@@ -52,57 +52,36 @@ def split_list(text: str) -> list[str]:
     return [item for item in (str(item).strip().strip("'\"") for item in items) if item]
 
 
-def _keyword(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _dtype(value: Any) -> Any:
-    return _DTYPE_SPELLINGS.get(_keyword(value), _keyword(value))
+def _parsed(parse: Callable[[str], Any], lower: bool = True) -> BeforeValidator:
+    """Applies `parse` to a user's text. A value that code passes already typed stays as it is."""
+    return BeforeValidator(lambda value: parse(value.lower() if lower else value) if isinstance(value, str) else value)
 
 
 def _unless(word: str) -> BeforeValidator:
-    """Lets `word` say what leaving the option out says, so that it can override a value from elsewhere."""
-    return BeforeValidator(lambda value: None if _keyword(value) == word else _keyword(value))
+    """Reads `word` as unset, so that it can override a value from another source."""
+    return _parsed(lambda text: None if text == word else text)
 
 
-def _integer(value: Any) -> Any:
-    return int(value) if isinstance(value, str) else value
+def _one_of(known: Container[str], name: str) -> str:
+    if name not in known:
+        raise ValueError(name)
+    return name
 
 
-def _list(value: Any) -> Any:
-    return split_list(value) if isinstance(value, str) else value
-
-
-def _pairs(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    pairs = [(glob.strip(), name.strip().lower()) for glob, _, name in (x.rpartition(":") for x in split_list(value))]
+def _pairs(text: str) -> list[tuple[str, str]]:
+    pairs = [(glob.strip(), name.strip().lower()) for glob, _, name in (x.rpartition(":") for x in split_list(text))]
     if not all(glob and ":" not in glob and name in MODULE_FORMATS for glob, name in pairs):
-        raise ValueError(value)
+        raise ValueError(text)
     return pairs
 
 
-def _capability(value: Any) -> Any:
-    if isinstance(value, str) and (match := re.fullmatch(r"(?:sm_?)?([5-9]|1\d)(?:\.?(\d))?", value.lower())):
-        return int(match[1]), int(match[2] or 0)
-    return value
+def _capability(text: str) -> tuple[int, int] | str:
+    match = re.fullmatch(r"(?:sm_?)?([5-9]|1\d)(?:\.?(\d))?", text)
+    return (int(match[1]), int(match[2] or 0)) if match else text
 
 
-def _version(value: Any) -> Any:
-    is_release = isinstance(value, str) and re.fullmatch(r"v?\d+\.\d+(\.\d[\w.+]*|rc\d+)?", value)
-    return parse_version(value) if is_release else value
-
-
-def _instance_type(value: Any) -> Any:
-    if value is not None and (value := "ml." + str(value).lower().removeprefix("ml.")) not in INSTANCES:
-        raise ValueError(value)
-    return value
-
-
-def _gpu(value: Any) -> Any:
-    if value is not None and (value := re.sub(r"[ _]", "-", str(value).lower()).removeprefix("nvidia-")) not in GPUS:
-        raise ValueError(value)
-    return value
+def _version(text: str) -> tuple[int, int] | str | None:
+    return parse_version(text) if re.fullmatch(r"v?\d+\.\d+(\.\d[\w.+]*|rc\d+)?", text) else text
 
 
 def _count(default: int | None, least: int = 1, most: int = 2**31 - 1) -> Any:
@@ -115,11 +94,11 @@ def _text(default: str | None) -> Any:
     return Field(default, pattern=r"^[^\x00-\x1f]*$", max_length=4096, description=expected)
 
 
-def _switch(default: bool | None) -> Any:
-    return Field(default, description="true or false")
-
-
-Keyword = BeforeValidator(_keyword)
+Keyword = _parsed(str)
+_List = _parsed(split_list, lower=False)
+_Dtype = _parsed(lambda text: _DTYPE_SPELLINGS.get(text, text))
+_InstanceType = _parsed(lambda text: _one_of(INSTANCES, "ml." + text.removeprefix("ml.")))
+_Gpu = _parsed(lambda text: _one_of(GPUS, re.sub(r"[ _]", "-", text).removeprefix("nvidia-")))
 _Quantize = Literal[
     "fp8", "smoothquant", "int8", "awq", "gptq", "nvfp4", "nvfp4a16", "mxfp4", "auto", "none", "compressed-tensors"
 ]
@@ -133,41 +112,33 @@ class Options(BaseModel):
     quantize: Annotated[_Quantize | None, Keyword] = Field(
         None, description="fp8, smoothquant, int8, awq, gptq, nvfp4, nvfp4a16, mxfp4, auto or none"
     )
-    dtype: Annotated[Literal["auto", "fp16", "bf16", "fp32", "fp8"], BeforeValidator(_dtype)] = Field(
+    dtype: Annotated[Literal["auto", "fp16", "bf16", "fp32", "fp8"], _Dtype] = Field(
         "auto", description="auto, fp16, bf16, fp32 or fp8 (INT8 and INT4 are option.quantize=smoothquant and awq)"
     )
     fp8_scheme: Annotated[Literal["fp8", "fp8_dynamic", "fp8_block"], Keyword] = Field(
         "fp8", description="FP8, FP8_DYNAMIC or FP8_BLOCK"
     )
-    q_format: Annotated[Literal["int4_awq", "w4a8_awq"] | None, Keyword] = Field(
-        None, description="int4_awq or w4a8_awq"
-    )
+    q_format: Annotated[Literal["int4_awq", "w4a8_awq"] | None, Keyword] = None
     smoothquant_alpha: Annotated[Annotated[float, Field(ge=0, le=1)] | None, _unless("auto")] = Field(
         None, description="a number from 0 to 1, or auto"
     )
-    smoothquant_per_channel: bool = _switch(True)
-    smoothquant_per_token: bool = _switch(True)
-    awq_block_size: Annotated[Literal[32, 64, 128, 256] | None, BeforeValidator(_integer)] = Field(
-        None, description="32, 64, 128 or 256"
-    )
-    awq_zero_point: bool = _switch(False)
-    rounding: Annotated[Literal["compensated", "thorough", "nearest"], Keyword] = Field(
-        "compensated", description="compensated, thorough or nearest"
-    )
+    smoothquant_per_channel: bool = True
+    smoothquant_per_token: bool = True
+    awq_block_size: Annotated[Literal[32, 64, 128, 256] | None, _parsed(int)] = None
+    awq_zero_point: bool = False
+    rounding: Annotated[Literal["compensated", "thorough", "nearest"], Keyword] = "compensated"
     kv_cache_quant_algo: Annotated[Literal["fp8", "int8"] | None, _unless("none")] = Field(
         None, description="fp8, int8 or none"
     )
-    exclude_modules: Annotated[tuple[str, ...], BeforeValidator(_list)] = Field((), description="a list of globs")
-    module_formats: Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)] = Field(
+    exclude_modules: Annotated[tuple[str, ...], _List] = Field((), description="a list of globs")
+    module_formats: Annotated[tuple[tuple[str, str], ...], _parsed(_pairs, lower=False)] = Field(
         (),
         description=f"a list of GLOB:FORMAT, such as *.down_proj:int8, with formats among {', '.join(MODULE_FORMATS)}",
     )
     bits_per_weight: Annotated[Annotated[float, Field(ge=4, le=32)] | None, _unless("none")] = Field(
         None, description="a number from 4 to 32, such as 4.75, or none"
     )
-    quantizer: Annotated[Literal["djl_neo", "tensorrt_llm"], Keyword] = Field(
-        "djl_neo", description="djl_neo or tensorrt_llm"
-    )
+    quantizer: Annotated[Literal["djl_neo", "tensorrt_llm"], Keyword] = "djl_neo"
 
     calib_dataset: str | None = _text(None)
     calib_column: str | None = _text(None)
@@ -183,34 +154,32 @@ class Options(BaseModel):
     max_kl: float | None = Field(None, ge=0, description="a number of nats per token, such as 0.1")
     max_perplexity_increase: float | None = Field(None, ge=0, description="a percentage as a bare number, such as 5")
 
-    runtime: Annotated[Literal["auto", "trtllm", "trtllm_pytorch", "vllm", "embedded"], Keyword] = Field(
-        "auto", description="auto, trtllm, trtllm_pytorch, vllm or embedded"
-    )
-    target_runtime_version: Annotated[tuple[int, int] | None, BeforeValidator(_version)] = Field(
+    runtime: Annotated[Literal["auto", "trtllm", "trtllm_pytorch", "vllm", "embedded"], Keyword] = "auto"
+    target_runtime_version: Annotated[tuple[int, int] | None, _parsed(_version, lower=False)] = Field(
         None, description="a version of vLLM or TensorRT-LLM, such as 0.23 or 1.0.0"
     )
-    target_instance_type: Annotated[str | None, BeforeValidator(_instance_type)] = Field(
+    target_instance_type: Annotated[str | None, _InstanceType] = Field(
         None,
         description=f"a size of {', '.join(FAMILIES)}, such as ml.g6e.12xlarge; for another, set option.target_gpu",
     )
-    target_gpu: Annotated[str | None, BeforeValidator(_gpu)] = Field(
+    target_gpu: Annotated[str | None, _Gpu] = Field(
         None,
         description=f"one of {', '.join(gpu.name for gpu in GPUS.values())}; for another, set "
         "option.target_compute_capability and option.target_gpu_memory_gb",
     )
-    target_compute_capability: Annotated[tuple[int, int] | None, BeforeValidator(_capability)] = Field(
+    target_compute_capability: Annotated[tuple[int, int] | None, _parsed(_capability)] = Field(
         None, description="a compute capability, such as 8.6 (A10G), 8.9 (L4, L40S) or 9.0 (H100)"
     )
     target_gpu_memory_gb: float | None = Field(None, gt=0, le=1e6, description="one GPU's gigabytes, such as 48")
-    require_cached: bool = _switch(False)
+    require_cached: bool = False
     build_cache_dir: str | None = _text(None)
     bucket_size: int = _count(128, least=-1)
-    bucket_internal: bool = _switch(True)
+    bucket_internal: bool = True
 
     model_id: str | None = _text(None)
     revision: str | None = _text(None)
-    trust_remote_code: bool = _switch(False)
-    enable_lora: bool = _switch(False)
+    trust_remote_code: bool = False
+    enable_lora: bool = False
     tensor_parallel_degree: Annotated[Annotated[int, Field(ge=1)] | None, _unless("max")] = Field(
         None, description="a whole number from 1, or max"
     )
@@ -231,7 +200,10 @@ def parse_options(written: Mapping[str, Written]) -> Options:
     try:
         return Options.model_validate({name: given.value for name, given in written.items()})
     except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
         hint = " A comment needs a line of its own." if "#" in written[name].text else ""
-        expected = Options.model_fields[name].description
+        # A field without a description is a choice, whose values pydantic lists, or a switch.
+        choices = fault.get("ctx", {}).get("expected", "true or false").replace("'", "")
+        expected = Options.model_fields[name].description or choices
         raise InputError(f"{written[name]} is not valid: it must be {expected}.{hint}") from None

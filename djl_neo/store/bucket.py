@@ -8,8 +8,6 @@ Objects are named by content because S3 has no locks. Two hosts may upload the s
 differ in their bytes, and whichever entry.json lands last still lists files that agree with it.
 """
 
-from __future__ import annotations
-
 import logging
 import re
 import shutil
@@ -19,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from djl_neo.errors import InputError, NeoError
 from djl_neo.store import transfer
@@ -43,6 +41,15 @@ OUR_OBJECT = re.compile(rf"({KEY_PATTERN.pattern})/({re.escape(MANIFEST)}|files/
 
 class BucketError(NeoError):
     """The bucket cannot be reached, refuses the request, or holds a damaged entry."""
+
+
+class EntryStatus(NamedTuple):
+    kind: str
+    key: str
+    inputs: dict[str, Any]
+    size_bytes: int
+    modified: float
+    complete: bool  # every file is there, with its listed size
 
 
 class Bucket:
@@ -99,11 +106,8 @@ class Bucket:
                 if refused := self._client.delete_objects(Bucket=self.name, Delete=batch).get("Errors"):
                     raise BucketError(f"{refused[0]['Key']}: {refused[0]['Message']}")
 
-    def entries(self) -> list[dict[str, Any]]:
-        """Every entry's `kind`, `key`, `inputs`, `files`, `size_bytes`, `modified`, and whether it is `complete`.
-
-        What a cut upload left behind is listed too, as incomplete, so that it can be pruned.
-        """
+    def entries(self) -> list[EntryStatus]:
+        """Every entry. What an interrupted upload left behind is listed as incomplete, so that it can be pruned."""
         with self._explained(f"list {self.url}"):
             return [self._describe(kind, key, objects) for kind in KINDS for key, objects in self._by_key(kind).items()]
 
@@ -111,7 +115,7 @@ class Bucket:
         """Whether that entry is there, and complete."""
         with self._explained(f"list {self.location(kind, key)}"):
             objects = self._by_key(kind, key).get(key)
-            return bool(objects and self._describe(kind, key, objects)["complete"])
+            return bool(objects and self._describe(kind, key, objects).complete)
 
     def with_same_weights(self, inputs: dict[str, Any]) -> list[str]:
         """The keys of the checkpoints that share `weights_key(inputs)`."""
@@ -139,19 +143,12 @@ class Bucket:
                 groups[ours[1]].append(item)
         return groups
 
-    def _describe(self, kind: str, key: str, objects: list[dict[str, Any]]) -> dict[str, Any]:
+    def _describe(self, kind: str, key: str, objects: list[dict[str, Any]]) -> EntryStatus:
         entry = self._manifest(kind, key)
-        files = entry.files if entry else {}
         sizes = {PurePosixPath(item["Key"]).name: item["Size"] for item in objects}
-        return {
-            "kind": kind,
-            "key": key,
-            "inputs": entry.inputs if entry else {},
-            "files": files,
-            "size_bytes": sum(sizes.values()),
-            "modified": max(item["LastModified"] for item in objects).timestamp(),
-            "complete": entry is not None and all(sizes.get(file["sha256"]) == file["size"] for file in files.values()),
-        }
+        complete = entry is not None and all(sizes.get(file["sha256"]) == file["size"] for file in entry.files.values())
+        modified = max(item["LastModified"] for item in objects).timestamp()
+        return EntryStatus(kind, key, entry.inputs if entry else {}, sum(sizes.values()), modified, complete)
 
     def _manifest(self, kind: str, key: str) -> CacheEntry | None:
         """None if it is absent or damaged."""

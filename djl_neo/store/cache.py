@@ -76,7 +76,7 @@ class Cache:
         """Upload an entry. One that was not built just now goes up only if the bucket lacks it."""
         if self.must_share and self.bucket_failure and not self._reachable:
             raise self.bucket_failure
-        if not self.bucket or not self._reachable or (not fresh and self._is_receipted(entry)):
+        if not self.bucket or not self._reachable or (not (fresh or self.must_share) and self._receipt(entry).exists()):
             return
         with (
             self.local.locked(f"upload-{entry.key}", wait=self.must_share) as alone,
@@ -146,9 +146,6 @@ class Cache:
         """Says that this bucket has the entry, so that a warm start need not ask it."""
         url = self.bucket.url if self.bucket else ""
         return self.local.folder / "shared" / f"{entry.key}.{entry.kind}.{digest_of(url)[:16]}"
-
-    def _is_receipted(self, entry: CacheEntry) -> bool:
-        return not self.must_share and self._receipt(entry).exists()
 
     def _note_shared(self, entry: CacheEntry) -> None:
         self._receipt(entry).parent.mkdir(exist_ok=True)

@@ -71,14 +71,8 @@ class CacheEntry:
         return sum(file["size"] for file in self.files.values())
 
     def write_manifest(self) -> None:
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "kind": self.kind,
-            "key": self.key,
-            "inputs": self.inputs,
-            "files": self.files,
-            "release": self.release,
-        }
+        manifest = {name: value for name, value in vars(self).items() if name != "folder"}
+        manifest["format_version"] = FORMAT_VERSION
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=2, sort_keys=True) + "\n", encoding="ascii")
 
 

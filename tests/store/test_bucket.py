@@ -78,7 +78,7 @@ class TestAgainstMoto:
         assert contents(target, but=["entry.json"]) == FILES
         assert json.loads((target / "entry.json").read_text()) == json.loads((entry / "entry.json").read_text())
         [listed] = bucket.entries()
-        assert (listed["key"], listed["inputs"], listed["complete"]) == (KEY, {"data": "1"}, True)
+        assert (listed.key, listed.inputs, listed.complete) == (KEY, {"data": "1"}, True)
 
         bucket.remove(KIND, KEY)
         assert object_keys(s3) == [f"cache/{KIND}/training-run/step-100.pt"]
@@ -107,7 +107,7 @@ class TestAgainstMoto:
             bucket.upload(KIND, KEY, entry)
 
         assert not bucket.download(KIND, KEY, target)
-        assert [listed["complete"] for listed in bucket.entries()] == [False]
+        assert [listed.complete for listed in bucket.entries()] == [False]
         bucket.remove(KIND, KEY)
         assert object_keys(s3) == []
 

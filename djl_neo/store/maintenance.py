@@ -2,14 +2,28 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.store.bucket import EntryStatus
 from djl_neo.store.cache import Cache
-from djl_neo.store.entry import CHECKPOINTS, KINDS, MANIFEST, REJECTIONS, DamagedEntry, digest_of, read_entry
+from djl_neo.store.entry import (
+    CHECKPOINTS,
+    KEY_PATTERN,
+    KINDS,
+    MANIFEST,
+    REJECTIONS,
+    DamagedEntry,
+    digest_of,
+    read_entry,
+)
+from djl_neo.store.holds import hold
+from djl_neo.store.inventory import INVENTORY, differences, listing_of
+from djl_neo.store.location import FOLDER_NAME, is_cache
 
 DAY = 86_400
 # An upload under way looks just like one that was cut short.
@@ -37,7 +51,14 @@ class Stored:
 
 def stored(cache: Cache, on_disk: bool = True) -> list[Stored]:
     """Every entry, the newest first. Sizes are checked here, and digests when an entry is used."""
-    entries = (_on_disk(cache) if on_disk else []) + _in_bucket(cache)
+    found = list(_on_disk(cache)) if on_disk else []
+    if cache.bucket:
+        found += [(each, cache.bucket.location(each.kind, each.key), "bucket") for each in cache.bucket.entries()]
+    current = _current_keys(cache)
+    entries = [
+        Stored(kind, key, location, where, *_purpose(inputs), size, modified, complete, key in current)
+        for (kind, key, inputs, size, modified, complete), location, where in found
+    ]
     return sorted(entries, key=lambda entry: -entry.modified)
 
 
@@ -78,8 +99,7 @@ def remove(cache: Cache, entries: Sequence[Stored]) -> list[Stored]:
     return in_use
 
 
-def _on_disk(cache: Cache) -> list[Stored]:
-    entries, current = [], _current_keys(cache)
+def _on_disk(cache: Cache) -> Iterator[tuple[EntryStatus, str, str]]:
     for kind in KINDS:
         for folder in cache.local.folders(kind):
             inputs, size, complete = {}, 0, False
@@ -92,20 +112,7 @@ def _on_disk(cache: Cache) -> list[Stored]:
                 modified = (folder / MANIFEST if complete else folder).lstat().st_mtime
             except FileNotFoundError:  # another process has just removed it
                 continue
-            facts = (*_purpose(inputs), size, modified, complete, folder.name in current)
-            entries.append(Stored(kind, folder.name, str(folder), where, *facts))
-    return entries
-
-
-def _in_bucket(cache: Cache) -> list[Stored]:
-    if not cache.bucket:
-        return []
-    entries, current = [], _current_keys(cache)
-    for listed in cache.bucket.entries():
-        kind, key = listed["kind"], listed["key"]
-        facts = (*_purpose(listed["inputs"]), listed["size_bytes"], listed["modified"], listed["complete"])
-        entries.append(Stored(kind, key, cache.bucket.location(kind, key), "bucket", *facts, key in current))
-    return entries
+            yield EntryStatus(kind, folder.name, inputs, size, modified, complete), str(folder), where
 
 
 def _purpose(inputs: dict[str, Any]) -> tuple[str | None, str | None]:
@@ -128,8 +135,29 @@ def _current_keys(cache: Cache) -> set[str]:
         if digest_of(checkpoint.model_digests) == deployment.inputs.get("checkpoint"):
             any_recipe = checkpoint.inputs | {"recipe": None}
             rejected = cache.local.entries(REJECTIONS)
-            keys |= {
-                checkpoint.key,
-                *(entry.key for entry in rejected if entry.inputs | {"recipe": None} == any_recipe),
-            }
+            keys.add(checkpoint.key)
+            keys.update(entry.key for entry in rejected if entry.inputs | {"recipe": None} == any_recipe)
     return keys
+
+
+def verify(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder; name a deployment, a packed folder or a cache")
+    caches = [cache for cache in (folder, folder / FOLDER_NAME) if is_cache(cache)]
+    entries = [entry for cache in caches for kind in KINDS for entry in sorted(cache.glob(f"{kind}/*"))]
+    stored = [folder] if (folder / INVENTORY).exists() or (folder / MANIFEST).exists() else []
+    if not stored and not caches:
+        raise InputError(
+            f"{folder} has no {INVENTORY} or {MANIFEST} to check it against; name a cache, or a folder that "
+            "`build --output`, `pack` or a Neo job made"
+        )
+    stored += [entry for entry in entries if KEY_PATTERN.fullmatch(entry.name)]
+    files, sizes_only, problems = 0, 0, dict[str, str]()
+    for each in filter(hold, stored):
+        listing = listing_of(each)
+        record = INVENTORY if (each / INVENTORY).exists() else MANIFEST
+        found = differences(each, listing) if listing else {record: "unreadable"}
+        problems |= {(each / name).relative_to(folder).as_posix(): fault for name, fault in found.items()}
+        files += len(listing or ())
+        sizes_only += sum(isinstance(value, int) for value in (listing or {}).values())
+    return {"files": files, "sizes_only": sizes_only, "problems": problems}
