@@ -97,6 +97,7 @@ def build(arguments: Namespace) -> Result:
 def generate(arguments: Namespace) -> Result:
     """Build if needed, then continue a prompt greedily with the embedded runtime."""
     from djl_neo import pipeline
+    from djl_neo.planning.planner import serving_options
 
     if not arguments.prompt:
         raise InputError("--prompt is empty; give the text to continue")
@@ -105,7 +106,8 @@ def generate(arguments: Namespace) -> Result:
 
     from djl_neo.runtimes.embedded.generate import generate_text
 
-    generated = generate_text(folder, arguments.prompt, arguments.max_new_tokens, settings.options, arguments.chat)
+    options = serving_options(settings)
+    generated = generate_text(folder, arguments.prompt, arguments.max_new_tokens, options, arguments.chat)
     return Result(generated, generated["generated_text"])
 
 

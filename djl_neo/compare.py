@@ -72,7 +72,7 @@ def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> 
     def spelled(report: Report) -> str:
         return f"{report['method']} ({spell_method(report['method'], settings)})"
 
-    best = gate.most_faithful(usable[0], runs, settings.options)
+    best = gate.most_faithful(usable[0], runs, plans[0].quality_limits)
     if best is usable[0]:
         sentences = [f"Take {spelled(best)}: of the methods that meet their limit{where}, it loses least."]
     else:

@@ -112,7 +112,7 @@ def _deliver(settings: Settings, output: Path) -> None:
     if backend.serves_without_us:
         pipeline.build(settings, output)
     elif backend.builds_engine:
-        _deliver_with_engine(plan, backend, output)
+        _deliver_with_engine(plan, settings, backend, output)
     else:
         pack.pack(settings, output, built=True)
     if not plan.tensor_parallel_given:
@@ -120,13 +120,12 @@ def _deliver(settings: Settings, output: Path) -> None:
         logger.info("The endpoint chooses option.tensor_parallel_degree; these will work: %s", degrees)
 
 
-def _deliver_with_engine(plan: Plan, backend: Backend, output: Path) -> None:
+def _deliver_with_engine(plan: Plan, settings: Settings, backend: Backend, output: Path) -> None:
     """An engine fits one degree, GPU and library, so it ships as a cache entry beside what any endpoint can build."""
     from djl_neo import pack
     from djl_neo.settings.methods import family_of
     from djl_neo.store.output import filled
 
-    settings = plan.settings
     if plan.tensor_parallel_given:
         backend.require_builder()  # before the calibration, not after it
     elif plan.native_recipe:
@@ -141,7 +140,7 @@ def _deliver_with_engine(plan: Plan, backend: Backend, output: Path) -> None:
     if plan.tensor_parallel_given and "://" not in settings.properties.get("option.build_cache_dir", ""):
         settings = _without(settings, "option.build_cache_dir")  # or the endpoint would not look where the engine is
     with filled(output) as folder:
-        pack.fill(folder, replace(plan, settings=settings), built=not plan.native_recipe)
+        pack.fill(folder, plan, settings, built=not plan.native_recipe)
         if plan.tensor_parallel_given:
             _add_engine(folder, cache)
 

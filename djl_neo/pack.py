@@ -16,7 +16,7 @@ from djl_neo.calibration.source import DataSource
 from djl_neo.errors import InputError
 from djl_neo.pipeline.finished import check_deployment, disclose_edits, finished_deployment
 from djl_neo.pipeline.inputs import model_files
-from djl_neo.pipeline.intact import check_destination, vouched_report
+from djl_neo.pipeline.intact import check_destination, digest_cache, vouched_report
 from djl_neo.pipeline.marker import read_marker
 from djl_neo.pipeline.server_files import NEVER_COPIED, PACKAGE, add_server_files, copy_tree
 from djl_neo.planning.planner import make_plan
@@ -58,16 +58,16 @@ def pack(settings: Settings, output: Path, built: bool = False) -> dict[str, Any
                 "pack without --built, or run `djl-neo build --output` on the GPU that will serve"
             )
         with filled(output) as folder:
-            method = fill(folder, plan, built).method
+            method = fill(folder, plan, settings, built).method
     size = sum((output / name).stat().st_size for name in list_files(output))
     return {"output": str(output.absolute()), "built": built, "method": method, "size_bytes": size}
 
 
-def fill(folder: Path, plan: Plan, built: bool) -> Plan:
+def fill(folder: Path, plan: Plan, settings: Settings, built: bool) -> Plan:
     """Packs into an empty folder. Returns the plan that was followed, which `quantize=auto` settles by building."""
     for warning in plan.warnings:
         logger.warning("%s", warning)
-    if plan.settings.options.runtime == "auto":
+    if settings.options.runtime == "auto":
         logger.warning(
             "option.runtime is unset, so the container chooses it, and only %s was checked; "
             "to check for the image that will serve, set it to %s",
@@ -75,16 +75,16 @@ def fill(folder: Path, plan: Plan, built: bool) -> Plan:
             " or ".join(backend.name for backend in GPU_BACKENDS),
         )
     if built:
-        plan, properties = _add_checkpoint(folder, plan)
+        plan, properties = _add_checkpoint(folder, plan, settings)
     else:
-        properties = _add_source(folder, plan)
-    _finish(folder, plan.settings, properties, plan.settings.options.runtime)
+        properties = _add_source(folder, plan, settings)
+    _finish(folder, settings, properties, settings.options.runtime)
     return plan
 
 
-def _add_checkpoint(folder: Path, plan: Plan) -> tuple[Plan, Properties]:
-    checkpoint = pipeline.build_checkpoint(plan)
-    plan, settings = checkpoint.plan, plan.settings
+def _add_checkpoint(folder: Path, plan: Plan, settings: Settings) -> tuple[Plan, Properties]:
+    checkpoint = pipeline.build_checkpoint(plan, settings)
+    plan = checkpoint.plan
     place_files(checkpoint.folder, checkpoint.files, folder)
     degrees = list(plan.valid_tensor_parallel_degrees)
     write_report(folder, checkpoint.report | {"runtime": plan.runtime, "valid_tensor_parallel_degrees": degrees})
@@ -93,10 +93,9 @@ def _add_checkpoint(folder: Path, plan: Plan) -> tuple[Plan, Properties]:
     return plan, properties | checkpoint_lines(plan.is_compressed, plan.dtype)
 
 
-def _add_source(folder: Path, plan: Plan) -> Properties:
-    settings = plan.settings
+def _add_source(folder: Path, plan: Plan, settings: Settings) -> Properties:
     weights = settings.source.folder()
-    report = vouched_report(weights, settings) if plan.prequantized else None
+    report = vouched_report(weights, digest_cache(settings)) if plan.prequantized else None
     place_files(weights, model_files(weights), folder)
     if report:
         write_report(folder, report)

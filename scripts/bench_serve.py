@@ -26,7 +26,7 @@ from djl_neo.host.cores import allowed_cores
 from djl_neo.model.source import ModelSource
 from djl_neo.pipeline import build
 from djl_neo.runtimes.embedded.endpoint import Endpoint
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.settings.sources import load_settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,8 +45,8 @@ BUCKET_TARGET, STREAM_TARGET = 1.6, 1.5
 Generator = Callable[[int], list[float]]
 
 
-def embedded(folder: Path, options: dict[str, int]) -> Generator:
-    endpoint = Endpoint(folder, Options.model_validate(options))
+def embedded(folder: Path, options: dict[str, Any]) -> Generator:
+    endpoint = Endpoint(folder, ServingOptions(**options))
 
     def generate(count: int) -> list[float]:
         body = {"prompt": PROMPT, "max_tokens": count, "temperature": 0, "ignore_eos": True, "stream": True}

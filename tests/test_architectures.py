@@ -19,7 +19,7 @@ from djl_neo.quantize.sweep import reverse_sweep
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.requests.job import Job
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 from tests.architectures import ARCHITECTURES, CURRENT, auto_class, save_architecture
 from tests.standins import unrounded
 from tests.tiny_models import RECIPES, random_sequences, thorough, without_bfloat16
@@ -105,7 +105,10 @@ def test_a_layer_at_a_time_is_the_whole_model(subject, monkeypatch):
 
 def test_decoding_with_a_cache_is_the_whole_model(subject, monkeypatch, caplog):
     monkeypatch.setattr("djl_neo.runtimes.embedded.engine.PREFILL_TOKENS", 16)
-    engine, ids = Engine(subject.folder, Options(dtype="fp32", max_seq_len=48, bucket_size=8)), HELD_OUT[0].tolist()
+    engine, ids = (
+        Engine(subject.folder, ServingOptions(dtype="fp32", max_seq_len=48, bucket_size=8)),
+        HELD_OUT[0].tolist(),
+    )
     with torch.inference_mode():
         engine.prefill(HELD_OUT[1].tolist(), None)  # an earlier request must leave no trace
         steps = [engine.prefill(ids[:21], None)[0], *map(engine.decode, ids[21:28])]
@@ -129,7 +132,7 @@ def test_smoothing_alone_leaves_the_logits_unchanged(subject, tmp_path, monkeypa
 
 def test_each_method_answers_with_the_loss_that_was_reported(subject, built):
     for method, (folder, reported) in built.items():
-        engine = Engine(folder, Options(max_seq_len=48))
+        engine = Engine(folder, ServingOptions(max_seq_len=48))
         tokens = list(engine.generate(Job(HELD_OUT[0, :8].tolist(), 3, alternatives=0)))
         assert len(tokens) == 3 and all(math.isfinite(token.score.logprob) for token in tokens)
         assert 0 < reported < (0.3 if method == "awq" else 0.1), method

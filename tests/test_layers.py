@@ -83,6 +83,14 @@ def test_only_runtimes_knows_a_runtime_by_name():
     assert reaching == {(f"djl_neo.{door}", "djl_neo.runtimes.embedded.generate") for door in ("commands", "samples")}
 
 
+def test_settings_stop_at_the_planner():
+    """Below it, code reads the plan. Of the pipeline, only the steps that open the user's folders or plan see them."""
+    users_options = {"djl_neo.settings.sources", "djl_neo.settings.options"}
+    below = (module for module in MODULES if package(module) in ("pipeline", "runtimes"))
+    steps = {f"djl_neo.pipeline{name}" for name in ("", ".choice", ".finished", ".intact", ".server_files")}
+    assert {module for module in below if imports(module) & users_options} <= steps
+
+
 def test_only_formats_tests_a_formats_name():
     """Options and methods spell some of the same words, so what counts is a comparison with one."""
     names = {*FORMATS, *(name.upper() for name in FORMATS)}

@@ -44,13 +44,14 @@ def test_a_template_plans_what_its_name_says_and_warns_only_of_the_built_in_text
     (tmp_path / "config.json").write_text(json.dumps(config))
     gpu = {} if runtime == "embedded" else {"target_compute_capability": capability, "target_gpu_memory_gb": "24"}
 
-    plan = make_plan(load_settings(folder, {"model_id": tmp_path, **gpu}))
+    settings = load_settings(folder, {"model_id": tmp_path, **gpu})
+    plan = make_plan(settings)
     assert (plan.runtime, plan.method, plan.data.kind) == (runtime, method, "builtin")
     assert plan.warnings == tuple(plan.data.warnings[:1])
     lines = {"engine": "Python", "option.entryPoint": "djl_neo", **BACKENDS["trtllm"].required_lines}
     if not runtime.startswith("trtllm"):
         del lines["option.backend"]
-    assert plan.settings.properties.items() >= lines.items()
+    assert settings.properties.items() >= lines.items()
 
 
 def test_a_template_is_one_file():

@@ -57,7 +57,7 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True, m
         engine = True
 
     cache = open_cache(settings.options.build_cache_dir, settings.home, must_share)
-    checkpoint = first_that_passes(plan, cache)
+    checkpoint = first_that_passes(plan, settings, cache)
     deployment = deployed(checkpoint, cache, engine)
 
     folder = export(deployment.folder, deployment.report, output, settings) if output else deployment.folder
@@ -70,9 +70,9 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True, m
     return Build(checkpoint.plan, checkpoint.folder, folder, cached, deployment.report, extras)
 
 
-def build_checkpoint(plan: Plan) -> BuiltCheckpoint:
+def build_checkpoint(plan: Plan, settings: Settings) -> BuiltCheckpoint:
     """The checkpoint step alone. Under `option.quantize=auto`, the result's plan may be one of the fallbacks."""
-    return first_that_passes(plan, open_cache(plan.settings.options.build_cache_dir, plan.settings.home))
+    return first_that_passes(plan, settings, open_cache(settings.options.build_cache_dir, settings.home))
 
 
 def build_for_embedded(settings: Settings) -> Path:
@@ -85,7 +85,7 @@ def build_for_embedded(settings: Settings) -> Path:
     plan = make_plan(settings)
     if plan.native_recipe:
         raise InputError(f"{settings.spell('quantizer')} makes no checkpoint to generate from; serve it on a GPU")
-    return build_checkpoint(plan).folder if BACKENDS[plan.runtime].needs_gpu else build(settings).deployment
+    return build_checkpoint(plan, settings).folder if BACKENDS[plan.runtime].needs_gpu else build(settings).deployment
 
 
 def discard(deployment: Path, settings: Settings) -> Path | None:

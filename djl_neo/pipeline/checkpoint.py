@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +16,15 @@ from djl_neo.pipeline.forecast import forecaster
 from djl_neo.pipeline.inputs import ModelFiles, checkpoint_inputs, code_inputs, text_inputs
 from djl_neo.pipeline.intact import vouched_report
 from djl_neo.pipeline.known_faults import known_fault
-from djl_neo.pipeline.reports import layer_names, measured_report, source_report, with_layer_numbers
+from djl_neo.pipeline.reports import measured_report, source_report, with_layer_numbers
 from djl_neo.pipeline.text import scored_text, sequences_for
 from djl_neo.planning.budget import as_built
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
-from djl_neo.planning.planner import is_possible
 from djl_neo.report import Report, gate
 from djl_neo.report.files import REPORT_HTML, read_report, write_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
-from djl_neo.settings.properties import loading_timeout
 from djl_neo.store.cache import Cache
 from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, UNNAMED_RELEASE, CacheEntry, make_key
 from djl_neo.store.files import place_files
@@ -54,14 +51,14 @@ def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The weights as they came: unquantized by request, already quantized, or left to TensorRT-LLM's quantizer."""
     folder = plan.source.folder()
     source = ModelFiles.of(folder, cache.local)
-    carried = vouched_report(folder, plan.settings, cache.local) if plan.prequantized else None
+    carried = vouched_report(folder, cache.local) if plan.prequantized else None
     if plan.prequantized and adapter_files(folder):
         raise InputError(f"The adapter in {folder} cannot be merged into quantized weights; {MERGE_IT}")
     entry = _plain_copy(plan, source, cache) if not plan.prequantized and needs_rewriting(folder) else None
     folder, files = (entry.folder, entry.digests) if entry else (folder, source.digests)
     report = source_report(plan, carried, sum((folder / name).stat().st_size for name in files))
     # The limits that a checkpoint of ours was built under stand until the user sets others.
-    report = gate.judge(report, plan.settings.options, report.get("quality_limits"))
+    report = gate.judge(report, plan.quality_limits, report.get("quality_limits"))
     return BuiltCheckpoint(plan, folder, files, report, cached=True, entry=entry, source=source)
 
 
@@ -168,7 +165,7 @@ class _Request:
         known: dict[str, str] | None = None,
     ) -> None:
         """A rejection keeps its weights, for a looser limit, but no deployment is ever made of it."""
-        report = with_advice(_judged(report, self.plan), self.plan)
+        report = _judged(report, self.plan)
         kind = REJECTIONS if report["verdict"] == gate.FAILED else CHECKPOINTS
         write_report(staging, report)
         entry = cache.commit(staging, kind, self.inputs, known, reused)
@@ -192,21 +189,14 @@ def _mention_gain(plan: Plan, entry: CacheEntry) -> None:
 
 
 def _judged(report: Report, plan: Plan) -> Report:
-    return gate.judge(with_layer_numbers(report, plan), plan.settings.options, {"max_kl": plan.max_kl})
-
-
-def with_advice(report: Report, plan: Plan) -> Report:
-    """A failure gets the remedies that this plan's runtime and GPU would take."""
-    if report["verdict"] != gate.FAILED or not report["quality"] or not plan.recipe:
-        return report
-    return report | {"advice": gate.remedies(report, partial(is_possible, plan), layer_names(plan)[0][0])}
+    return gate.judge(with_layer_numbers(report, plan), plan.quality_limits, {"max_kl": plan.max_kl})
 
 
 def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None:
     """Called before any calibration, which `option.require_cached` forbids."""
-    if not plan.settings.options.require_cached:
+    if not plan.build.require_cached:
         return
-    start = f"{plan.settings.spell('require_cached')} forbids calibrating, and"
+    start = f"{plan.spell('require_cached')} forbids calibrating, and"
     if cache.bucket_failure:
         raise NeoError(f"{start} the bucket failed: {cache.bucket_failure}; repair that, or remove the option")
     raise InputError(
@@ -218,7 +208,7 @@ def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None
 def _calibrate(requests: list[_Request], source: ModelFiles, cache: Cache, started: float) -> None:
     for request in requests:
         plan, level = request.plan, logging.WARNING if request.fault else logging.INFO
-        reason = request.fault or cache.explain_miss(CHECKPOINTS, request.inputs, plan.settings.options.require_cached)
+        reason = request.fault or cache.explain_miss(CHECKPOINTS, request.inputs, plan.build.require_cached)
         refuse_calibration(plan, "checkpoint", reason, cache)
         logger.log(level, "No cached %s checkpoint: %s", plan.method, reason)
 
@@ -263,7 +253,7 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         held_out,
         probe_prompts(tokenizer),
         calib_config.batch_size,
-        forecaster(loading_timeout(plan.settings.properties), started, BACKENDS[plan.runtime].builds_engine),
+        forecaster(plan.build.timeout_seconds, started, BACKENDS[plan.runtime].builds_engine),
         plan.source.trust_remote_code,
         answers,
     )

@@ -58,7 +58,7 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
             found = cache.local.find(DEPLOYMENTS, key, warn=False)
             entry = found if is_sound(found) else cache.fetch(DEPLOYMENTS, key, is_sound) if shared else None
             if not entry:
-                will_refuse = bool(plan.native_recipe) and plan.settings.options.require_cached
+                will_refuse = bool(plan.native_recipe) and plan.build.require_cached
                 reason = (found and known_fault(plan, found)) or cache.explain_miss(DEPLOYMENTS, inputs, will_refuse)
                 if plan.native_recipe:
                     refuse_calibration(plan, "engine", reason, cache)
@@ -153,7 +153,7 @@ def _variant(base: CacheEntry, properties: dict[str, str], report: Report, cache
 
 def _properties_and_report(checkpoint: BuiltCheckpoint, marker: Marker) -> tuple[dict[str, str], Report]:
     plan = checkpoint.plan
-    properties = {**plan.settings.passthrough, **marker.properties}
+    properties = {**plan.serving.passthrough, **marker.properties}
     kept = {name: value for name, value in properties.items() if value is not None}
     return kept, deployment_report(checkpoint.report, plan, marker)
 

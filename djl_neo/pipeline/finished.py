@@ -6,7 +6,7 @@ from pathlib import Path
 
 from djl_neo.errors import InputError, QualityError
 from djl_neo.model.files import read_json
-from djl_neo.pipeline.intact import vouched_report
+from djl_neo.pipeline.intact import digest_cache, vouched_report
 from djl_neo.pipeline.marker import MARKER, Marker, read_marker
 from djl_neo.pipeline.server_files import add_server_files
 from djl_neo.planning.methods import requested_method
@@ -50,7 +50,7 @@ def disclose_edits(copy: Path, report: Report) -> None:
 
 def check_deployment(folder: Path, settings: Settings, weights: bool = True) -> Report:
     """Check that a deployment is what the settings ask for. Nothing is built: its weights are past changing."""
-    marker, report = read_marker(folder), vouched_report(folder, settings, weights=weights)
+    marker, report = read_marker(folder), vouched_report(folder, digest_cache(settings), weights=weights)
     assert report
     options = settings.options
     again = "run the command on the original model instead"
@@ -69,7 +69,7 @@ def check_deployment(folder: Path, settings: Settings, weights: bool = True) -> 
     for name in _contradicting(marker, report, settings):
         raise InputError(f"{settings.spell(name)} cannot change {folder}, a {marker.method} deployment; {again}")
     _check_host(folder, marker, settings)
-    judged = gate.judge(report | {"prequantized": True}, options)
+    judged = gate.judge(report | {"prequantized": True}, gate.QualityLimits.of(options))
     if judged["verdict"] == gate.FAILED:
         raise QualityError(gate.explain_failure(judged))
     if report.get("edited"):

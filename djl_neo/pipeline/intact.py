@@ -26,17 +26,19 @@ from djl_neo.store.location import locate
 from djl_neo.store.output import check_output
 
 
-def vouched_report(
-    folder: Path, settings: Settings, cache: LocalCache | None = None, weights: bool = True
-) -> Report | None:
+def digest_cache(settings: Settings) -> LocalCache:
+    """Where to remember digests when nothing is built: by default, outside the model's folder."""
+    cache_dir = settings.options.build_cache_dir
+    return LocalCache(locate(cache_dir, settings.home if cache_dir else None))
+
+
+def vouched_report(folder: Path, cache: LocalCache, weights: bool = True) -> Report | None:
     """The report of ours that came with a folder, without its figures unless the folder still has their bytes.
 
     Other weights are refused. A host hashes a file once, so later starts cost one `stat` for each.
     Without `weights`, only the small files are read.
     """
     hold(folder)
-    cache_dir = settings.options.build_cache_dir
-    cache = cache or LocalCache(locate(cache_dir, settings.home if cache_dir else None))
     edits = _edits(folder, cache.digests.of if weights else hash_files, weights)
     cache.save_digests()
     has_report = (folder / MARKER).exists() or (read_manifest(folder) and (folder / REPORT_JSON).exists())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from djl_neo.host.gpus import local_gpu
-from djl_neo.planning.checks import listed, serving_memory, unmet_needs, usable_bytes
+from djl_neo.planning.checks import listed, serving_memory, unheeded, unmet_needs, usable_bytes
 from djl_neo.planning.estimates import estimated_seconds, gpu_bytes
 from djl_neo.planning.image import lacking_lines
 from djl_neo.planning.target import spell_target
@@ -13,7 +13,7 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import MODULE_FORMATS, family_of
 from djl_neo.settings.names import PREFIX
-from djl_neo.settings.properties import loading_timeout
+from djl_neo.settings.sources import Settings
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
 _CALIBRATION = (
@@ -29,23 +29,23 @@ _QUANTIZING = (
 )
 
 
-def collect_warnings(plan: Plan) -> tuple[str, ...]:
-    from_data = [warning for data in (plan.data, plan.eval_data) if data for warning in data.warnings]
-    from_runtime = BACKENDS[plan.runtime].warnings(plan)
+def collect_warnings(plan: Plan, settings: Settings) -> tuple[str, ...]:
+    backend = BACKENDS[plan.runtime]
     found = [
-        *plan.settings.warnings,
-        *_without_effect(plan),
-        *_surprises(plan),
-        *from_runtime,
-        *from_data,
+        *settings.warnings,
+        *_without_effect(plan, settings),
+        *_surprises(plan, settings),
+        # These are refusals, unless `runtime=auto` found no GPU runtime, as on a laptop that packs for a GPU.
+        *(f"No server will start on this host: {problem}" for problem in unheeded(settings, backend)),
+        *backend.warnings(plan),
+        *plan.data_warnings,
     ]
     return tuple(dict.fromkeys(found))
 
 
-def _without_effect(plan: Plan) -> Iterator[str]:
-    settings = plan.settings
+def _without_effect(plan: Plan, settings: Settings) -> Iterator[str]:
     reasons: dict[str, str] = {}
-    for fields, reason in _idle_options(plan):
+    for fields, reason in _idle_options(plan, settings):
         reasons = dict.fromkeys(fields, reason) | reasons
     for field, given in settings.written.items():
         if field in reasons and given.name != "quant_algo":
@@ -56,9 +56,9 @@ def _without_effect(plan: Plan) -> Iterator[str]:
             yield f"{PREFIX}{name} has no effect: it is {other.title}'s, and the runtime is {plan.runtime}."
 
 
-def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
+def _idle_options(plan: Plan, settings: Settings) -> Iterator[tuple[tuple[str, ...], str]]:
     """Groups of options that this plan does not read, each with the reason. The first reason for an option counts."""
-    options, backend = plan.settings.options, BACKENDS[plan.runtime]
+    options, backend = settings.options, BACKENDS[plan.runtime]
     methods = {plan.method, *(fallback.method for fallback in plan.fallbacks)}
     if plan.prequantized:
         yield _QUANTIZING, "the model is already quantized, and is served as it is"
@@ -87,12 +87,12 @@ def _idle_options(plan: Plan) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("target_runtime_version",), f"{backend.title} is our own; set option.runtime to the one that will serve"
     if not backend.batches_requests:
         yield ("max_num_tokens",), f"{backend.title} runs one request at a time"
-    if "model_id" not in plan.settings.written or plan.settings.source.local:
+    if "model_id" not in settings.written or settings.source.local:
         yield ("revision",), "the model is a folder, not a Hub id"
 
 
-def _surprises(plan: Plan) -> Iterator[str]:
-    settings, options, config = plan.settings, plan.settings.options, plan.config
+def _surprises(plan: Plan, settings: Settings) -> Iterator[str]:
+    options, config = settings.options, plan.config
     if plan.dtype != config.dtype and (options.dtype == "auto" or options.dtype_is_a_format):
         yield f"The model is {config.dtype}, and the kernels of {plan.runtime} are 16-bit, so it becomes {plan.dtype}."
     recipe = plan.recipe or plan.native_recipe
@@ -109,7 +109,7 @@ def _surprises(plan: Plan) -> Iterator[str]:
         )
     if plan.recipe and plan.recipe.budget and not BitAllocator(config.shape, plan.recipe).example():
         yield f"{settings.spell('bits_per_weight')} has no effect: it leaves too little to widen even one linear."
-    yield from _slowness(plan)
+    yield from _slowness(plan, settings)
     seq_length = plan.calib_config.seq_length
     if plan.data and "calib_max_seq_length" in settings.written and seq_length < options.calib_max_seq_length:
         given = settings.spell("calib_max_seq_length")
@@ -119,7 +119,7 @@ def _surprises(plan: Plan) -> Iterator[str]:
             f"{plan.spell_length()} needs {plan.limits.max_seq_len} positions, and the model knows "
             f"{context}; answers beyond them will be poor."
         )
-    if plan.reason and options.eval_size == 0:
+    if plan.candidate and options.eval_size == 0:
         yield "With option.eval_size=0, option.quantize=auto takes its first method without measuring it."
     headed_for_server = "option.entryPoint" in settings.properties and not (settings.under_server or settings.neo_job)
     backend = BACKENDS[plan.runtime]
@@ -128,23 +128,23 @@ def _surprises(plan: Plan) -> Iterator[str]:
         yield f"The {backend.title} image needs more lines, which `djl-neo pack` adds: {listed(lacking)}"
     for unmet in unmet_needs(plan) if plan.version_assumed else ():
         yield f"{unmet} That is the default image's version; option.target_runtime_version names yours."
-    yield from _hardware(plan)
+    yield from _hardware(plan, settings)
 
 
-def _slowness(plan: Plan) -> Iterator[str]:
+def _slowness(plan: Plan, settings: Settings) -> Iterator[str]:
     """Other builds say so themselves, after their first layer. These have done much of their work by then."""
-    if not plan.recipe or not (plan.recipe.is_thorough or plan.recipe.budget) or plan.rung or plan.settings.neo_job:
+    if not plan.recipe or not (plan.recipe.is_thorough or plan.recipe.budget) or plan.candidate or settings.neo_job:
         return
-    seconds, timeout = estimated_seconds(plan), loading_timeout(plan.settings.properties)
+    seconds, timeout = estimated_seconds(plan), plan.build.timeout_seconds
     if seconds > timeout:
-        given = plan.settings.spell("rounding" if plan.recipe.is_thorough else "bits_per_weight")
+        given = settings.spell("rounding" if plan.recipe.is_thorough else "bits_per_weight")
         yield (
             f"With {given} a build takes roughly {seconds / 60:,.0f} minutes, and a server gives up after "
             f"{timeout / 60:,.0f}; raise option.model_loading_timeout, or build ahead with djl-neo pack --built."
         )
 
 
-def _hardware(plan: Plan) -> Iterator[str]:
+def _hardware(plan: Plan, settings: Settings) -> Iterator[str]:
     backend = BACKENDS[plan.runtime]
     memory, degree, length = serving_memory(plan), plan.tensor_parallel, plan.limits.max_seq_len
     if memory and gpu_bytes(plan, degree, length) > usable_bytes(plan, memory) and not plan.endpoint_chooses_degree:
@@ -152,15 +152,15 @@ def _hardware(plan: Plan) -> Iterator[str]:
             f"{plan.gpu} has no room for a KV cache of {length} tokens beside the weights, so the runtime may refuse "
             "to start; set option.max_seq_len to what your requests need."
         )
-    target = plan.gpu.compute_capability if plan.gpu and spell_target(plan.settings) else None
-    local = local_gpu() if target and (backend.builds_engine or plan.settings.under_server) else None
+    target = plan.capability if spell_target(settings) else None
+    local = local_gpu() if target and (backend.builds_engine or settings.under_server) else None
     if local and local.compute_capability != target:
         yield (
-            f"{spell_target(plan.settings)} differs from this host's {local}; a checkpoint "
+            f"{spell_target(settings)} differs from this host's {local}; a checkpoint "
             "suits both, but an engine is built for the GPU at hand and serves on no other."
         )
     count = plan.gpu.count if plan.gpu else None
-    if count is None or not backend.needs_gpu or plan.settings.neo_job:
+    if count is None or not backend.needs_gpu or settings.neo_job:
         return
     needed = degree * plan.pipeline_parallel
     if needed > count:

@@ -14,7 +14,7 @@ def with_recipe(plan: Plan, recipe: Recipe) -> Plan:
     plan = replace(plan, recipe=recipe)
     if not recipe.budget:
         return _assigned(plan, recipe)
-    allocator, given = BitAllocator(plan.config.shape, recipe), plan.settings.spell("bits_per_weight")
+    allocator, given = BitAllocator(plan.config.shape, recipe), plan.spell("bits_per_weight")
     if recipe.budget.bits < allocator.least:
         raise InputError(
             f"{given} is less than the {allocator.least:.3f} that {plan.method} takes, scales included; raise it, or "

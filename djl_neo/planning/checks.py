@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,14 @@ from typing import Any
 from djl_neo.errors import InputError
 from djl_neo.host.gpus import KNOWN_GPUS, MOST_GPUS_IN_A_HOST
 from djl_neo.planning.estimates import estimate, gpu_bytes, weight_bytes
-from djl_neo.planning.methods import has_adapters
 from djl_neo.report import figures
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS, GPU_BACKENDS
 from djl_neo.runtimes.splitting import check_heads
-from djl_neo.runtimes.unheeded import unheeded
+from djl_neo.settings.model_py import HANDLE, MODEL_PY, hooks
+from djl_neo.settings.names import FOR_VLLM, PREFIX
+from djl_neo.settings.readers import SHAPE_REPLIES
 from djl_neo.settings.sources import Settings
 
 HIGHEST_DEGREE = 128
@@ -34,6 +35,67 @@ def refusal(check: Callable[..., Any], *arguments: Any) -> str | None:
     return None
 
 
+def check_request(base: Plan, settings: Settings, method: str) -> None:
+    """Refuses what no recipe could fix. `base` is the plan of the unquantized model."""
+    options = settings.options
+    if method == "compressed-tensors":
+        raise InputError(
+            f"{settings.spell('quantize')} says that the model is already quantized, and its config.json says that it "
+            "is not; name a method, such as fp8 or awq, or set auto or none."
+        )
+    if method == "none" and options.kv_cache_quant_algo:
+        raise InputError(
+            f"{settings.spell('kv_cache_quant_algo')} needs scales, which are calibrated along with the weights; "
+            "set option.quantize too, or remove it."
+        )
+    native = options.quantizer == "tensorrt_llm"
+    if method != "none" and (native or not options.eval_size):
+        _refuse_limits(settings, "quantizer" if native else "eval_size")
+    if native and method != "none":
+        _check_native_request(base, settings, method)
+        return
+    model_shape, name = base.config.shape, base.config.architecture_name
+    if not model_shape.known and not (
+        method == "none" and BACKENDS[base.runtime].reads
+    ):  # those find the model themselves
+        raise InputError(
+            f"{model_shape.obstacle} With option.quantize=none, option.runtime=vllm or trtllm_pytorch serves {name} "
+            "if it knows it. TensorRT-LLM's own quantizer takes some older families: set "
+            "option.quantizer=tensorrt_llm, option.runtime=trtllm, option.trust_remote_code=true and option.quantize."
+        )
+    if model_shape.obstacle and method != "none":
+        raise InputError(
+            f"{model_shape.obstacle} {name} cannot be quantized here, but can be served with option.quantize=none."
+        )
+    if options.kv_cache_quant_algo and not model_shape.plain_kv_cache:
+        raise InputError(
+            f"{settings.spell('kv_cache_quant_algo')} cannot be calibrated or scored for "
+            f"{base.config.architecture_name}, whose cache does not hold plain keys and values; remove it."
+        )
+
+
+def _refuse_limits(settings: Settings, cause: str) -> None:
+    """`cause` is the option under which quality goes unmeasured."""
+    for limit in sorted(settings.written.keys() & {"max_kl", "max_perplexity_increase"}):
+        raise InputError(
+            f"{settings.spell(limit)} cannot be enforced, since {settings.spell(cause)} measures no quality; "
+            "remove one of them."
+        )
+
+
+def _check_native_request(base: Plan, settings: Settings, method: str) -> None:
+    given = settings.spell("quantizer")
+    if not BACKENDS[base.runtime].builds_engine:
+        raise InputError(f"{given} makes an engine, which {base.runtime} cannot load; set option.runtime=trtllm.")
+    if not settings.options.trust_remote_code:
+        raise InputError(
+            f"{given} always runs any code that comes with the model; set option.trust_remote_code=true if you "
+            "trust it."
+        )
+    if method == "auto":
+        raise InputError(f"{given} measures no quality, which option.quantize=auto needs; name a method.")
+
+
 def check_plan(plan: Plan) -> None:
     _check_adapters(plan)
     BACKENDS[plan.runtime].check(plan)
@@ -46,12 +108,31 @@ def check_plan(plan: Plan) -> None:
 
 
 def refuse_unheeded(settings: Settings, backend: Backend) -> None:
-    for problem in unheeded(settings, backend.title, backend.own_options, backend.formatters):
+    for problem in unheeded(settings, backend):
         raise InputError(problem)
     if settings.options.enable_lora and not backend.serves_adapters:
         able = " or ".join(name for name, other in BACKENDS.items() if other.serves_adapters)
         raise InputError(
             f"{settings.spell('enable_lora')} cannot be honoured: only option.runtime={able} serves adapters."
+        )
+
+
+def unheeded(settings: Settings, backend: Backend) -> Iterator[str]:
+    """A refusal for each option or hook of model.py that would change the replies, and that the runtime ignores."""
+    for key, value in settings.passthrough.items():
+        name = key.removeprefix(PREFIX)
+        is_set = name in SHAPE_REPLIES and value.strip().lower() not in ("", *SHAPE_REPLIES[name])
+        if is_set and name not in backend.own_options:
+            elsewhere = ", or set option.runtime=vllm" if name in FOR_VLLM else ""
+            yield f"{key} would change the replies, and is not read with {backend.title}; remove it{elsewhere}."
+    found = hooks(settings.home)
+    if HANDLE in found and settings.passthrough.get("option.entryPoint", MODEL_PY).strip() in (MODEL_PY, "model"):
+        return  # model.py is the entry point, and calls its hooks itself
+    for name in sorted(found - backend.formatters - {HANDLE}):
+        elsewhere = "".join(f", or set option.runtime={each.name}" for each in GPU_BACKENDS if name in each.formatters)
+        yield (
+            f"The {name} in {MODEL_PY} would not be called with {backend.title}; remove it, or do its work in a "
+            f"`handle` there{elsewhere}."
         )
 
 
@@ -103,9 +184,8 @@ def check_disk(plan: Plan, cache: Path, needed: int | None = None) -> None:
 
 
 def _check_adapters(plan: Plan) -> None:
-    settings = plan.settings
-    if plan.smoothed and has_adapters(settings):
-        given = settings.spell("enable_lora") if settings.options.enable_lora else "The LoRA folder adapters/"
+    if plan.smoothed and plan.has_adapters:
+        given = plan.spell("enable_lora") if plan.serving.enable_lora else "The LoRA folder adapters/"
         raise InputError(
             f"{given} cannot work with {plan.method}: smoothing rescales the weights that the adapters were trained "
             "against. From the original model, option.quantize=gptq (4 bits), option.quantize=int8 and "
@@ -125,23 +205,25 @@ def _check_degree(plan: Plan) -> None:
         return
     if not valid:
         raise InputError(f"{plan.method} cannot work for this model at any option.tensor_parallel_degree: {reason}.")
-    given = plan.settings.spell("tensor_parallel_degree")
+    given = plan.spell("tensor_parallel_degree")
     raise InputError(f"{given} cannot work: {reason}; valid degrees: {listed(valid)}.")
 
 
+def _instance_gpus(plan: Plan) -> int | None:
+    return plan.gpu.count if plan.gpu and "target_instance_type" in plan.spellings else None
+
+
 def _check_instance(plan: Plan) -> None:
-    settings, needed = plan.settings, plan.tensor_parallel * plan.pipeline_parallel
-    count = plan.gpu.count if plan.gpu and settings.options.target_instance_type else None
-    if count and needed > count and BACKENDS[plan.runtime].needs_gpu and not settings.under_server:
+    needed, count = plan.tensor_parallel * plan.pipeline_parallel, _instance_gpus(plan)
+    if count and needed > count and BACKENDS[plan.runtime].needs_gpu and not plan.serving.under_server:
         raise InputError(
-            f"Serving takes {needed} GPUs, and {settings.spell('target_instance_type')} has {count}; lower "
-            f"{settings.spell('tensor_parallel_degree')}, or name a larger instance."
+            f"Serving takes {needed} GPUs, and {plan.spell('target_instance_type')} has {count}; lower "
+            f"{plan.spell('tensor_parallel_degree')}, or name a larger instance."
         )
 
 
 def _check_gpu(plan: Plan) -> None:
-    capability = plan.gpu.compute_capability if plan.gpu else None
-    if capability and (reason := refusal(BACKENDS[plan.runtime].check_gpu, plan, capability)):
+    if plan.capability and (reason := refusal(BACKENDS[plan.runtime].check_gpu, plan, plan.capability)):
         others = gpus_that_run(plan)
         elsewhere = f"; it runs on {listed(others)}" if others else ""
         raise InputError(f"{plan.method} cannot run on {plan.gpu}: {reason}{elsewhere}.")
@@ -152,7 +234,7 @@ def _check_memory(plan: Plan) -> None:
     if memory is None or _fits(plan, plan.tensor_parallel, memory):
         return
     fitting = [degree for degree in plan.valid_tensor_parallel_degrees if _fits(plan, degree, memory)]
-    most = (plan.gpu.count if plan.gpu and plan.settings.options.target_instance_type else None) or MOST_GPUS_IN_A_HOST
+    most = _instance_gpus(plan) or MOST_GPUS_IN_A_HOST
     if fitting and fitting[0] <= most and plan.endpoint_chooses_degree:
         return
     tokens = _required_tokens(plan)
@@ -171,7 +253,7 @@ def _check_memory(plan: Plan) -> None:
 
 def serving_memory(plan: Plan) -> int | None:
     """The memory of one serving GPU. The embedded runtime needs none, unless it rehearses for a named one."""
-    matters = BACKENDS[plan.runtime].needs_gpu or plan.settings.written.keys() & _NAMING_MEMORY
+    matters = BACKENDS[plan.runtime].needs_gpu or plan.spellings.keys() & _NAMING_MEMORY
     return plan.gpu.memory_bytes if plan.gpu and matters else None
 
 
@@ -181,7 +263,7 @@ def usable_bytes(plan: Plan, memory: int) -> float:
 
 def _required_tokens(plan: Plan) -> int:
     """A limit that the user asked for must fit. A default that does not is only worth a warning."""
-    asked = plan.settings.written.keys() & {"max_seq_len", "max_input_len", "max_output_len"}
+    asked = plan.spellings.keys() & {"max_seq_len", "max_input_len", "max_output_len"}
     return plan.limits.max_seq_len if asked else min(plan.limits.max_seq_len, SHORTEST_USEFUL_SEQUENCE)
 
 

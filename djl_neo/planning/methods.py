@@ -8,6 +8,8 @@ from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.assignment import Budget
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import METHODS, MODULE_FORMATS, Smoothing, family_of, members, wider_formats
 from djl_neo.settings.options import Options
 from djl_neo.settings.sources import Settings
@@ -60,6 +62,20 @@ def method_options(method: str, settings: Settings | None = None) -> dict[str, s
     return lines
 
 
+def command_options(plan: Plan, settings: Settings) -> dict[str, str]:
+    """The options with which `djl-neo build` repeats the plan's build. They hold no path and no secret."""
+    data = {"calib_dataset": plan.data, "eval_dataset": plan.eval_data}
+    left_out = {*data, "model_id", "revision", "build_cache_dir", "require_cached"}
+    written = [given for field, given in settings.written.items() if field not in left_out and not given.secret]
+    options = {given.name: given.text for given in written}
+    options |= {field: source.label for field, source in data.items() if source and source.kind != "builtin"}
+    if plan.candidate and plan.candidate.options:  # with these set, `auto` would have other candidates
+        options |= method_options(plan.method, settings)
+    if settings.neo_job and "quantize" not in settings.written and family_of(plan.method) == "awq":
+        options["quantize"] = "awq"
+    return options | {"runtime": plan.runtime}
+
+
 def method_of(scheme: Scheme) -> str:
     """The method whose formats a checkpoint has, for one that does not say how it was made."""
 
@@ -72,16 +88,14 @@ def method_of(scheme: Scheme) -> str:
     return max(alike, key=likeness, default="compressed-tensors")
 
 
-def make_recipes(
-    method: str, settings: Settings, config: ModelConfig, dtype: str, prefer_static: bool, w4a8_per_token: bool = False
-) -> list[Recipe]:
+def make_recipes(method: str, base: Plan, settings: Settings, prefer_static: bool) -> list[Recipe]:
     """One; or with a budget, one for each wider format that it could buy, the best first.
 
     `prefer_static` says that the runtime cannot run this model per token, which decides what the user left unset.
     """
     options, scheme = settings.options, _scheme(method, settings, prefer_static)
     if scheme.widens_weights:
-        scheme = replace(scheme, per_token=w4a8_per_token)
+        scheme = replace(scheme, per_token=BACKENDS[base.runtime].w4a8_per_token)
 
     def scheme_for(name: str) -> Scheme | None:
         family = MODULE_FORMATS[name]
@@ -89,10 +103,9 @@ def make_recipes(
         return scheme if other and other.weights == scheme.weights else other
 
     overrides = tuple((glob, scheme_for(name)) for glob, name in options.module_formats)
-    recipe = Recipe(
-        method, scheme, dtype, _smoothing(method, settings), options.rounding, options.exclude_modules, overrides
-    )
-    fitted = {each: _fitted(each, widths, settings) for each, widths in _quantized_widths(recipe, config).items()}
+    smoothing = _smoothing(method, options.smoothquant_alpha, base.has_adapters)
+    recipe = Recipe(method, scheme, base.dtype, smoothing, options.rounding, options.exclude_modules, overrides)
+    fitted = {each: _fitted(each, widths, settings) for each, widths in _quantized_widths(recipe, base.config).items()}
     overrides = tuple((glob, other and fitted.get(other, other)) for glob, other in overrides)
     recipe = replace(recipe, scheme=fitted.get(scheme, scheme), overrides=overrides)
     if options.bits_per_weight is None:
@@ -100,17 +113,11 @@ def make_recipes(
     return [replace(recipe, budget=Budget(options.bits_per_weight, scheme_for(name))) for name in wider_formats(scheme)]
 
 
-def _smoothing(method: str, settings: Settings) -> Literal["search"] | float | None:
-    when, alpha = METHODS[method].smoothing, settings.options.smoothquant_alpha
-    if when is Smoothing.NEVER or (when is Smoothing.UNLESS_ADAPTERS and has_adapters(settings)):
+def _smoothing(method: str, alpha: float | None, has_adapters: bool) -> Literal["search"] | float | None:
+    when = METHODS[method].smoothing
+    if when is Smoothing.NEVER or (when is Smoothing.UNLESS_ADAPTERS and has_adapters):
         return None
     return alpha if family_of(method) == "smoothquant" and alpha is not None else "search"
-
-
-def has_adapters(settings: Settings) -> bool:
-    """The server registers whatever lies in a folder `adapters`, beside the properties or beside the weights."""
-    folders = [folder / "adapters" for folder in (settings.home, settings.source.local) if folder]
-    return settings.options.enable_lora or any(any(folder.glob("*/adapter_config.json")) for folder in folders)
 
 
 def _scheme(method: str, settings: Settings, prefer_static: bool) -> Scheme:

@@ -12,16 +12,17 @@ from djl_neo.planning.methods import method_of, requested_method
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import METHODS
+from djl_neo.settings.sources import Settings
 
 
-def plan_checkpoint(base: Plan) -> Plan:
-    settings, config = base.settings, base.config
+def plan_checkpoint(base: Plan, settings: Settings) -> Plan:
+    config = base.config
     if not config.shape.known:
         raise InputError(f"{config.shape.obstacle} Or use LMI's own vLLM handler, by removing option.entryPoint.")
     try:
         schemes = stored_schemes(config)
     except UnsupportedScheme as reason:
-        return _plan_hand_over(base, reason)
+        return _plan_hand_over(base, settings, reason)
     assert schemes
     scheme = schemes.main
 
@@ -43,15 +44,15 @@ def plan_checkpoint(base: Plan) -> Plan:
         excluded=excluded,
         overridden={name: other for name, other in targeted.items() if other and other != scheme},
     )
-    _check_agreement(plan)
+    _check_agreement(plan, settings)
     return plan
 
 
-def _plan_hand_over(base: Plan, unreadable: UnsupportedScheme) -> Plan:
+def _plan_hand_over(base: Plan, settings: Settings, unreadable: UnsupportedScheme) -> Plan:
     foreign = read_foreign(base.config.quantization or {})
     excluded = tuple(name for name in base.config.shape.linears() if not foreign.of(name))
     plan = replace(base, method=foreign.quant_method, prequantized=True, foreign=foreign, excluded=excluded)
-    _check_agreement(plan)
+    _check_agreement(plan, settings)
     if foreign.quant_method in BACKENDS[plan.runtime].reads:
         return plan
     if plan.is_compressed:
@@ -69,9 +70,9 @@ def _plan_hand_over(base: Plan, unreadable: UnsupportedScheme) -> Plan:
     )
 
 
-def _check_agreement(plan: Plan) -> None:
+def _check_agreement(plan: Plan, settings: Settings) -> None:
     """The options that made a checkpoint may stay in place. Options that ask for something else may not."""
-    settings, stored_as = plan.settings, plan.scheme or plan.foreign
+    stored_as = plan.scheme or plan.foreign
     remedy = "Nothing is quantized twice: remove that option, or set option.model_id to the original model."
     if is_fp8_source(plan.config):
         remedy += " It can be taken to 4 bits, though, as with option.quantize=awq."

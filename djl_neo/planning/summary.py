@@ -8,19 +8,18 @@ from djl_neo.planning.estimates import bits_per_weight, estimate, format_shares
 from djl_neo.quantize.assignment import Budget
 from djl_neo.report import figures
 from djl_neo.runtimes.plan import Plan
-from djl_neo.settings.properties import loading_timeout
 
 
 def describe(plan: Plan) -> dict[str, Any]:
-    options, recipe, gpu = plan.settings.options, plan.recipe or plan.native_recipe, plan.gpu
+    text, recipe, gpu = plan.calib_config, plan.recipe or plan.native_recipe, plan.gpu
     calibration = gpu_facts = None
     if plan.data:
         calibration = {
             "source": plan.data.label,
-            "windows": options.calib_size,
-            "window_length": plan.calib_config.seq_length,
-            "eval_source": (plan.eval_data or plan.data).label if plan.recipe and options.eval_size else None,
-            "eval_windows": options.eval_size if plan.recipe else 0,
+            "windows": text.calib_size,
+            "window_length": text.seq_length,
+            "eval_source": (plan.eval_data or plan.data).label if plan.recipe and text.eval_size else None,
+            "eval_windows": text.eval_size if plan.recipe else 0,
         }
     if gpu:
         gpu_facts = asdict(gpu) | {"compute_capability": gpu.compute_capability and dotted(gpu.compute_capability)}
@@ -33,7 +32,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "group_size": plan.group_size,
         "smoothing": recipe.smoothing if recipe else None,
         "rounding": plan.recipe.rounding if plan.recipe else None,
-        "quantizer": options.quantizer if recipe else None,
+        "quantizer": recipe and ("djl_neo" if plan.recipe else "tensorrt_llm"),
         "already_quantized": plan.prequantized,
         "excluded": _excluded(plan),
         "bits_per_weight": bits_per_weight(plan),
@@ -47,29 +46,28 @@ def describe(plan: Plan) -> dict[str, Any]:
         "limits": asdict(plan.limits),
         "gpu": gpu_facts,
         "estimates": asdict(estimate(plan)),
-        "reason": plan.reason,
+        "reason": plan.candidate and plan.candidate.reason,
         "fallbacks": [fallback.method for fallback in plan.fallbacks],
-        "ladder": [each.rung for each in (plan, *plan.fallbacks) if each.rung],
+        "ladder": [str(each.candidate) for each in (plan, *plan.fallbacks) if each.candidate],
         "warnings": list(plan.warnings),
     }
 
 
 def as_text(plan: Plan) -> str:
     """The plan without its warnings, which belong in the log."""
-    options, limits, sizes = plan.settings.options, plan.limits, estimate(plan)
+    text, limits, sizes = plan.calib_config, plan.limits, estimate(plan)
     formats = str(plan.scheme or plan.foreign or "not quantized")
     degrees = ", ".join(map(str, plan.valid_tensor_parallel_degrees))
-    budget, timeout = plan.recipe and plan.recipe.budget, loading_timeout(plan.settings.properties)
+    budget, timeout = plan.recipe and plan.recipe.budget, plan.build.timeout_seconds
     excluded = _excluded(plan)
     rows = {
         "Model": f"{plan.config.architecture_name}, {sizes.parameters / 1e6:,.0f} million parameters, {plan.dtype}",
         "Method": f"{plan.method}: {formats}" + ("; already quantized" if plan.prequantized else ""),
-        "Why": plan.reason,
-        "Then": ", ".join(str(each.rung) for each in plan.fallbacks),
+        "Why": plan.candidate and plan.candidate.reason,
+        "Then": ", ".join(str(each.candidate) for each in plan.fallbacks),
         "Mixed": _budget(budget) if budget else plan.overridden and _mixture(plan),
         "Excluded": excluded and f"{len(excluded)} linears, such as {excluded[0]}",
-        "Calibration": plan.data
-        and f"{plan.data.label}, up to {options.calib_size} windows of {plan.calib_config.seq_length} tokens",
+        "Calibration": plan.data and f"{plan.data.label}, up to {text.calib_size} windows of {text.seq_length} tokens",
         "Quality": plan.recipe and _quality_check(plan),
         "Runtime": plan.runtime + (f", on {plan.gpu}" if plan.gpu else ", no GPU known"),
         "Parallelism": f"TP {plan.tensor_parallel} (valid: {degrees}), PP {plan.pipeline_parallel}",
@@ -82,7 +80,7 @@ def as_text(plan: Plan) -> str:
         and f"roughly {sizes.build_seconds:,} s to quantize, of the {timeout:,} that a start may take",
         "Disk": sizes.disk_bytes and f"about {figures.size(sizes.disk_bytes)} in the cache",
     }
-    return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)
+    return "\n".join(f"{name:<12} {value}" for name, value in rows.items() if value)
 
 
 def _excluded(plan: Plan) -> list[str]:
@@ -104,7 +102,7 @@ def _mixture(plan: Plan) -> str:
 
 
 def _quality_check(plan: Plan) -> str:
-    sequences = plan.settings.options.eval_size
+    sequences = plan.calib_config.eval_size
     if not sequences:
         return "not checked"
     text = f"KL at most {plan.max_kl:g}"

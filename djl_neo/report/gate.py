@@ -1,6 +1,7 @@
 """The quality gate. Limits are no part of a cache key, so every start judges the stored figures by its own."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 from djl_neo.formats.catalog import FORMATS
@@ -20,28 +21,38 @@ AMPLE_TOKENS = 16_384
 BROKEN_KL = 5.0
 
 
-def judge(report: Report, options: Options, defaults: Mapping[str, float | None] | None = None) -> Report:
+@dataclass(frozen=True)
+class QualityLimits:
+    """What the user asked of the gate."""
+
+    given: Mapping[str, float]  # by the names of `LIMITS`
+    is_measured: bool = True  # false with option.eval_size=0
+
+    @classmethod
+    def of(cls, options: Options) -> "QualityLimits":
+        return cls(options.model_dump(include=set(LIMITS), exclude_none=True), options.eval_size > 0)
+
+
+def judge(report: Report, limits: QualityLimits, defaults: Mapping[str, float | None] | None = None) -> Report:
     """The report with the limits that apply now, and the verdict under them. The user's own beat `defaults`."""
-    given = {name: limit for name in LIMITS if (limit := getattr(options, name)) is not None}
     report = {name: value for name, value in report.items() if name != "advice"}  # it was for another start
-    report |= {"quality_limits": {name: (defaults or {}).get(name) for name in LIMITS} | given}
+    report |= {"quality_limits": {name: (defaults or {}).get(name) for name in LIMITS} | dict(limits.given)}
     if report["method"] == "none":
         verdict = UNQUANTIZED
     elif report["quality"] is None:
         # A default limit yields where nothing was measured. The user's own does not, unless they turned the check off.
-        verdict = FAILED if given and options.eval_size else UNMEASURED
+        verdict = FAILED if limits.given and limits.is_measured else UNMEASURED
     else:
         verdict = FAILED if exceeded(report) else PASSED
     return report | {"verdict": verdict}
 
 
-def most_faithful(passed: Report, rejected: Sequence[Report], options: Options) -> Report:
+def most_faithful(passed: Report, rejected: Sequence[Report], limits: QualityLimits) -> Report:
     """A default limit is looser for 4 bits than for 8, so a result may pass that loses more than a rejected one.
 
     Returns whichever loses least of those that meet the limits of `passed`.
     """
-    limits = passed["quality_limits"]
-    fit = [report for report in rejected if judge(report, options, limits)["verdict"] == PASSED]
+    fit = [report for report in rejected if judge(report, limits, passed["quality_limits"])["verdict"] == PASSED]
     return min([passed, *fit], key=lambda report: report["quality"]["kl"]) if passed["quality"] else passed
 
 

@@ -6,15 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.formats.scheme import Scheme
-from djl_neo.host.gpus import Capability
+from djl_neo.host.gpus import Capability, dotted
 from djl_neo.host.packages import Version
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes import Layout
 from djl_neo.runtimes.limits import context_length
-from djl_neo.runtimes.needs import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.runtime import Runtime
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
+
+
+@dataclass(frozen=True)
+class Need:
+    """A feature that only some versions of a runtime have: `since` is the first known to, and `until` the last."""
+
+    feature: str  # completes "vLLM 0.8 cannot ..."
+    applies: Callable[[Plan], object]
+    otherwise: str  # what to do, short of changing the image
+    since: Version = (0, 0)
+    until: Version | None = None
+
+    def unmet(self, title: str, version: Version, plan: Plan) -> str | None:
+        if self.since <= version <= (self.until or version) or not self.applies(plan):
+            return None
+        able = f"{dotted(self.since)} or later" if version < self.since else f"{dotted(self.until or version)} or older"
+        return f"{title} {dotted(version)} cannot {self.feature}; {self.otherwise}, or use an image with {able}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,4 +79,6 @@ class Backend:
     formatters: frozenset[str] = frozenset()  # the hooks of model.py that it calls. Our handler calls a `handle`
     required_lines: Mapping[str, str] = field(default_factory=dict)  # so that the server hands us the untouched model
     default_lines: Mapping[str, str] = field(default_factory=dict)  # for a packed folder, unless the user has others
-    load: Callable[[Path, dict[str, Any], Options], Awaitable[Runtime]]  # (deployment, LMI's properties, options)
+    load: Callable[
+        [Path, dict[str, Any], ServingOptions], Awaitable[Runtime]
+    ]  # (deployment, LMI's properties, options)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from djl_neo.model.config import ModelConfig
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 
 # The server's own default in async mode, so that a build made ahead of time is the one that it will ask for.
 DEFAULT_BATCH_SIZE = 32
@@ -44,7 +44,7 @@ def context_length(config: ModelConfig) -> int:
     return max(config.shape.max_positions, int(trained * factor))
 
 
-def limits_of(options: Options, default_length: int, context: int) -> Limits:
+def limits_of(options: ServingOptions, default_length: int, context: int) -> Limits:
     length = sequence_length(options, default_length, context)
     prompt = options.max_input_len or min(length - (options.max_output_len or 1), options.max_num_tokens or length)
     batch = options.max_rolling_batch_size or min(DEFAULT_BATCH_SIZE, options.max_num_tokens or DEFAULT_BATCH_SIZE)
@@ -53,7 +53,7 @@ def limits_of(options: Options, default_length: int, context: int) -> Limits:
     return Limits(batch, prompt, length, tokens)
 
 
-def sequence_length(options: Options, default: int, context: int) -> int:
+def sequence_length(options: ServingOptions, default: int, context: int) -> int:
     """The limit on prompt and answer together: the user's, or one with room for what they said of either half."""
     prompt, answer = options.max_input_len, options.max_output_len
     if options.max_seq_len:

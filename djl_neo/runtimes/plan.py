@@ -1,4 +1,7 @@
-"""A plan as a value. `planning` makes and checks one; the rest of the package only reads it."""
+"""The plan of a build: every decision about one model, method and runtime.
+
+`planning` makes it from the user's settings and checks it. The pipeline and the runtimes only read it.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +19,16 @@ from djl_neo.host.packages import Version
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.source import ModelSource
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.report.gate import QualityLimits
 from djl_neo.runtimes.limits import Limits
-from djl_neo.settings.sources import Settings
+from djl_neo.runtimes.serving import ServingOptions
 
 DEFAULT_MAX_KL = {8: 0.1, 4: 0.3}  # by the bits of the narrowest weights
 
 
 @dataclass(frozen=True)
 class CalibrationConfig:
-    """How the text becomes windows of tokens, and how many of them run together."""
+    """How the text becomes token sequences, and how many of them run together."""
 
     calib_size: int
     eval_size: int
@@ -34,15 +38,39 @@ class CalibrationConfig:
 
 
 @dataclass(frozen=True)
+class BuildOptions:
+    require_cached: bool  # calibrating is an error
+    timeout_seconds: int  # after which the server gives up on a start
+    command_options: Mapping[str, str] = field(default_factory=dict)  # with which `djl-neo build` repeats the build
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A method that `option.quantize=auto` may try, with the options that it adds to the user's."""
+
+    method: str
+    options: Mapping[str, str] = field(default_factory=dict)
+    reason: str = ""  # why it is tried
+
+    def __str__(self) -> str:
+        return " with ".join([self.method, *(f"{name}={value}" for name, value in self.options.items())])
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How the user wrote an option."""
+
+    name: str  # which may be an alias
+    quoted: str  # for a message: "option.max_model_len=4096 (serving.properties)"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
-    settings: Settings
+    source: ModelSource
     config: ModelConfig
-    runtime: str  # a key of `registry.BACKENDS`
+
+    # The weights.
     dtype: str  # of whatever is not quantized
-    limits: Limits
-    gpu: Gpu | None
-    runtime_version: Version = (0, 0)
-    version_assumed: bool = True  # it is the default image's: neither stated nor installed
     method: str = "none"
     scheme: Scheme | None = None  # of what is served; None if that is unquantized, or foreign
     recipe: Recipe | None = None  # for our quantizer
@@ -52,28 +80,54 @@ class Plan:
     smoothed: bool = False
     excluded: tuple[str, ...] = ()  # the layers' linears that stay unquantized, by full name
     overridden: Mapping[str, Scheme] = field(default_factory=dict)  # those with another scheme than `scheme`
-    tensor_parallel: int = 1
-    valid_tensor_parallel_degrees: tuple[int, ...] = ()
+
+    # Calibration and the quality gate.
+    build: BuildOptions
+    calib_config: CalibrationConfig
     data: DataSource | None = None
     eval_data: DataSource | None = None
+    quality_limits: QualityLimits
+    default_max_kl: float | None = None  # replaces the format's default
+    candidate: Candidate | None = None  # under `quantize=auto`
+    fallbacks: tuple[Plan, ...] = ()  # the candidates to try if this one misses its quality limit
+
+    # Serving.
+    runtime: str  # a key of `registry.BACKENDS`
+    runtime_version: Version
+    version_assumed: bool  # it is the default image's: neither stated nor installed
+    gpu: Gpu | None
+    serving: ServingOptions
+    limits: Limits
+    tensor_parallel: int = 1
+    valid_tensor_parallel_degrees: tuple[int, ...] = ()
+    endpoint_chooses_degree: bool  # a Neo job's output serves at a degree that the job does not know
+
+    # Messages.
+    spellings: Mapping[str, Spelling]  # of the options that the user set
     warnings: tuple[str, ...] = ()
-    fallbacks: tuple[Plan, ...] = ()  # what `quantize=auto` tries next if this one misses its quality limit
-    rung: str | None = None  # the method, with the options that `quantize=auto` added to it
-    usual_max_kl: float | None = None  # in place of the format's default
-    reason: str | None = None  # why `quantize=auto` came to this one
 
     @property
     def pipeline_parallel(self) -> int:
-        return self.settings.options.pipeline_parallel_degree
+        return self.serving.pipeline_parallel_degree
 
     @property
     def tensor_parallel_given(self) -> bool:
         """Whether the user named a number. `max` names none: it depends on the host that serves."""
-        return self.settings.options.tensor_parallel_degree is not None
+        return self.serving.tensor_parallel_degree is not None
 
     @property
-    def endpoint_chooses_degree(self) -> bool:
-        return self.settings.neo_job and not self.tensor_parallel_given
+    def capability(self) -> Capability | None:
+        return self.gpu.compute_capability if self.gpu else None
+
+    @property
+    def has_adapters(self) -> bool:
+        """The server registers whatever lies in a folder `adapters`, beside the properties or beside the weights."""
+        folders = filter(None, (self.serving.home, self.source.local))
+        return self.serving.enable_lora or any(any(each.glob("adapters/*/adapter_config.json")) for each in folders)
+
+    @property
+    def data_warnings(self) -> list[str]:
+        return [warning for data in (self.data, self.eval_data) if data for warning in data.warnings]
 
     @property
     def group_size(self) -> int | None:
@@ -120,45 +174,32 @@ class Plan:
         excluded = set(self.excluded)
         for path, names in self.config.shape.experts_by_layer() if excluded else ():
             if names & excluded and names - excluded:
-                cause = "The checkpoint" if self.prequantized else self.settings.spell("exclude_modules")
+                cause = "The checkpoint" if self.prequantized else self.spell("exclude_modules")
                 raise InputError(
                     f"{cause} leaves {min(names & excluded)} unquantized but not {min(names - excluded)}, and "
                     f"{runtime} runs all the experts of a layer in one format; exclude none, or all with '{path}'."
                 )
 
     @property
-    def source(self) -> ModelSource:
-        return self.settings.source
-
-    @property
-    def calib_config(self) -> CalibrationConfig:
-        options = self.settings.options
-        # Positions that the model does not know would spoil the statistics.
-        length = min(options.calib_max_seq_length, self.config.shape.max_positions)
-        return CalibrationConfig(
-            options.calib_size, options.eval_size, length, options.random_seed, options.calib_batch_size
-        )
-
-    @property
     def max_kl(self) -> float | None:
         if self.recipe is None:
             return None
-        given = self.settings.options.max_kl
-        usual = self.usual_max_kl or max(DEFAULT_MAX_KL[each.weight_format.bits] for each in self.schemes)
-        return usual if given is None else given
+        default = self.default_max_kl or max(DEFAULT_MAX_KL[each.weight_format.bits] for each in self.schemes)
+        return self.quality_limits.given.get("max_kl", default)
 
     @property
     def max_perplexity_increase(self) -> float | None:
-        return self.settings.options.max_perplexity_increase if self.recipe else None
+        return self.quality_limits.given.get("max_perplexity_increase") if self.recipe else None
 
-    def emulated_on(self, capability: Capability) -> list[Scheme]:
-        """The schemes whose rounded inputs such a GPU cannot multiply, so that at best it keeps them in 16 bits."""
-        return [scheme for scheme in self.schemes if capability < scheme.native_from]
+    def emulated_on(self, capability: Capability | None) -> list[Scheme]:
+        """The schemes that such a GPU has no arithmetic for, so that at best it runs them with 16-bit activations."""
+        return [scheme for scheme in self.schemes if capability and capability < scheme.native_from]
+
+    def spell(self, option: str) -> str:
+        """An option as a message should name it: in the user's own spelling, if they wrote it."""
+        return self.spellings[option].quoted if option in self.spellings else f"option.{option}"
 
     def spell_length(self) -> str:
         """The options behind the sequence limit, as a message should name them."""
-        written = self.settings.written
-        if "max_seq_len" in written:
-            return str(written["max_seq_len"])
-        halves = [str(written[half]) for half in ("max_input_len", "max_output_len") if half in written]
-        return " with ".join(halves) or "option.max_seq_len"
+        halves = [self.spell(half) for half in ("max_input_len", "max_output_len") if half in self.spellings]
+        return " with ".join(halves) if halves and "max_seq_len" not in self.spellings else self.spell("max_seq_len")

@@ -15,6 +15,7 @@ from djl_neo.pipeline.finished import finished_deployment
 from djl_neo.pipeline.marker import Marker, read_marker
 from djl_neo.planning import image
 from djl_neo.planning.checks import refuse_unheeded
+from djl_neo.planning.planner import serving_options
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.runtimes.runtime import Runtime
@@ -55,7 +56,7 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> Started:
     marker = read_marker(deployment)
     rewritten = stock_properties(properties, settings, built, marker)
     leave_mpi_job()
-    runtime = await backend.load(deployment, rewritten, settings.options)
+    runtime = await backend.load(deployment, rewritten, serving_options(settings))
     try:
         await self_test(marker.probes[:: runtime.probe_stride], runtime.next_token, runtime.longest_prompt)
     except Exception as error:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from djl_neo.planning import outlines
+from djl_neo.planning import shape_cache
 from djl_neo.settings.properties import read_properties
 from djl_neo.store import digests, local
 from tests.command_line import configure, contents, flip_byte
@@ -234,7 +234,7 @@ def test_a_kv_cache_that_vllms_own_option_asks_for_is_not_answered_by_a_plain_bu
 def test_an_outline_is_not_taken_from_another_release(run, model, monkeypatch):
     make_model(model, family="olmo")
     run("build", model, quantize="none")
-    monkeypatch.setattr(outlines, "__version__", "99.0")
+    monkeypatch.setattr(shape_cache, "__version__", "99.0")
     run("build", model, quantize="none")
     assert len(list(model.glob("djl_neo_cache/outlines/*"))) == 2
 

@@ -100,7 +100,7 @@ def test_auto_takes_the_first_method_that_passes_and_remembers_the_failures(run,
     assert calibrations == [["fp8"], ["fp8_dynamic"]]
 
     failed = run("build", model, status=3, quantize="auto", max_kl=0)
-    assert all(f"{rung} misses" in failed.last_line for rung in ("fp8", "smoothquant_fp8", "smoothquant_int8"))
+    assert all(f"{name} misses" in failed.last_line for name in ("fp8", "smoothquant_fp8", "smoothquant_int8"))
     assert calibrations[2:] == [["smoothquant_fp8"], ["smoothquant_int8"], ["smoothquant_int8"]]
 
 

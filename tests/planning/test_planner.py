@@ -138,7 +138,7 @@ def test_under_the_server_an_unset_degree_is_the_servers(host):
     host.gpus("H100", "H100").install("vllm")
     received = {"model_dir": str(host.folder), "tensor_parallel_degree": "2"}
     plan = make_plan(settings_from_server(received | {"target_gpu_memory_gb": "80"}))
-    assert (plan.tensor_parallel, plan.tensor_parallel_given, plan.settings.passthrough) == (2, False, {})
+    assert (plan.tensor_parallel, plan.tensor_parallel_given, plan.serving.passthrough) == (2, False, {})
 
 
 def test_the_recipe_depends_on_no_degree_gpu_or_limit(host):

@@ -32,7 +32,7 @@ def test_an_option_that_nobody_reads_is_refused_from_every_source(host):
 )
 def test_real_options_pass_through(host, runtime, lines):
     plan = host.properties(*lines.split()).plan(f"runtime={runtime}")
-    assert (plan.settings.passthrough, plan.warnings) == (dict(line.split("=") for line in lines.split()), ())
+    assert (plan.serving.passthrough, plan.warnings) == (dict(line.split("=") for line in lines.split()), ())
 
 
 def test_an_option_with_a_reader_of_its_own_passes(host, tmp_path, monkeypatch):
@@ -42,7 +42,7 @@ def test_an_option_with_a_reader_of_its_own_passes(host, tmp_path, monkeypatch):
     source.write_text("class EngineArgs:\n    newest_switch: bool = False")
     monkeypatch.syspath_prepend(tmp_path / "packages")
     given = "greeting=hi newest_switch=true plugin_size=3 pass_through=plugin_size"
-    assert len(host.plan(given).settings.passthrough) == 4
+    assert len(host.plan(given).serving.passthrough) == 4
     assert host.refusal(f"{given} greet=hi").startswith("option.greet ")
 
 

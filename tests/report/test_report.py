@@ -35,7 +35,7 @@ def make_report(losses=(0.01, 0.02, 0.01), name="calibration.jsonl", options=Non
         "seconds": 1.0,
         "peak_memory_bytes": 10**9,
     }
-    return gate.judge(plain(report), Options(**(options or {})), {"max_kl": 0.1})
+    return gate.judge(plain(report), gate.QualityLimits.of(Options(**(options or {}))), {"max_kl": 0.1})
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from djl_neo.runtimes.embedded.endpoint import Endpoint
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 from tests.server.folders import ASYNC, QUESTION, SMALL, Image, configure, greedy, stored
 
 pytestmark = pytest.mark.oracle
@@ -60,7 +60,7 @@ def comparable(value, number=float):
 def test_it_answers_every_schema_as_the_embedded_runtime_does(start_worker, image, tiny_model):
     worker = start_worker(model(tiny_model), image.environment)
     assert worker.load().code == 204
-    with closing(Endpoint(tiny_model, Options(dtype="fp32"))) as embedded:
+    with closing(Endpoint(tiny_model, ServingOptions(dtype="fp32"))) as embedded:
         third = worker.ask(greedy(stream=True)).lines()[2]["token"]["id"]
         bodies = [
             {"inputs": "the river", "parameters": {"max_new_tokens": 8, "details": True}},

@@ -47,7 +47,7 @@ def test_a_neo_job_passes_on_only_a_degree_that_the_user_gave(host, in_file, in_
     host.properties(f"option.tensor_parallel_degree={in_file}" if in_file else "")
     host.environment(OPTION_TENSOR_PARALLEL_DEGREE=in_environment or "")
     plan = host.plan("runtime=vllm", environment_wins=True)
-    assert plan.settings.passthrough == ({"option.tensor_parallel_degree": passed_on} if passed_on else {})
+    assert plan.serving.passthrough == ({"option.tensor_parallel_degree": passed_on} if passed_on else {})
     assert plan.tensor_parallel_given == (passed_on in ("2", "4"))
     assert plan.tensor_parallel == (int(passed_on) if plan.tensor_parallel_given else 1)
 
@@ -94,7 +94,7 @@ def test_effective_properties_load_again_to_the_same_options(host):
 )
 def test_secrets_in_the_environment_are_neither_passed_on_nor_shown(host, variable, value):
     plan = host.environment(**{variable: value}).plan()
-    assert "hunter2" not in json.dumps([dict(plan.settings.properties), describe(plan), as_text(plan)])
+    assert "hunter2" not in json.dumps([dict(host.settings().properties), describe(plan), as_text(plan)])
 
 
 def test_ordinary_options_that_mention_tokens_are_no_secrets(host):
@@ -172,6 +172,7 @@ def test_the_servers_download_stands_in_for_an_s3_model(host, tmp_path):
     home = tmp_path / "home"
     home.mkdir()
     (home / "serving.properties").write_text("option.model_id=s3://bucket/model\noption.quantize=fp8")
-    plan = make_plan(settings_from_server({"model_dir": str(home), "model_id": str(host.folder)}))
-    assert (plan.settings.source.local, plan.data.label) == (host.folder, "calibration.jsonl")
-    assert plan.settings.properties["option.model_id"] == "s3://bucket/model"
+    settings = settings_from_server({"model_dir": str(home), "model_id": str(host.folder)})
+    plan = make_plan(settings)
+    assert (plan.source.local, plan.data.label) == (host.folder, "calibration.jsonl")
+    assert settings.properties["option.model_id"] == "s3://bucket/model"

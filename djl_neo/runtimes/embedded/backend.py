@@ -6,10 +6,10 @@ from typing import Any
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.embedded import deploy, rules
 from djl_neo.runtimes.runtime import Runtime
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 
 
-async def _load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
+async def _load(deployment: Path, properties: dict[str, Any], options: ServingOptions) -> Runtime:
     from djl_neo.runtimes.embedded import serve  # imports torch
 
     return await serve.load(deployment, properties, options)

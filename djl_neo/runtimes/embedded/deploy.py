@@ -16,7 +16,6 @@ def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:
 
 
 def _properties(plan: Plan) -> dict[str, str | None]:
-    settings = plan.settings
     properties: dict[str, str | None] = {
         "engine": "Python",
         "option.entryPoint": "djl_neo",
@@ -24,6 +23,6 @@ def _properties(plan: Plan) -> dict[str, str | None]:
         **checkpoint_lines(plan.is_compressed, plan.dtype),
     }
     for name in ("bucket_size", "bucket_internal"):
-        if name in settings.written:
-            properties[f"option.{name}"] = str(getattr(settings.options, name)).lower()
+        if name in plan.spellings:
+            properties[f"option.{name}"] = str(getattr(plan.serving, name)).lower()
     return properties

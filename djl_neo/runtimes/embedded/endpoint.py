@@ -17,7 +17,7 @@ from djl_neo.runtimes.requests.job import Job, Token
 from djl_neo.runtimes.requests.replies import Writer
 from djl_neo.runtimes.requests.schemas import RequestError
 from djl_neo.runtimes.requests.wire import Envelope
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 
 __all__ = ["Endpoint", "Reply", "RequestError"]
 
@@ -72,7 +72,7 @@ class Reply:
 
 
 class Endpoint:
-    def __init__(self, folder: Path, options: Options) -> None:
+    def __init__(self, folder: Path, options: ServingOptions) -> None:
         self.worker = ThreadPoolExecutor(1, thread_name_prefix="embedded")
         # Loaded where it will run: every thread that computes gets a team of OpenMP threads, and two teams compete.
         self.engine = self.worker.submit(Engine, folder, options).result()

@@ -20,7 +20,7 @@ from djl_neo.runtimes.limits import context_length, rope_settings, rope_type, se
 from djl_neo.runtimes.requests.job import Job, Score, Token
 from djl_neo.runtimes.requests.served import ServedModel
 from djl_neo.runtimes.requests.text import Transcript
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ PREFILL_TOKENS = 256
 
 
 class Engine(ServedModel):
-    def __init__(self, folder: Path, options: Options) -> None:
+    def __init__(self, folder: Path, options: ServingOptions) -> None:
         torch.set_num_threads(allowed_cores())
         super().__init__(Path(folder), options)
         dtype = getattr(torch, TORCH_DTYPES[options.dtype]) if options.dtype in TORCH_DTYPES else None

@@ -12,13 +12,13 @@ from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.requests.job import Job
 from djl_neo.runtimes.requests.prompts import check_prompt, encode, encode_chat
 from djl_neo.runtimes.requests.schemas import ChatRequest, RequestError
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 
 logger = logging.getLogger(__name__)
 
 
 def generate_text(
-    deployment: Path, prompt: str, max_new_tokens: int, options: Options, chat: bool = False
+    deployment: Path, prompt: str, max_new_tokens: int, options: ServingOptions, chat: bool = False
 ) -> dict[str, Any]:
     """The prompt is taken as it is, like `inputs` in a request, or with `chat` as a user's message."""
     if max_new_tokens < 1:
@@ -54,7 +54,7 @@ def generate_text(
 def continuations(folder: Path, prompts: list[list[int]], new_tokens: int, trust_remote_code: bool) -> list[str]:
     """The model is let go of afterwards, so that another fits."""
     longest = max(map(len, prompts)) + new_tokens
-    engine = Engine(folder, Options.model_construct(max_seq_len=longest, trust_remote_code=trust_remote_code))
+    engine = Engine(folder, ServingOptions(max_seq_len=longest, trust_remote_code=trust_remote_code))
     jobs = [Job(ids, new_tokens, stop_ids=engine.eos_ids) for ids in prompts]
     texts = ["".join(token.text for token in engine.generate(job)) for job in jobs]
     del engine

@@ -7,7 +7,6 @@ from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_groups, cut_block
-from djl_neo.runtimes.unheeded import unheeded
 
 LONGEST_DEFAULT_CACHE = 4096
 
@@ -30,11 +29,8 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
 
 
 def warnings(plan: Plan) -> Iterator[str]:
-    # Only where `auto` fell back on this runtime, as on a laptop that packs for a GPU. Anywhere else they are refusals.
-    for refusal in unheeded(plan.settings, "the embedded runtime", frozenset(), frozenset()):
-        yield f"No server will start on this host: {refusal}"
     if misfit := cut_block(plan):
         yield f"{misfit}, so no GPU runtime will take this checkpoint; option.fp8_scheme=FP8_DYNAMIC suits any width."
     for field in ("tensor_parallel_degree", "pipeline_parallel_degree"):
-        if (getattr(plan.settings.options, field) or 1) > 1:
-            yield f"{plan.settings.spell(field)} has no effect: the embedded runtime runs in one process."
+        if (getattr(plan.serving, field) or 1) > 1:
+            yield f"{plan.spell(field)} has no effect: the embedded runtime runs in one process."

@@ -12,10 +12,10 @@ from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
 from djl_neo.runtimes.requests.replies import model_list
 from djl_neo.runtimes.runtime import Runtime
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 
 
-async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
+async def load(deployment: Path, properties: dict[str, Any], options: ServingOptions) -> Runtime:
     endpoint = Endpoint(deployment, options)
     endpoint.engine.answer_to(*map(properties.get, ("served_model_name", "modelName", "model_dir")))
     return EmbeddedRuntime(endpoint)

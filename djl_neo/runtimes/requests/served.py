@@ -6,7 +6,7 @@ from typing import Any
 from djl_neo.model.source import ModelSource
 from djl_neo.runtimes.requests.defaults import read_defaults
 from djl_neo.runtimes.requests.schemas import DEFAULT_MODEL
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 
 # What clients send for a server's only model: LMI's name, SageMaker's, TGI's, and other placeholders.
 USUAL_NAMES = (DEFAULT_MODEL, "model", "tgi", "default", "base", "")
@@ -19,7 +19,7 @@ class ServedModel:
     max_input_len: int
     max_seq_len: int
 
-    def __init__(self, folder: Path, options: Options) -> None:
+    def __init__(self, folder: Path, options: ServingOptions) -> None:
         self.adapters: dict[str, Any] = {}  # by name
         self.takes_adapters = options.enable_lora  # or once had one, which clients may go on asking for
         self.base_names: set[str] = set()

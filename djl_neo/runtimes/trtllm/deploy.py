@@ -42,7 +42,7 @@ def key_inputs(plan: Plan) -> dict[str, Any]:
         "pipeline_parallel_degree": plan.pipeline_parallel,
         **asdict(plan.limits),
         "attention_windows": default_windows(plan),
-        "build_flags": {name: value for name, value in user_flags(plan.settings).items() if name not in WITHOUT_EFFECT},
+        "build_flags": {name: value for name, value in user_flags(plan.serving).items() if name not in WITHOUT_EFFECT},
     }
 
 
@@ -71,7 +71,7 @@ def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:
     config, extras = _write_ranks(plan, checkpoint, ranks)
     place_files(checkpoint, [file.relative_to(checkpoint).as_posix() for file in companion_files(checkpoint)], folder)
     # Each worker builds one rank at a time, on a GPU of its own.
-    flags = {"workers": str(min(world_size, gpu.count or 1) if gpu else 1), **user_flags(plan.settings)}
+    flags = {"workers": str(min(world_size, gpu.count or 1) if gpu else 1), **user_flags(plan.serving)}
     command = build_command(ranks, folder, config, plan.limits, flags)
     if builder is None:
         extras |= {"trtllm_checkpoint": str(ranks), "build_command": command}
@@ -93,7 +93,7 @@ def _builder_for(plan: Plan, local: Gpu | None) -> str:
     builder = find_builder()
     if _is_for_another_version(plan):
         raise InputError(
-            f"{plan.settings.spell('target_runtime_version')} is not this host's {installed_release()}, and an engine "
+            f"{plan.spell('target_runtime_version')} is not this host's {installed_release()}, and an engine "
             "runs only under the version that built it; use `djl-neo pack --built`, whose endpoint builds the engine."
         )
     return builder

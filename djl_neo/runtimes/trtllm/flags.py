@@ -5,9 +5,9 @@ import re
 
 from djl_neo.errors import InputError
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.settings.build_flags import ALIASES, CHOICES, NAMES, NUMBERS, PATHS, REFUSED, SWITCHES
 from djl_neo.settings.names import TRTLLM_SWITCHES
-from djl_neo.settings.sources import Settings
 
 # A flag's value, or True for a bare switch.
 Flags = dict[str, str | bool]
@@ -18,10 +18,10 @@ _HANDLERS_WORDS = ("true", "false", "1", "0", "yes", "no", "on", "off")
 WITHOUT_EFFECT = frozenset({"workers", "log_level", "monitor_memory", *PATHS})
 
 
-def user_flags(settings: Settings) -> Flags:
+def user_flags(serving: ServingOptions) -> Flags:
     """The user's options that are flags of `trtllm-build`, in that command's spelling."""
     flags: Flags = {}
-    for key, text in settings.passthrough.items():
+    for key, text in serving.passthrough.items():
         name, text = key.removeprefix("option."), text.strip()
         if key == name or not text:
             continue
@@ -29,7 +29,7 @@ def user_flags(settings: Settings) -> Flags:
         if name in REFUSED and not _is_default(name, text):
             raise InputError(f"{given} cannot be honoured: {REFUSED[name]}. Remove it.")
         if name in PATHS:
-            flags[name] = os.path.abspath(os.path.join(settings.home or "", os.path.expanduser(text)))
+            flags[name] = os.path.abspath(os.path.join(serving.home or "", os.path.expanduser(text)))
         elif name in NAMES:
             name = ALIASES.get(name, name)
             flags[name] = _value(name, text, given)
@@ -38,7 +38,7 @@ def user_flags(settings: Settings) -> Flags:
 
 def check_flags(plan: Plan) -> None:
     """Refuses now what the builder, or the handler after it, would refuse once the calibration is over."""
-    flags, written = user_flags(plan.settings), plan.settings.passthrough
+    flags, written = user_flags(plan.serving), plan.serving.passthrough
     batching = "LMI's handler batches requests in flight, which needs {}"
     objections = {
         ("streamingllm", "enable"): "trtllm-build no longer supports StreamingLLM",

@@ -38,14 +38,14 @@ def engine_properties(plan: Plan, limits: Limits) -> dict[str, str | None]:
 
 def default_windows(plan: Plan) -> list[int] | None:
     """The model's sliding windows, unless the user gave the handler their own."""
-    if "option.max_attention_window" in plan.settings.passthrough:
+    if "option.max_attention_window" in plan.serving.passthrough:
         return None
     return attention_windows(plan.config, plan.limits.max_seq_len)
 
 
 def needs_us_for_users_handle(plan: Plan) -> bool:
     """LMI's own handler could serve the engine, but would not call the `handle` in model.py."""
-    return _stock_handler_starts(plan) and has_own_handle(plan.settings.home)
+    return _stock_handler_starts(plan) and has_own_handle(plan.serving.home)
 
 
 def _stock_handler_starts(plan: Plan) -> bool:

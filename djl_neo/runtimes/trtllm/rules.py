@@ -7,8 +7,8 @@ from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
 from djl_neo.model.config import ModelConfig
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.limits import context_length, rope_settings, rope_type
-from djl_neo.runtimes.needs import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm import algorithm, version
 from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
@@ -75,7 +75,7 @@ def check(plan: Plan) -> None:
     if not plan.native_recipe:
         engine_family(plan.config)
     check_flags(plan)
-    policy = plan.settings.passthrough.get("option.batch_scheduler_policy", "").strip()
+    policy = plan.serving.passthrough.get("option.batch_scheduler_policy", "").strip()
     if policy and policy.lower() not in SCHEDULER_POLICIES:
         raise InputError(
             f"option.batch_scheduler_policy={policy!r} is not valid: it must be one of {', '.join(SCHEDULER_POLICIES)}."
@@ -83,9 +83,9 @@ def check(plan: Plan) -> None:
     _check_shapes(plan)
     if plan.dtype == "float32":
         raise InputError("TensorRT-LLM checkpoints are float16 or bfloat16; set option.dtype=bf16 or fp16.")
-    if plan.settings.options.bits_per_weight and not plan.prequantized and plan.scheme:
+    if (recipe := plan.recipe or plan.native_recipe) and recipe.budget:
         raise InputError(
-            f"A TensorRT-LLM engine has one scheme for the whole model; remove {plan.settings.spell('bits_per_weight')}"
+            f"A TensorRT-LLM engine has one scheme for the whole model; remove {plan.spell('bits_per_weight')}"
             ", or set option.runtime=vllm or trtllm_pytorch."
         )
     if plan.overridden:
@@ -105,8 +105,8 @@ def check(plan: Plan) -> None:
 
 
 def _check_shapes(plan: Plan) -> None:
-    settings, config, limits = plan.settings, plan.config, plan.limits
-    stages = settings.spell("pipeline_parallel_degree")
+    config, limits = plan.config, plan.limits
+    stages = plan.spell("pipeline_parallel_degree")
     if plan.pipeline_parallel > 1 and config.architecture_name == "Phi3ForCausalLM":
         raise InputError(f"{stages} cannot work: TensorRT-LLM runs Phi-3 on one GPU only. Set it to 1.")
     if config.layers % plan.pipeline_parallel:
@@ -121,7 +121,7 @@ def _check_shapes(plan: Plan) -> None:
     for field, needed in (("max_input_len", limits.max_input_len), ("max_rolling_batch_size", limits.max_batch_size)):
         if needed > limits.max_num_tokens:
             raise InputError(
-                f"{settings.spell('max_num_tokens')} is below {settings.spell(field)}, which must fit in one step of "
+                f"{plan.spell('max_num_tokens')} is below {plan.spell(field)}, which must fit in one step of "
                 f"the engine; raise it to {needed}, or remove it."
             )
 
@@ -140,11 +140,10 @@ def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
 
 
 def _check_native(plan: Plan, recipe: Recipe) -> None:
-    settings = plan.settings
     if recipe.method == "smoothquant_fp8":
-        raise InputError(f"{settings.spell('quantizer')} has no SmoothQuant with FP8.")
+        raise InputError(f"{plan.spell('quantizer')} has no SmoothQuant with FP8.")
     if recipe.scheme.weight_format.is_integer and recipe.smoothing is None:
-        raise InputError(f"{settings.spell('quantizer')} always smooths integer weights, so it has no {recipe.method}.")
+        raise InputError(f"{plan.spell('quantizer')} always smooths integer weights, so it has no {recipe.method}.")
     lacking = {
         "exclude_modules": "takes no list of modules",
         "module_formats": "takes no list of modules",
@@ -155,8 +154,8 @@ def _check_native(plan: Plan, recipe: Recipe) -> None:
     if algorithm.quant_algo(recipe.scheme) == algorithm.INT8 and recipe.smoothing != "search":
         lacking["smoothquant_alpha"] = "drops alpha when activations are static"
     for field, reason in lacking.items():
-        if field in settings.written:
-            raise InputError(f"{settings.spell(field)} cannot be honoured: NVIDIA's quantizer {reason}. Remove it.")
+        if field in plan.spellings:
+            raise InputError(f"{plan.spell(field)} cannot be honoured: NVIDIA's quantizer {reason}. Remove it.")
 
 
 def check_split(plan: Plan, degree: int) -> None:
@@ -192,7 +191,7 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
 
 def warnings(plan: Plan) -> Iterator[str]:
     if plan.native_recipe:
-        yield f"With {plan.settings.spell('quantizer')}, quality goes unmeasured and no quality limit applies."
+        yield f"With {plan.spell('quantizer')}, quality goes unmeasured and no quality limit applies."
     if attention_windows(plan.config, plan.limits.max_seq_len):
         yield (
             f"Sequences may pass the model's sliding window of {sliding_window(plan.config)} tokens. The runtime is "

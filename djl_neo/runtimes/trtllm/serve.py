@@ -5,11 +5,11 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.runtimes.runtime import Runtime, StockRuntime, shortest_limit, stock_module
+from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.trtllm import STOCK_HANDLER
-from djl_neo.settings.options import Options
 
 
-async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
+async def load(deployment: Path, properties: dict[str, Any], options: ServingOptions) -> Runtime:
     """Do the work of the service's `initialize`, which on LMI 0.36 passes four keywords twice and so cannot run."""
     module = stock_module(STOCK_HANDLER, "trtllm")
     # `backend=pytorch` got us past the server's own build. Here it would select a runtime that loads no engines.

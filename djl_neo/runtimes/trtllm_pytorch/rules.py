@@ -13,11 +13,11 @@ from djl_neo.host.gpus import Capability, dotted
 from djl_neo.host.packages import Version
 from djl_neo.model.files import read_json
 from djl_neo.runtimes import TORCH_DTYPES
-from djl_neo.runtimes.needs import Need
+from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.splitting import check_groups, check_row_shares, cut_block
 from djl_neo.settings.names import PREFIX
-from djl_neo.settings.options import Options
 
 DEFAULT_VERSION = (1, 3)  # no image with one that can run this has been published
 FIRST_TO_HEED_DISTRUST = (1, 3)
@@ -66,7 +66,7 @@ def library_options(properties: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def refuse_untrusted_code(folder: Path, options: Options, version: Version) -> None:
+def refuse_untrusted_code(folder: Path, options: ServingOptions, version: Version) -> None:
     """Through 1.2 the library loads a configuration with trust_remote_code=True, whatever it is told."""
     is_safe = options.trust_remote_code or version >= FIRST_TO_HEED_DISTRUST
     for file in () if is_safe else sorted(folder.glob("*config.json")):
@@ -78,13 +78,13 @@ def refuse_untrusted_code(folder: Path, options: Options, version: Version) -> N
 
 
 def check(plan: Plan) -> None:
-    refuse_untrusted_code(plan.config.path.parent, plan.settings.options, plan.runtime_version)
-    library_options({key.removeprefix(PREFIX): value for key, value in plan.settings.passthrough.items()})
+    refuse_untrusted_code(plan.config.path.parent, plan.serving, plan.runtime_version)
+    library_options({key.removeprefix(PREFIX): value for key, value in plan.serving.passthrough.items()})
     if plan.dtype == "float32":
         raise InputError("TensorRT-LLM's kernels are 16-bit; set option.dtype=bf16 or fp16.")
-    if not plan.scheme and plan.dtype != plan.config.dtype and plan.settings.options.dtype in TORCH_DTYPES:
+    if not plan.scheme and plan.dtype != plan.config.dtype and plan.serving.dtype in TORCH_DTYPES:
         raise InputError(
-            f"{plan.settings.spell('dtype')} cannot be honoured: TensorRT-LLM's PyTorch backend loads this model as "
+            f"{plan.spell('dtype')} cannot be honoured: TensorRT-LLM's PyTorch backend loads this model as "
             f"its config.json says, in {plan.config.dtype}; change it there, or remove the option."
         )
     if plan.foreign:

@@ -21,10 +21,10 @@ from djl_neo.runtimes.requests.schemas import RequestError, bad_input
 from djl_neo.runtimes.requests.served import ServedModel
 from djl_neo.runtimes.requests.text import Transcript
 from djl_neo.runtimes.runtime import Runtime
+from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.trtllm.rules import default_length
 from djl_neo.runtimes.trtllm.version import installed_version
 from djl_neo.runtimes.trtllm_pytorch.rules import DEFAULT_VERSION, library_options, refuse_untrusted_code
-from djl_neo.settings.options import Options
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ FIRST_WITH_WHOLE_SAMPLER = (1, 3)
 LACKING_BEFORE = ("repetition_penalty", "frequency_penalty", "presence_penalty", "min_p", "seed")  # taken, and ignored
 
 
-async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
+async def load(deployment: Path, properties: dict[str, Any], options: ServingOptions) -> Runtime:
     return PytorchRuntime(Library(deployment, properties, options))
 
 
 class Library(ServedModel):
     """It is given token ids and returns token ids, so that prompts, text and stops are the embedded runtime's."""
 
-    def __init__(self, folder: Path, properties: dict[str, Any], options: Options) -> None:
+    def __init__(self, folder: Path, properties: dict[str, Any], options: ServingOptions) -> None:
         self.version = installed_version() or DEFAULT_VERSION
         refuse_untrusted_code(folder, options, self.version)  # a finished deployment has had no plan on this host
         from tensorrt_llm import LLM

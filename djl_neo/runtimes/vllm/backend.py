@@ -3,7 +3,6 @@
 from djl_neo.formats.foreign import LAYOUTS
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.backend import Backend
-from djl_neo.runtimes.unheeded import VLLM_HOOKS
 from djl_neo.runtimes.vllm import deploy, experts, options, rules, serve, versions
 from djl_neo.settings.names import FOR_VLLM
 
@@ -31,7 +30,8 @@ VLLM = Backend(
     serves_without_us=True,
     key_inputs=deploy.key_inputs,
     deploy=deploy.deploy,
-    formatters=VLLM_HOOKS,
+    # LMI's handler loads the other kinds of hook too, and never calls them.
+    formatters=frozenset({"input_formatter", "output_formatter", "input_fn", "output_fn"}),
     required_lines=ASYNC_LINES,
     load=serve.load,
 )

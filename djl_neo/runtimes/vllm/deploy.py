@@ -49,9 +49,9 @@ def _properties(plan: Plan) -> dict[str, str | None]:
 
     # The handler ignores names that it does not know, so what the user gave is restated in its own.
     # What they did not give stays out, for the server and vLLM to choose.
-    options, limits = plan.settings.options, plan.limits
+    limits = plan.limits
     restated = {
-        "tensor_parallel_degree": ("tensor_parallel_degree", options.tensor_parallel_degree or "max"),
+        "tensor_parallel_degree": ("tensor_parallel_degree", plan.serving.tensor_parallel_degree or "max"),
         "pipeline_parallel_degree": ("pipeline_parallel_degree", plan.pipeline_parallel),
         "max_rolling_batch_size": ("max_rolling_batch_size", limits.max_batch_size),
         "max_num_tokens": ("max_num_batched_tokens", limits.max_num_tokens),
@@ -60,7 +60,7 @@ def _properties(plan: Plan) -> dict[str, str | None]:
         "max_output_len": ("max_model_len", limits.max_seq_len),
     }
     for field, (name, value) in restated.items():
-        if written := plan.settings.written.get(field):
-            properties[f"option.{written.name}"] = None
+        if spelling := plan.spellings.get(field):
+            properties[f"option.{spelling.name}"] = None
             properties[f"option.{name}"] = str(value)
     return properties

@@ -17,7 +17,7 @@ _CALIBRATED_CACHES = {"fp8": FP8.name, "fp8_e4m3": FP8.name}
 
 
 def given(plan: Plan, name: str) -> str:
-    return plan.settings.passthrough.get(f"option.{name}", "").strip()
+    return plan.serving.passthrough.get(f"option.{name}", "").strip()
 
 
 def usable_memory(plan: Plan) -> float:

@@ -19,10 +19,10 @@ def default_length(config: ModelConfig) -> int:
 
 
 def check(plan: Plan) -> None:
-    settings, config = plan.settings, plan.config
+    config = plan.config
     if plan.pipeline_parallel > 1:
         raise InputError(
-            f"{settings.spell('pipeline_parallel_degree')} cannot work: LMI's vLLM handler has no pipeline "
+            f"{plan.spell('pipeline_parallel_degree')} cannot work: LMI's vLLM handler has no pipeline "
             "parallelism. Use option.tensor_parallel_degree, or option.runtime=trtllm."
         )
     options.usable_memory(plan)
@@ -34,7 +34,7 @@ def check(plan: Plan) -> None:
         )
     if plan.dtype == "float16" and config.architecture_name == "Gemma2ForCausalLM":
         raise InputError("vLLM refuses Gemma 2 in float16, where it overflows; set option.dtype=bf16.")
-    if settings.passthrough.get("option.load_format") == "sagemaker_fast_model_loader":
+    if plan.serving.passthrough.get("option.load_format") == "sagemaker_fast_model_loader":
         raise InputError("option.load_format=sagemaker_fast_model_loader needs shards that we do not make; remove it.")
     kernels.check(plan)
     for scheme in plan.foreign.schemes if plan.foreign and plan.foreign.quant_method == MODELOPT else ():

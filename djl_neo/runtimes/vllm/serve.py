@@ -6,11 +6,11 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.runtimes.runtime import Runtime, StockRuntime, shortest_limit, stock_module
+from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.vllm import STOCK_HANDLER
-from djl_neo.settings.options import Options
 
 
-async def load(deployment: Path, properties: dict[str, Any], options: Options) -> Runtime:
+async def load(deployment: Path, properties: dict[str, Any], options: ServingOptions) -> Runtime:
     module = stock_module(STOCK_HANDLER, "vllm")
     try:
         await module.service.initialize(properties)

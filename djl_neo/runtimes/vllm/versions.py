@@ -2,7 +2,7 @@
 
 from djl_neo.formats.catalog import Scales
 from djl_neo.host.packages import Version, version_of
-from djl_neo.runtimes.needs import Need
+from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.vllm.kernels import HOPPER, MARLIN_TILE, off_marlins_tile
 from djl_neo.settings.model_py import HANDLE, hooks
@@ -56,7 +56,7 @@ def _has_scales(plan: Plan, scales: Scales) -> bool:
 
 def _has_hooks_for_lmi(plan: Plan) -> bool:
     """Under the server, our own handler calls a `handle`."""
-    return bool(hooks(plan.settings.home) - ({HANDLE} if plan.settings.under_server else set()))
+    return bool(hooks(plan.serving.home) - ({HANDLE} if plan.serving.under_server else set()))
 
 
 NEEDS = (

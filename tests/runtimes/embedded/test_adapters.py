@@ -8,13 +8,13 @@ import pytest
 
 from djl_neo.errors import InputError
 from djl_neo.runtimes.embedded.endpoint import Endpoint
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 from tests.tiny_models import edit_weights, make_model, save_adapter
 
 
 @pytest.fixture
 def endpoint(float_model):
-    with closing(Endpoint(float_model, Options(max_seq_len=64))) as endpoint:
+    with closing(Endpoint(float_model, ServingOptions(max_seq_len=64))) as endpoint:
         yield endpoint
 
 
@@ -31,7 +31,7 @@ def test_it_applies_to_the_requests_that_name_it(endpoint, float_model, tmp_path
     edit_weights(merged, lambda tensors: [tensors[name].add_(gain * change) for name, change in added.items()])
     before = scores(endpoint)
     endpoint.register("french", tmp_path / "french")
-    with closing(Endpoint(merged, Options(max_seq_len=64))) as other:
+    with closing(Endpoint(merged, ServingOptions(max_seq_len=64))) as other:
         expected = scores(other)
     assert expected != pytest.approx(before, abs=0.01)
     for fields in ({"adapters": "french"}, {"adapters": ["french"]}, {"model": "french"}):

@@ -15,7 +15,7 @@ from djl_neo.runtimes.embedded.endpoint import Endpoint, RequestError
 from djl_neo.runtimes.requests.defaults import GenerationConfig
 from djl_neo.runtimes.requests.prompts import encode, make_job
 from djl_neo.runtimes.requests.schemas import MAX_NESTING, MAX_REQUEST_BYTES, Parameters, parse_request
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 
 CHAT = [{"role": "user", "content": "Hi"}]
 CHAT_TOKENS = len("[user] Hi[assistant] ") + 2
@@ -25,7 +25,9 @@ WORDS_TOKENS = len(WORDS.encode()) + 1
 
 @pytest.fixture(scope="module")
 def endpoint(float_model):
-    with closing(Endpoint(float_model, Options(max_seq_len=128, max_input_len=100, max_rolling_batch_size=4))) as made:
+    with closing(
+        Endpoint(float_model, ServingOptions(max_seq_len=128, max_input_len=100, max_rolling_batch_size=4))
+    ) as made:
         yield made
 
 
@@ -334,7 +336,7 @@ def test_a_failure_mid_stream_fails_that_request_only(endpoint, monkeypatch):
 
 
 def test_closing_fails_what_is_left(float_model):
-    endpoint = Endpoint(float_model, Options())
+    endpoint = Endpoint(float_model, ServingOptions())
     replies = [submit(endpoint, prompt="a", max_tokens=1000, ignore_eos=True) for _ in range(8)]
     endpoint.close()
     for action in (lambda: list(replies[-1]), lambda: submit(endpoint, prompt="a")):

@@ -12,7 +12,7 @@ from djl_neo.runtimes.embedded import engine as engine_module
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.generate import generate_text
 from djl_neo.runtimes.requests.job import Job, Sampling
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 from tests.tiny_models import FAMILIES, make_model, random_sequences
 
 BUCKETS = [
@@ -69,7 +69,7 @@ def test_greedy_tokens_equal_transformers_whatever_the_buckets(name, tmp_path, m
     ]
     expected = [reference(model, prompt, count) for prompt, count in requests]
     for buckets in BUCKETS:
-        engine = Engine(folder, Options(max_seq_len=45, **buckets))
+        engine = Engine(folder, ServingOptions(max_seq_len=45, **buckets))
         for (prompt, count), (ids, logprobs) in zip(requests, expected, strict=True):
             tokens = list(engine.generate(Job(prompt, count, alternatives=0)))
             assert [token.id for token in tokens] == ids, buckets
@@ -77,7 +77,7 @@ def test_greedy_tokens_equal_transformers_whatever_the_buckets(name, tmp_path, m
 
 
 def test_a_real_model_equals_transformers_with_its_cache(smollm):
-    engine = Engine(smollm, Options(dtype="fp32", max_seq_len=32, bucket_size=8))
+    engine = Engine(smollm, ServingOptions(dtype="fp32", max_seq_len=32, bucket_size=8))
     prompt = engine.tokenizer.encode("The three largest cities of Europe are")
     expected = reference_model(smollm).generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)
     assert prompt + greedy(engine, prompt, 12) == expected[0].tolist()
@@ -94,7 +94,7 @@ def test_a_real_model_equals_transformers_with_its_cache(smollm):
 )
 @pytest.mark.transformers5
 def test_steps_attend_over_whole_buckets(float_model, monkeypatch, buckets, spans, slots):
-    engine, seen = Engine(float_model, Options(max_seq_len=20, **buckets)), []
+    engine, seen = Engine(float_model, ServingOptions(max_seq_len=20, **buckets)), []
     greedy(engine, [5] * 17, 2)
     attention = torch.nn.functional.scaled_dot_product_attention
 
@@ -109,13 +109,13 @@ def test_steps_attend_over_whole_buckets(float_model, monkeypatch, buckets, span
 
 def test_the_cache_takes_the_memory_that_the_log_states(float_model, caplog):
     with caplog.at_level("INFO"):
-        cache = Engine(float_model, Options(max_seq_len=1024)).sequence.kv
+        cache = Engine(float_model, ServingOptions(max_seq_len=1024)).sequence.kv
     assert sum(tensor.nbytes for held in cache.layers.values() for tensor in held) == 2 * 2**20
     assert "1024 tokens in 2.0 MiB" in caplog.text
 
 
 def test_repetition_penalty_equals_transformers(float_model):
-    engine, prompt = Engine(float_model, Options()), random_sequences(1, 200)[0].tolist()
+    engine, prompt = Engine(float_model, ServingOptions()), random_sequences(1, 200)[0].tolist()
     ids = [token.id for token in engine.generate(Job(prompt, 12, Sampling(repetition_penalty=1.5)))]
     assert ids == reference(reference_model(float_model), prompt, 12, repetition_penalty=1.5)[0]
     assert ids != greedy(engine, prompt, 12)
@@ -125,7 +125,7 @@ def test_prompt_scores_equal_transformers_across_pieces(float_model, monkeypatch
     monkeypatch.setattr(engine_module, "PREFILL_TOKENS", 4)
     ids = random_sequences(1, 9)
     job = Job(ids[0].tolist(), 2, alternatives=2, score_prompt=True)
-    first, second = Engine(float_model, Options()).generate(job)
+    first, second = Engine(float_model, ServingOptions()).generate(job)
     logprobs = reference_model(float_model)(ids).logits[0, :-1].log_softmax(-1)
     expected = logprobs.gather(1, ids[0, 1:, None])[:, 0].tolist()
     assert [score.logprob for score in first.prompt_scores] == pytest.approx(expected, abs=1e-4)
@@ -137,7 +137,7 @@ def test_an_overflow_fails_its_own_request_only(tiny_model):
     tensors = load_file(tiny_model / "model.safetensors")
     tensors["model.embed_tokens.weight"][7] = torch.inf
     save_file(tensors, tiny_model / "model.safetensors")
-    engine = Engine(tiny_model, Options())
+    engine = Engine(tiny_model, ServingOptions())
     expected = greedy(engine, [5], 4)
     with pytest.raises(NeoError, match="not finite"):
         greedy(engine, [5] * 9 + [7], 1)
@@ -145,11 +145,11 @@ def test_an_overflow_fails_its_own_request_only(tiny_model):
 
 
 def test_every_listed_eos_stops_generation(tiny_model):
-    free = generate_text(tiny_model, "Hello", 8, Options())["token_ids"]
+    free = generate_text(tiny_model, "Hello", 8, ServingOptions())["token_ids"]
     assert len(free) == 8
     for position in (1, 4):
         (tiny_model / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, free[position], 319]}))
-        stopped = generate_text(tiny_model, "Hello", 8, Options())["token_ids"]
+        stopped = generate_text(tiny_model, "Hello", 8, ServingOptions())["token_ids"]
         assert stopped == free[: free.index(free[position]) + 1]
 
 
@@ -164,23 +164,23 @@ def test_every_listed_eos_stops_generation(tiny_model):
 )
 def test_generate_explains_what_it_cannot_do(float_model, prompt, count, message):
     with pytest.raises(InputError, match=message):
-        generate_text(float_model, prompt, count, Options(max_seq_len=32))
+        generate_text(float_model, prompt, count, ServingOptions(max_seq_len=32))
 
 
 @pytest.mark.parametrize("content", [{"top_p": 0}, {"temperature": "warm"}, {"eos_token_id": ["</s>"]}])
 def test_unusable_generation_defaults_are_named(tiny_model, content):
     (tiny_model / "generation_config.json").write_text(json.dumps(content))
     with pytest.raises(InputError, match=f"generation_config.json gives {next(iter(content))} as"):
-        Engine(tiny_model, Options())
+        Engine(tiny_model, ServingOptions())
 
 
 def test_the_config_stands_in_for_a_missing_generation_config(tmp_path):
     (make_model(tmp_path, eos_token_id=[7, 9]) / "generation_config.json").unlink()
-    assert Engine(tmp_path, Options()).eos_ids == {2, 7, 9}
+    assert Engine(tmp_path, ServingOptions()).eos_ids == {2, 7, 9}
 
 
 def test_weights_that_contradict_the_config_are_named(tiny_model):
     config = tiny_model / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 512}))
     with pytest.raises(InputError, match=r"gate_proj.weight .* \[768, 256\].* \[512, 256\]"):
-        Engine(tiny_model, Options())
+        Engine(tiny_model, ServingOptions())

@@ -9,7 +9,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 
 from djl_neo.runtimes.embedded.endpoint import Endpoint, RequestError
 from djl_neo.runtimes.requests.wire import Envelope
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 from tests.tiny_models import save_adapter
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -31,7 +31,7 @@ LMI_AND_TGI = """adapter_id adapters bad_sequences best_of decoder_input_details
 def engine(float_model, tmp_path_factory):
     adapter = tmp_path_factory.mktemp("adapters") / "legal"
     save_adapter(adapter, float_model)
-    with closing(Endpoint(float_model, Options(max_seq_len=64, model_id="Org/Tiny"))) as endpoint:
+    with closing(Endpoint(float_model, ServingOptions(max_seq_len=64, model_id="Org/Tiny"))) as endpoint:
         endpoint.register("legal", adapter)
         endpoint.register("medical", adapter)
         yield endpoint.engine

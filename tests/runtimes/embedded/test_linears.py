@@ -13,7 +13,7 @@ from djl_neo.runtimes.embedded import kernels, linears
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.requests.job import Job
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 from tests.tiny_models import EVERY_RECIPE, FAMILIES, RECIPES, make_checkpoint, make_model, random_sequences
 
 CPU = torch.device("cpu")
@@ -144,7 +144,7 @@ def test_weights_stay_in_their_stored_width(method, bits, use_kernels, tiny_mode
 def test_every_family_decodes_on_kernels_as_it_does_in_float32(family, method, dtype, tmp_path):
     recipe = replace(RECIPES[method], dtype=dtype, rounding="nearest", smoothing=0.5)
     folder = make_checkpoint(make_model(tmp_path / "model", family), tmp_path / "checkpoint", recipe)
-    engine, ids = Engine(folder, Options(bucket_size=8)), random_sequences(1, 14)
+    engine, ids = Engine(folder, ServingOptions(bucket_size=8)), random_sequences(1, 14)
     with torch.inference_mode():
         steps = [engine.prefill(ids[0, :5].tolist(), None)[0], *map(engine.decode, ids[0, 5:].tolist())]
     expected = load_model(folder, torch.float32, kernels=False).logits(ids)[0, 4:].cpu()
@@ -156,7 +156,9 @@ def test_every_family_decodes_on_kernels_as_it_does_in_float32(family, method, d
 def test_decoding_keeps_a_quantized_cache(kv_cache, tiny_model, tmp_path):
     recipe = RECIPES["awq_w4a16"]
     recipe = replace(recipe, rounding="nearest", scheme=replace(recipe.scheme, kv_cache=kv_cache))
-    engine = Engine(make_checkpoint(tiny_model, tmp_path / "checkpoint", recipe), Options(dtype="fp32", bucket_size=8))
+    engine = Engine(
+        make_checkpoint(tiny_model, tmp_path / "checkpoint", recipe), ServingOptions(dtype="fp32", bucket_size=8)
+    )
     prompt = random_sequences(1, 6)[0].tolist()
     ids = [token.id for token in engine.generate(Job(prompt, 12))]
     assert engine.model.logits(torch.tensor([prompt + ids]))[0, 5:-1].argmax(1).tolist() == ids

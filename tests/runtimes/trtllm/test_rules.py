@@ -115,7 +115,7 @@ def test_what_the_default_image_lacks_is_only_pointed_out(host):
 
 
 def test_the_builders_words_reach_the_handler_as_its_own(host):
-    passed = host.plan("runtime=trtllm fast_build=enable enable_kv_cache_reuse=Disable").settings.passthrough
+    passed = host.plan("runtime=trtllm fast_build=enable enable_kv_cache_reuse=Disable").serving.passthrough
     assert (passed["option.fast_build"], passed["option.enable_block_reuse"]) == ("true", "false")
 
 

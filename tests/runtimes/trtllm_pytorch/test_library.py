@@ -7,14 +7,14 @@ import pytest
 from djl_neo.errors import InputError
 from djl_neo.runtimes.requests.job import Job, Sampling
 from djl_neo.runtimes.requests.schemas import RequestError
+from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.trtllm_pytorch.serve import Library
-from djl_neo.settings.options import Options
 
 
 def test_a_finished_deployments_code_is_not_run_untrusted(host):
     host.install("tensorrt_llm", "1.2.0").model("tinyllama", auto_map={"AutoConfig": "mine.Config"})
     with pytest.raises(InputError, match="auto_map"):
-        Library(host.folder, {}, Options())
+        Library(host.folder, {}, ServingOptions())
 
 
 @pytest.mark.parametrize("field", [{"presence_penalty": 1}, {"repetition_penalty": 1.1}, {"min_p": 0.1}, {"seed": 0}])

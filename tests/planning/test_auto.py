@@ -11,7 +11,7 @@ NVFP4 = ["nvfp4", "nvfp4 with bits_per_weight=6"]
 
 
 @pytest.mark.parametrize(
-    ("shape", "options", "rungs"),
+    ("shape", "options", "candidates"),
     [
         ("tinyllama", "dtype=fp8", [*FP8, *INT8, "awq_w4a16"]),
         ("tinyllama", "max_kl=0.05", [*FP8, *INT8]),
@@ -34,17 +34,17 @@ NVFP4 = ["nvfp4", "nvfp4 with bits_per_weight=6"]
         ),
     ],
 )
-def test_it_climbs_through_what_fits_and_runs(host, shape, options, rungs):
+def test_it_tries_what_fits_and_runs(host, shape, options, candidates):
     plan = host.model(shape).plan(f"quantize=auto {options}")
-    assert describe(plan)["ladder"] == rungs
-    assert all(rung in as_text(plan) for rung in rungs)
-    assert all(candidate.data and candidate.method in candidate.reason for candidate in (plan, *plan.fallbacks))
-    assert ("Not fp8:" in plan.reason) == ("fp8" not in rungs)
+    assert describe(plan)["ladder"] == candidates
+    assert all(name in as_text(plan) for name in candidates)
+    assert all(each.data and each.method in each.candidate.reason for each in (plan, *plan.fallbacks))
+    assert ("Not fp8:" in plan.candidate.reason) == ("fp8" not in candidates)
 
 
 def test_4_bits_are_taken_before_8_only_if_they_are_as_faithful(host):
     plan = host.plan("quantize=auto runtime=vllm target_compute_capability=10.0")
-    limits = {each.rung: each.max_kl for each in (plan, *plan.fallbacks)}
+    limits = {str(each.candidate): each.max_kl for each in (plan, *plan.fallbacks)}
     assert limits["nvfp4"] == limits["fp8"] < limits["awq_w4a16"]
 
 
@@ -71,4 +71,4 @@ def test_an_option_that_a_later_candidate_reads_is_not_called_idle(host):
     ],
 )
 def test_advice_is_held_to_what_the_target_runs(host, options, changes, possible):
-    assert is_possible(host.plan(options), changes) == possible
+    assert is_possible(host.plan(options), host.settings(options), changes) == possible
