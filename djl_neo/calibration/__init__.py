@@ -1,6 +1,6 @@
-"""Files, S3 objects and Hub ids in; token windows out.
+"""Turns files, S3 objects and Hub datasets into sequences of tokens for calibration and evaluation.
 
-source -> records (decoding, *_records) -> rows -> sampling -> tokens -> windows
+source -> records (as a file stores them) -> rows (a text or a conversation) -> sampling -> tokens -> sequences
 
-`rows` reads conversations with `messages`, `parts` and `capture`; `coverage` then names what it did not read.
+`rows` reads conversations with `messages` and `capture`; `coverage` then finds any text that it did not read.
 """

@@ -1,4 +1,4 @@
-"""A record of SageMaker Data Capture: one request to an endpoint and its replies, as records of the usual shapes."""
+"""Reads SageMaker Data Capture: each captured request, with its replies, becomes ordinary records."""
 
 import base64
 import json
@@ -17,7 +17,7 @@ from djl_neo.calibration.input_limits import (
 from djl_neo.calibration.messages import read_replies
 from djl_neo.calibration.omissions import omit
 
-_SPOKEN = ("content", "reasoning_content", "reasoning")
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
 
 
 def read_capture(captured: dict[str, Any]) -> list[Any]:
@@ -81,7 +81,7 @@ def _values(body: str) -> list[Any]:
 
 
 def _choices(reply: Any) -> list[tuple[int, dict[str, Any]]]:
-    """Each with its index, by which a stream interleaves them."""
+    """A reply's choices, each with its index, by which a stream interleaves them."""
     choices = reply.get("choices") if isinstance(reply, dict) else None
     return [
         (choice["index"] if isinstance(choice.get("index"), int) else place, choice)
@@ -93,7 +93,9 @@ def _choices(reply: Any) -> list[tuple[int, dict[str, Any]]]:
 def _generated(replies: list[Any]) -> list[str]:
     """The whole text of each reply to a prompt."""
     pieces = defaultdict[int, list[str]](list)
-    streamed = any(isinstance(value, dict) and "token" in value for value in replies)  # and repeated whole at its end
+    streamed = any(
+        isinstance(value, dict) and "token" in value for value in replies
+    )  # a stream ends with the whole text
     for value in replies:
         for place, reply in enumerate(value if isinstance(value, list) else [value]):
             match reply:
@@ -119,13 +121,14 @@ def _turns(replies: list[Any]) -> list[list[Any]]:
 
 
 def _joined(deltas: list[dict[str, Any]]) -> dict[str, Any] | None:
-    spoken = {name: "".join(str(delta.get(name) or "") for delta in deltas) for name in _SPOKEN}
+    """The assistant's message that a stream's deltas add up to, or None if it is empty."""
+    texts = {name: "".join(str(delta.get(name) or "") for delta in deltas) for name in _TEXT_FIELDS}
     calls: dict[int, dict[str, Any]] = {}
     for delta in deltas:
         for piece in delta["tool_calls"] if isinstance(delta.get("tool_calls"), list) else ():
             _add_to_call(calls, piece)
-    whole = {"role": "assistant", **spoken, "tool_calls": list(calls.values())}
-    return whole if calls or any(spoken.values()) else None
+    whole = {"role": "assistant", **texts, "tool_calls": list(calls.values())}
+    return whole if calls or any(texts.values()) else None
 
 
 def _add_to_call(calls: dict[int, dict[str, Any]], piece: Any) -> None:

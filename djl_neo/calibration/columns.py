@@ -1,4 +1,4 @@
-"""Which columns of a record hold its text, going by their names."""
+"""Tells which columns of a record hold its text, going by their names."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "sy
 HISTORY = ("history", "chat_history")  # the turns before a prompt
 TOOLS = ("tools", "toolconfig", "tool_config", "functions")
 PROMPT = ("instruction", "prompt", "question", "query", "problem", "inputs", "input", "input_text", "prompts")
-SPEAKER = ("user", "human")  # a prompt only beside an answer; elsewhere, somebody's name
+SPEAKER = ("user", "human")  # a prompt if the record also has an answer; otherwise somebody's name
 CONTEXT = ("input", "context")
 ANSWER = (
     *("completion", "generated_text", "response", "output", "outputs", "output_text", "answer", "solution"),
@@ -28,7 +28,7 @@ MAIN = frozenset(("text", *CHAT, *DOCUMENT, *PROMPT))  # each makes a row by its
 KNOWN = MAIN | {"tools", "chat_template_kwargs", "capturedata", *SYSTEM, *SPEAKER, *CONTEXT, *ANSWER, *REQUEST}
 
 _NAME = re.compile(r"[^\W\d][\w.-]{0,31}( [\w.-]{1,12})?")
-_MOST_NAMES = 20
+_MAX_NAMES = 20
 
 
 @lru_cache(maxsize=1024)
@@ -48,25 +48,26 @@ def chosen_columns(column: str | None) -> tuple[str, ...]:
 
 
 def useful(schema: Any, chosen: tuple[str, ...]) -> list[str]:
-    """Of an Arrow schema's columns, those worth decoding: all that hold text at any depth, but no images."""
+    """The columns of an Arrow schema that are worth decoding: all that hold text at any depth, but no images."""
     types = {field.name: str(field.type) for field in schema}
     names = set(map(normalize, types))
     if not (names.issuperset(chosen) if chosen else names & MAIN):
-        return list(types)  # a message will have to list them
+        return list(types)  # none is known, so keep all for the error message to list
     textual = {name for name, kind in types.items() if re.search("string|json", kind) and "binary" not in kind}
     return [name for name in types if name in textual or normalize(name) in KNOWN.union(chosen)]
 
 
 def is_name(cell: str) -> bool:
     # Chinese and Japanese fit a sentence in the length of an English name.
+    """Whether a cell looks like a column's name, as opposed to the user's text."""
     return bool(_NAME.fullmatch(cell)) and (cell.isascii() or len(cell) <= 8)
 
 
 def describe(names: Iterable[object]) -> str:
-    """Names for a message. What stands where names should may be the user's text, which is never shown."""
+    """Lists column names for a message. Cells that do not look like names may be the user's text, and are hidden."""
     found = [name for name in (str(name).strip() for name in names) if name]
     shown = [name for name in found if is_name(name)]
     if not shown:
         return f"found {len(found)} without a plain name"
-    shown = shown[:_MOST_NAMES]
+    shown = shown[:_MAX_NAMES]
     return "found " + ", ".join(shown) + (f" and {len(found) - len(shown)} more" if len(found) > len(shown) else "")

@@ -1,4 +1,4 @@
-"""Checks the outcome of reading a record: which of its texts are in none of its rows, whatever its layout."""
+"""Finds the texts of a record that reached none of its rows, so that a warning can name their columns."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,18 +10,18 @@ from djl_neo.calibration import columns
 from djl_neo.calibration.messages import CONTENT_KEYS, Conversation, as_json, is_message, parse_cell
 from djl_neo.calibration.omissions import omit
 
-# The words that make a string a text, as opposed to a label: within a turn, anywhere, and under a label's name.
+# How many words a string needs to count as text: in a message, elsewhere, and under a key that suggests a label.
 _IN_TURN, _ELSEWHERE, _IN_LABEL = 1, 2, 8
 _LABEL = re.compile(
     r"(.*[_-])?(ids?|index|label|url|uri|path|file|name|source|role|from|speaker|type|status|model|format|data|bytes"
     r"|signature|version|reason|detail|time|timestamp|date|at|category|topic|language|lang|license|author|tags"
     r"|meta|metadata|parameters|stop|choice|control|encrypted_content)"
 )
-_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _MEDIA = re.compile(r"(image|audio|video)s?")
 _TURN_COLUMNS = {*columns.CHAT, *columns.HISTORY, *columns.SYSTEM, *columns.PROMPT, *columns.ANSWER, "rejected"}
 _LETTER = re.compile(r"[^\W\d_]")
-_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{3}")  # scripts without spaces: a word to three letters
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{3}")  # in scripts without spaces, three letters count as a word
 _ENOUGH_CHARACTERS = 400
 _LONGEST_KEY = 64
 
@@ -44,7 +44,7 @@ def note_unread(fields: dict[str, Any], rows: Iterable[str | Conversation]) -> N
             search.unread["the column", name] = None
         else:
             search.visit(
-                value, ("the column", name), _IN_TURN if name in _TURN_COLUMNS else _words_under(name[:_LONGEST_KEY])
+                value, ("the column", name), _IN_TURN if name in _TURN_COLUMNS else _min_words(name[:_LONGEST_KEY])
             )
     for what, name in search.unread:
         omit(what, name)
@@ -77,7 +77,7 @@ class _Search:
                 if beside and item and _MEDIA.fullmatch(name):
                     self.unread[inner_owner] = None
                 usual = _IN_TURN if message else words
-                needed = _IN_TURN if name in CONTENT_KEYS else _words_under(str(key)[:_LONGEST_KEY], usual)
+                needed = _IN_TURN if name in CONTENT_KEYS else _min_words(str(key)[:_LONGEST_KEY], usual)
                 self.visit(item, inner_owner, needed)
 
     def _finds(self, text: str) -> bool:
@@ -88,8 +88,8 @@ class _Search:
 
 
 @lru_cache(maxsize=1024)
-def _words_under(key: str, otherwise: int = _ELSEWHERE) -> int:
-    return _IN_LABEL if _LABEL.fullmatch(_HUMP.sub("_", key).lower()) else otherwise
+def _min_words(key: str, otherwise: int = _ELSEWHERE) -> int:
+    return _IN_LABEL if _LABEL.fullmatch(_CAMEL_CASE.sub("_", key).lower()) else otherwise
 
 
 def _has_words(text: str, count: int) -> bool:

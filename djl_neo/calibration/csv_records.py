@@ -1,4 +1,4 @@
-"""Tables with commas, semicolons, tabs or bars, read one record at a time."""
+"""Reads tables separated by commas, semicolons, tabs or bars, one record at a time."""
 
 import csv
 import itertools
@@ -86,7 +86,7 @@ def _find_header(lines: list[_Line], chosen: tuple[str, ...]) -> _Line:
         if _names_text(line, chosen):
             below = lines[index + 1 : index + 3] if len(line.names) == 1 else []
             return next((b for b in below if len(b.names) > 1 and b.is_plain and _names_text(b, chosen)), line)
-        if _heads(line, lines[index + 1 : index + 2]):
+        if _looks_like_header(line, lines[index + 1 : index + 2]):
             break  # a later line that seems to name such a column is data
     else:
         line = next((line for line in lines[:3] if len(line.names) > 1), lines[0])
@@ -98,8 +98,8 @@ def _find_header(lines: list[_Line], chosen: tuple[str, ...]) -> _Line:
     raise DataError(problem, line.number)
 
 
-def _heads(line: _Line, below: list[_Line]) -> bool:
-    """Whether a line is a header, whatever it names: single words, directly above a row that is no wider."""
+def _looks_like_header(line: _Line, below: list[_Line]) -> bool:
+    """Whether a line has a header's form: single words, directly above a row that is no wider."""
     words = len(line.names) > 1 and line.is_plain and " " not in "".join(line.names)
     return words and all(row.number == line.number + 1 and len(row.cells) <= len(line.cells) for row in below)
 

@@ -1,4 +1,4 @@
-"""What every source of data can do: name itself, give a digest, and stream its rows."""
+"""Defines a source of data, which gives a digest and streams its rows, and implements it for local files."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -149,6 +149,6 @@ class LocalData(DataSource):
             self._require_as_digested(file, name)
 
     def _require_as_digested(self, file: Path, name: str) -> None:
-        """A cache key must be of the bytes that are read."""
+        """Refuses a file that has changed since it was hashed, since the cache key would not describe it."""
         if self._as_digested and signatures([file])[file] != self._as_digested[file]:
             raise self.error("it changed during the build; start again once it is complete", name)

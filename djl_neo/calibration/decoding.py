@@ -1,7 +1,7 @@
-"""Bytes to text, however they were compressed and encoded.
+"""Decompresses and decodes a file into blocks of text.
 
-No one codec, and no detector's single guess, reads what people have: UTF-8 files joined to Windows-1252 ones, and
-files with a byte-order mark at each seam.
+A single codec would not do: users' files include UTF-8 joined to Windows-1252, and files that were concatenated with a
+byte-order mark at each seam.
 """
 
 import bz2
@@ -28,7 +28,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_STRAY_ZEROS = 3  # exports leave a few behind, which make a short file neither binary nor UTF-16
+_STRAY_ZEROS = 3  # some exporters leave a few NUL bytes, which must not make a file count as binary or UTF-16
 _STRAY_BYTES = re.compile("[\udc80-\udcff]+")  # how `surrogateescape` hands over what is not UTF-8
 _WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
 

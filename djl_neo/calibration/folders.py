@@ -1,4 +1,4 @@
-"""Which files of a folder, or under an S3 prefix, are the data. Works on relative names alone."""
+"""Chooses the data files in a folder or under an S3 prefix, from their relative names alone."""
 
 import re
 from pathlib import PurePosixPath
@@ -18,13 +18,13 @@ _ABOUT_THE_DATA = re.compile(
     r"|dataset_(infos?|dict)\.json|state\.json|cache-\w+\.arrow|_success|thumbs\.db|desktop\.ini",
     re.IGNORECASE,
 )
-# What a model folder holds in the formats of data.
+# A model's own files that have the suffix of a data format.
 _ABOUT_THE_MODEL = re.compile(
     r".*(config|tokenizer|token|vocab|merges|template|results|state|args|params|policy|djl_neo).*\.(json|txt)"
     r"|.*\.index\.json|.*\.md|(report|entry|modules)\.json",
     re.IGNORECASE,
 )
-_MOST_NAMES = 5
+_MAX_NAMES = 5
 
 
 def is_hidden(name: str) -> bool:
@@ -80,5 +80,5 @@ def _mentions(name: str, words: set[str]) -> bool:
 
 
 def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more

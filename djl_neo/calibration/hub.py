@@ -1,4 +1,4 @@
-"""A dataset on the Hugging Face Hub, streamed through `datasets`."""
+"""Streams a dataset from the Hugging Face Hub through `datasets`."""
 
 import logging
 import re
@@ -42,23 +42,23 @@ class HubData(DataSource):
         if _COMMIT.fullmatch(self._revision):
             return self._revision
         try:
-            commit = self._ask(self._revision).sha
+            commit = self._dataset_info(self._revision).sha
         except ConnectionError as error:
             with suppress(OSError):
-                if _COMMIT.fullmatch(commit := self._memory().read_text()):
+                if _COMMIT.fullmatch(commit := self._commit_file().read_text()):
                     logger.warning("The Hub cannot be reached; taking %s to be at commit %s still", self.label, commit)
                     return commit
             raise self._unreachable(error) from None
         with suppress(OSError):
-            self._memory().write_text(commit)
+            self._commit_file().write_text(commit)
         return commit
 
-    def _memory(self) -> Path:
+    def _commit_file(self) -> Path:
         from huggingface_hub import cached_assets_path
 
         return cached_assets_path("djl_neo", self._name, self._revision) / "commit"
 
-    def _ask(self, revision: str) -> Any:
+    def _dataset_info(self, revision: str) -> Any:
         from huggingface_hub import HfApi
 
         try:
@@ -91,7 +91,7 @@ class HubData(DataSource):
 
     def _open(self) -> Any:
         try:
-            files = [file.rfilename for file in self._ask(self._commit).siblings or ()]
+            files = [file.rfilename for file in self._dataset_info(self._commit).siblings or ()]
         except ConnectionError as error:
             raise self._unreachable(error) from None
         if f"{self._name.rpartition('/')[2]}.py" in files:

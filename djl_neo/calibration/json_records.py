@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, or pretty-printed values one after another, read one record at a time."""
+"""Reads JSON Lines, a JSON array, or pretty-printed values one after another, one record at a time."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from djl_neo.calibration.input_limits import (
 )
 from djl_neo.calibration.messages import is_message
 
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one meaning
+_DECODER = json.JSONDecoder(strict=False)  # allows raw tabs and line breaks inside strings
 _NEXT_VALUE = re.compile(r"[^\s,\x1a\x1e]")  # also passes DOS's end-of-file mark and RFC 7464's separator
 _FENCE = re.compile(r"```+[A-Za-z]{0,10}")
 _LONGEST_TOKEN = 16  # a fault this near the buffer's end may be a literal or an escape that was cut in two
@@ -74,7 +74,7 @@ class _Cursor:
         self._move(self._index + 1)
 
     def skip_fence(self) -> bool:
-        """Rows that were pasted from a chat or a page come between Markdown's fences."""
+        """Skips a Markdown code fence, which surrounds rows that were pasted from a chat or a page."""
         if len(self._text) - self._index < _LONGEST_TOKEN:
             self._read_more()
         if fence := _FENCE.match(self._text, self._index):

@@ -1,4 +1,7 @@
-"""Conversations in OpenAI's layout, read from that and from ShareGPT's, Anthropic's, Bedrock's and Gemini's."""
+"""Converts messages, content parts and tools to OpenAI's layout, which chat templates take.
+
+It reads that layout and ShareGPT's, Anthropic's, Bedrock's, Gemini's and LangChain's.
+"""
 
 import ast
 import json
@@ -18,13 +21,13 @@ CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 # Servers and templates differ in which of these they use.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PASSED_ON = ("name", "tool_call_id")
-_SAID = (*CONTENT_KEYS, *REASONING_KEYS, "tool_calls", "function_call")
-_CALLERS = ("function_call", "tool_call")  # roles whose content is a call in JSON
-_ITEMS = ("reasoning", "function_call", "function_call_output")  # OpenAI's Responses API gives these no role
+_PAYLOAD_KEYS = (*CONTENT_KEYS, *REASONING_KEYS, "tool_calls", "function_call")
+_CALL_ROLES = ("function_call", "tool_call")  # roles whose content is a call in JSON
+_RESPONSES_ITEMS = ("reasoning", "function_call", "function_call_output")  # OpenAI's Responses API gives these no role
 _ROLES = {
     "developer": "system",
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("ai", "bot", "chatgpt", "gpt", "model", *_CALLERS), "assistant"),
+    **dict.fromkeys(("ai", "bot", "chatgpt", "gpt", "model", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool"),
 }
 
@@ -42,7 +45,7 @@ class Conversation:
     chat_template_kwargs: dict[str, Any] | None = None  # a request's, such as enable_thinking
 
     def __len__(self) -> int:
-        """Its characters, before any template."""
+        """The number of its characters, before any template."""
         tools = len(str(self.tools)) if self.tools else 0
         return tools + sum(
             len(str(value)) for message in self.messages for key, value in message.items() if key != "reasoning"
@@ -62,7 +65,7 @@ def is_message(value: Any) -> bool:
 
 
 def _is_item(value: dict[Any, Any]) -> bool:
-    return value.get("type") in _ITEMS and not value.keys().isdisjoint(("call_id", "summary", "arguments"))
+    return value.get("type") in _RESPONSES_ITEMS and not value.keys().isdisjoint(("call_id", "summary", "arguments"))
 
 
 def is_chat(cell: Any) -> bool:
@@ -90,7 +93,7 @@ def read_messages(turns: list[Any]) -> list[Message]:
 
 
 def _continues(before: Message, message: Message, is_item: bool) -> bool:
-    """The Responses API lists the reasoning, the text and each call of one turn as items of their own."""
+    """Whether to merge two messages. The Responses API splits one turn's reasoning, text and calls into items."""
     only_thought = "reasoning" in before and not before["content"] and "tool_calls" not in before
     same_speaker = before["role"] == message["role"] == "assistant"
     return same_speaker and "reasoning" not in message and (only_thought or (is_item and not message["content"]))
@@ -114,14 +117,14 @@ def read_replies(answer: Any) -> list[list[Any]]:
 def _read_turn(turn: Any, number: int) -> Iterator[Message]:
     fields = {str(key).lower(): value for key, value in turn.items()} if isinstance(turn, dict) else {}
     role = first_of(fields, *_ROLE_KEYS)
-    if isinstance(role, str) and not fields.keys().isdisjoint(_SAID):
+    if isinstance(role, str) and not fields.keys().isdisjoint(_PAYLOAD_KEYS):
         yield from _read_message(role.strip().lower(), fields)
     elif role is None and fields.get("type") in ("system", "human", "ai", "tool") and "content" in fields:  # LangChain
         yield from _read_message(fields["type"], fields)
     elif role is None and "parts" in fields:  # Gemini's default
         yield from _read_message("user", fields)
     elif role is None and (_is_item(fields) or str(fields.get("type")).endswith("_call")):
-        yield from filter(_says_something, _read_message("assistant", {"content": [turn]}))
+        yield from filter(_has_content, _read_message("assistant", {"content": [turn]}))
     elif (asked := first_of(fields, *columns.SPEAKER, *columns.PROMPT)) and role is None:
         yield from _read_message("user", {"content": asked})
         if answer := first_of(fields, *columns.ANSWER, "bot", "gpt"):
@@ -130,14 +133,14 @@ def _read_turn(turn: Any, number: int) -> Iterator[Message]:
         raise DataError(f"message {number} needs `role` and `content`, or `from` and `value`")
 
 
-def _says_something(message: Message) -> bool:
+def _has_content(message: Message) -> bool:
     return bool(Conversation([message]))
 
 
 def _read_message(role: str, fields: dict[str, Any]) -> Iterator[Message]:
-    """The results of tools that it carries, each as a message, and then the message itself."""
+    """Yields a message for each tool result inside this one, and then the message itself."""
     content = first_of(fields, *CONTENT_KEYS)
-    calls = read_calls(content) if role in _CALLERS else []
+    calls = read_calls(content) if role in _CALL_ROLES else []
     role = _ROLES.get(role, role)
     parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": calls, "result": []}
     for kind, value in () if calls else read_parts(content, data=role == "tool"):
@@ -156,7 +159,7 @@ def _read_message(role: str, fields: dict[str, Any]) -> Iterator[Message]:
     if named or calls:
         message["tool_calls"] = named + calls
     yield from parts["result"]
-    if not parts["result"] or _says_something(message):
+    if not parts["result"] or _has_content(message):
         yield message
 
 
@@ -185,12 +188,12 @@ def parse_cell(cell: str) -> Any:
 
 
 def parsed(value: Any) -> Any:
-    """The list or object that a string spells, and anything else as it is."""
+    """The list or object that a string encodes; any other value unchanged."""
     found = parse_cell(value) if isinstance(value, str) else None
     return value if found is None else found
 
 
-def folded(value: dict[Any, Any]) -> dict[str, Any]:
+def _normalize_keys(value: dict[Any, Any]) -> dict[str, Any]:
     """One spelling for `toolUse` and `tool_use`, without the nulls that a table adds for other rows' keys."""
     return {str(key).lower().replace("_", ""): item for key, item in value.items() if item is not None}
 
@@ -205,7 +208,7 @@ def text_of(content: Any) -> str:
 
 
 def read_parts(content: Any, data: bool = False) -> Iterator[Part]:
-    """With `data`, as in a tool's result, an object that looks like a part of an unknown type is written as JSON."""
+    """Yields each part's kind and value. With `data`, as in a tool's result, an unknown part becomes JSON text."""
     if isinstance(content, list):
         for part in content:
             yield from _read_part(part, data) if isinstance(part, dict) else read_parts(part, data)
@@ -216,7 +219,7 @@ def read_parts(content: Any, data: bool = False) -> Iterator[Part]:
 
 
 def _read_part(part: dict[Any, Any], data: bool) -> Iterator[Part]:
-    fields = folded(part)
+    fields = _normalize_keys(part)
     match fields:
         case {"type": "thinking" | "reasoning"} | {"thought": True}:
             thought = first_of(fields, "thinking", "reasoning", "text", "value", "content", "summary")
@@ -230,7 +233,7 @@ def _read_part(part: dict[Any, Any], data: bool) -> Iterator[Part]:
         case {"type": "tool_result" | "function_call_output"}:
             yield "result", _read_result(fields)
         case {"toolresult": dict(result)} | {"functionresponse": dict(result)}:
-            yield "result", _read_result(folded(result))
+            yield "result", _read_result(_normalize_keys(result))
         case {"text": {"value": str(inner)}} | {"parts": list(inner)}:
             yield from read_parts(inner)
         case {"json": value} if len(fields) == 1:
@@ -243,13 +246,13 @@ def _read_part(part: dict[Any, Any], data: bool) -> Iterator[Part]:
                 yield "text", as_json(part)
             elif not is_text:
                 omit("parts of the type", fields["type"])
-        case _ if _is_block(fields, data):
+        case _ if _is_untyped_part(fields, data):
             omit("parts of the type", next(key for key, value in part.items() if value is not None))
         case _:
             yield "text", as_json(part)
 
 
-def _is_block(fields: dict[str, Any], data: bool) -> bool:
+def _is_untyped_part(fields: dict[str, Any], data: bool) -> bool:
     """Bedrock and Gemini give a part no `type`, but one key that names it."""
     return any(_MEDIA.fullmatch(key) for key in fields if len(fields) == 1 or not data) or (
         not data and len(fields) == 1 and isinstance(next(iter(fields.values())), dict)
@@ -261,10 +264,10 @@ def first_of(fields: dict[str, Any], *names: str) -> Any:
 
 
 def read_calls(value: Any) -> list[dict[str, Any]]:
-    """The calls that an object, a list of them or their JSON spells; none if it spells anything else."""
+    """The tool calls in an object, a list of objects or their JSON; none if it holds anything else."""
     value, calls = parsed(value), []
     for each in value if isinstance(value, list) else [value]:
-        if not isinstance(each, dict) or "name" not in (fields := folded(each)):
+        if not isinstance(each, dict) or "name" not in (fields := _normalize_keys(each)):
             return []
         arguments = parsed(first_of(fields, "arguments", "input", "args", "parameters") or {})
         function = {"name": fields["name"], "arguments": arguments}
@@ -280,7 +283,7 @@ def _read_result(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_tools(tools: Any) -> Iterator[Any]:
-    match folded(tools) if isinstance(tools, dict) else tools:
+    match _normalize_keys(tools) if isinstance(tools, dict) else tools:
         case list(inner) | {"tools": list(inner)} | {"functiondeclarations": list(inner)} | {"toolspec": dict(inner)}:
             for tool in inner if isinstance(inner, list) else [inner]:
                 yield from read_tools(parsed(tool))

@@ -1,4 +1,4 @@
-"""What the readers leave out of rows, counted so that one warning can name it."""
+"""Counts what the readers leave out of rows, so that one warning can name it all."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ from djl_neo.calibration.columns import is_name
 from djl_neo.calibration.decoding import Warn
 
 _COUNTS: ContextVar[Counter[str] | None] = ContextVar("omissions", default=None)
-_MOST_KINDS = 24
+_MAX_KINDS = 24
 
 
 @dataclass
 class Notes:
-    """What one reading of a source has to say. It is gathered over all files, of which Data Capture has thousands."""
+    """The warnings of one pass over a source. They are gathered over all files, as Data Capture has thousands."""
 
     warn: Warn
     omitted: Counter[str] = field(default_factory=Counter)
@@ -35,7 +35,7 @@ def counted_in(counts: Counter[str]) -> Iterator[None]:
 
 
 def omit(what: str, name: object = None) -> None:
-    """`name` comes from the data, and is shown only if it cannot be the user's text."""
+    """Counts one omission. `name` comes from the data, and is shown only if it cannot be the user's text."""
     if (counts := _COUNTS.get()) is not None:
         named = f"{what} {name}" if name and is_name(str(name)) else what
-        counts[named if named in counts or len(counts) < _MOST_KINDS else "other things"] += 1
+        counts[named if named in counts or len(counts) < _MAX_KINDS else "other things"] += 1

@@ -1,4 +1,4 @@
-"""One file's records. Its first bytes decide the format where they can, and its name where they cannot."""
+"""Reads one file's records. Its first bytes decide the format where they can, and its name where they cannot."""
 
 import itertools
 import json
@@ -110,7 +110,7 @@ def _as_written(record: dict[str, Any], fields: Any) -> dict[str, Any]:
 
 
 def _cell(value: Any, kind: Any) -> Any:
-    """Undoes what one type for all rows did: JSON kept as a string, and null for each key that only other rows have."""
+    """Undoes Arrow's common schema: parses JSON kept as a string, and drops the nulls for other rows' keys."""
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -139,7 +139,7 @@ def _is_json(head: str, chosen: tuple[str, ...]) -> bool:
 
 
 def _read_paragraphs(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Text between blank lines. Nothing can be wrong with a paragraph, so they are numbered and lines are not."""
+    """Yields the text between blank lines. The numbers count paragraphs, not lines, since no error cites them."""
     unfinished, numbers = "", itertools.count(1)
     for block in blocks:
         *paragraphs, unfinished = _BLANK_LINES.split(unfinished + block)
@@ -154,5 +154,5 @@ def _read_paragraphs(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 def _has_text(paragraph: str) -> bool:
-    """A blank line at either end of a block of code leaves its fence standing alone."""
+    """False for blanks, and for a code fence that blank lines have cut off from its code."""
     return not _FENCE_OR_NOTHING.fullmatch(paragraph.strip())

@@ -1,4 +1,4 @@
-"""Records of every common shape become rows: plain text, or a conversation."""
+"""Turns records of every common shape into rows, each of which is plain text or a conversation."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -73,7 +73,7 @@ def _read_object(record: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
 
 
 def _read_captured(captured: Fields, chosen: tuple[str, ...]) -> list[Row]:
-    """Any client can write here, and the owner cannot mend it, so nothing in a request is an error."""
+    """Reads a captured request. Any client can send one and the owner cannot mend it, so a bad one is only skipped."""
     try:
         rows = _bounded(row for record in read_capture(captured) for row in read_rows(record, chosen))
     except Exception:
@@ -86,7 +86,7 @@ def _read_captured(captured: Fields, chosen: tuple[str, ...]) -> list[Row]:
 
 
 def _bounded(rows: Iterator[Row]) -> list[Row]:
-    """The rows of a batch repeat what they share, so together they may be far longer than their record."""
+    """Collects rows up to the size limit. A batch's rows repeat what they share, so they can outgrow their record."""
     taken, characters = [], 0
     for row in rows:
         taken.append(row)
@@ -202,7 +202,7 @@ def _answered(asked: list[Message], answer: Any, filled: Fields) -> Iterator[Con
     if is_chat(answer):
         replies = [read_messages(answer)]
     else:
-        replies = _spelled(answer, "assistant") or [
+        replies = _conversations_in(answer, "assistant") or [
             [{"role": "assistant", "content": text_of(each)}] for each in _alternatives(answer)
         ]
     for reply in replies or [[]]:
@@ -213,8 +213,8 @@ def _answered(asked: list[Message], answer: Any, filled: Fields) -> Iterator[Con
         yield _conversation(system + reply if repeated else asked + reply, filled)
 
 
-def _spelled(cell: Any, role: str) -> list[list[Message]]:
-    """The conversations in a cell, if `role` speaks in each: an answer may itself be JSON with a key `role`."""
+def _conversations_in(cell: Any, role: str) -> list[list[Message]]:
+    """The conversations in a cell, if `role` speaks in each: an answer may be mere JSON with a key `role`."""
     try:
         found = [read_messages(turns) for turns in read_replies(parsed(cell))]
     except DataError:
@@ -245,15 +245,17 @@ def _conversation(messages: list[Message], filled: Fields) -> Conversation:
     if messages and messages[0]["role"] != "system" and (name := _first(filled, columns.SYSTEM)):
         messages = [{"role": "system", "content": text_of(filled[name])}, *messages]
     offered = filled.get(_first(filled, columns.TOOLS) or "") if filled.get("tool_choice") != "none" else None
-    switches = filled.get("chat_template_kwargs")
-    return Conversation(messages, list(read_tools(offered)) or None, switches if isinstance(switches, dict) else None)
+    template_kwargs = filled.get("chat_template_kwargs")
+    return Conversation(
+        messages, list(read_tools(offered)) or None, template_kwargs if isinstance(template_kwargs, dict) else None
+    )
 
 
 def _read_exchange(prompt_name: str, filled: Fields) -> Iterator[Row]:
-    """A prompt, with or without its answer."""
+    """Reads a prompt, with or without its answer."""
     answer_name = _first(filled, columns.ANSWER) or ""
     prompt, answer = filled[prompt_name], filled.get(answer_name)
-    if chats := [read_messages(prompt)] if is_chat(prompt) else _spelled(prompt, "user"):
+    if chats := [read_messages(prompt)] if is_chat(prompt) else _conversations_in(prompt, "user"):
         yield from _answered(chats[0], answer, filled)
     elif is_chat(answer):
         yield from _answered(read_messages([text_of(prompt)]), answer, filled)

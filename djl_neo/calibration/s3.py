@@ -1,4 +1,4 @@
-"""Data in S3: one object, or all under a prefix."""
+"""Reads data from S3: one object, or all under a prefix."""
 
 import shutil
 import tempfile

@@ -1,6 +1,6 @@
-"""A seeded sample of all the text, drawn in one pass and in bounded memory.
+"""Draws a seeded random sample of the rows, in one pass and in bounded memory.
 
-Rows longer than about a window are cut into passages. Every passage draws a random rank, and the lowest ranks
+Rows longer than about a sequence are cut into passages. Every passage draws a random rank, and the lowest ranks
 that fit the budget are kept. The sample therefore depends on the rows alone, never on how they were stored.
 """
 
@@ -13,7 +13,7 @@ from djl_neo.calibration.messages import Conversation
 from djl_neo.calibration.rows import Row
 
 TYPICAL_CHARACTERS_PER_TOKEN = 4
-_MOST_CHARACTERS_PER_TOKEN = 32  # indentation compresses well; no real text averages this
+_MAX_CHARACTERS_PER_TOKEN = 32  # indentation compresses well; no real text averages this
 _SHORTEST_CUT = 256
 _SEARCH_CHARACTERS = 100
 
@@ -28,9 +28,9 @@ class Passage(NamedTuple):
 def sample_passages(
     rows: Iterable[Row], sequences: int, length: int, seed: int, write: Callable[[Conversation], str]
 ) -> tuple[list[Passage], int]:
-    """More than enough passages for the windows (or all there are) in random order, and the number of rows."""
+    """More than enough passages for the sequences (or all there are) in random order, and the number of rows."""
     passage_size = max(length * TYPICAL_CHARACTERS_PER_TOKEN, _SHORTEST_CUT)
-    room = (sequences + 1) * length * _MOST_CHARACTERS_PER_TOKEN + 2 * passage_size
+    room = (sequences + 1) * length * _MAX_CHARACTERS_PER_TOKEN + 2 * passage_size
     draw = random.Random(seed).random
     kept: list[tuple[float, Passage]] = []  # a heap with the highest rank on top
     cutoff, count = 1.0, 0
@@ -39,7 +39,7 @@ def sample_passages(
         for part in range(parts):
             if (rank := draw()) >= cutoff:
                 continue
-            # Templates are slow, so a conversation is written only when it has to be cut, or is really used.
+            # Templates are slow, so a conversation is rendered only when it has to be cut, or is really used.
             if parts > 1 and isinstance(row, Conversation):
                 row = write(row)
             content = row[_cut(row, part, parts) : _cut(row, part + 1, parts)] if isinstance(row, str) else row
@@ -53,8 +53,8 @@ def sample_passages(
 
 
 def _cost(content: Row) -> int:
-    """However short, a passage gives a token, and takes memory."""
-    return len(content) + _MOST_CHARACTERS_PER_TOKEN
+    """A passage's share of the budget. Even the shortest gives a token and takes memory."""
+    return len(content) + _MAX_CHARACTERS_PER_TOKEN
 
 
 def _cut(text: str, part: int, parts: int) -> int:

@@ -15,12 +15,12 @@ from djl_neo.errors import InputError
 
 __all__ = ["SEQUENCES_VERSION", "DataSource", "builtin_data", "find_data"]
 
-# Part of every cache key: raise it when the same data and options come to give other windows.
+# Part of every cache key: raise it when the same data and options come to give other sequences.
 SEQUENCES_VERSION = 1
 
 _BUILTIN = Path(__file__).with_name("builtin")  # its digest is in cache keys, so a change here rebuilds for everyone
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
-# Files that are plainly meant as data. Reading them gives the remedy, where passing over them would hide the mistake.
+# Suffixes of data that we cannot read. Such a file is still chosen, so that the user gets an error with a remedy.
 _UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".pkl", ".pickle", ".pdf", ".docx", *COMPRESSIONS)
 
 

@@ -1,4 +1,4 @@
-"""Passages to tokens, and tokens to a stream in which EOS ends each row."""
+"""Tokenizes passages, and joins them into a stream in which EOS ends each row."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ _BATCH_CHARACTERS = 8192  # small, because whatever is tokenized beyond the need
 
 
 class Answer(int):
-    """A token that the assistant spoke. As its type, the mark stays with it however the tokens are cut and joined."""
+    """A token of the assistant's reply. The mark is its type, so that it survives slicing and joining."""
 
 
 class Piece(NamedTuple):
@@ -35,7 +35,7 @@ class Encoder:
         self.end: list[int] = self.encode(["\n\n"])[0] if eos is None else [eos]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """Without BOS, even where a template or a logged prompt spells it out: only a window starts with it."""
+        """Without BOS, even where a template or a logged prompt spells it out: only a sequence starts with it."""
         # JSON can hold half of a surrogate pair, which tokenizers refuse.
         whole = [text.encode(errors="replace").decode() for text in texts]
         placed = getattr(self._tokenizer, "is_fast", False) and any(getattr(text, "answers", ()) for text in texts)
@@ -86,7 +86,7 @@ class Encoder:
             yield batch
 
     def join(self, pieces: Iterable[Piece], limit: int) -> tuple[list[int], int]:
-        """Up to `limit` tokens in the data's own order, so that neighbours rejoin, and the rows that they are from."""
+        """Up to `limit` tokens in the data's order, so that neighbours rejoin, and the number of their rows."""
         stream: list[int] = []
         rows: set[int] = set()
         previous = None

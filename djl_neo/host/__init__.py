@@ -1,1 +1,1 @@
-"""What this machine offers: GPUs, cores, arithmetic, installed packages and child processes."""
+"""Finds what this machine offers (GPUs, cores, installed packages), and runs child processes on it."""

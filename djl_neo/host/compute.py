@@ -1,4 +1,4 @@
-"""The device and the arithmetic that are quickest on this hardware."""
+"""Chooses the device and the dtype that are quickest on this hardware, and sets up threads and memory for a build."""
 
 import ctypes
 import gc
@@ -21,7 +21,7 @@ class ComputeDevice:
     fast_int8: bool
 
     def batch_windows(self, length: int) -> int:
-        """A CPU is quickest when a batch's activations stay in its cache; a GPU needs more to be kept busy."""
+        """Sequences per batch. A CPU is quickest when the activations fit its cache; a GPU needs more to stay busy."""
         return max(1, (8192 if self.device.type == "cuda" else 2048) // length)
 
     def __str__(self) -> str:
@@ -53,7 +53,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def using_the_hardware() -> Iterator[None]:
-    """All allowed cores, TF32 on a GPU and no autograd, for this block only."""
+    """Uses all allowed cores, TF32 on a GPU and no autograd, within this block only."""
     before = torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = True
     try:
@@ -65,7 +65,7 @@ def using_the_hardware() -> Iterator[None]:
 
 @contextmanager
 def _reusing_freed_memory() -> Iterator[None]:
-    """glibc returns each batch's temporaries to the kernel, and faulting them in again takes a sixth of a CPU build."""
+    """Has glibc keep freed blocks. Faulting each batch's temporaries in again takes a sixth of a CPU build."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return

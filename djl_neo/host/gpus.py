@@ -1,4 +1,7 @@
-"""GPUs, and this host's own. They are asked of nvidia-smi, because asking torch takes seconds and claims GPU memory."""
+"""Describes GPUs: the known models, SageMaker's instance types, and this host's own.
+
+The host's are queried with nvidia-smi, because asking torch takes seconds and claims GPU memory.
+"""
 
 import csv
 import os
@@ -16,7 +19,7 @@ Capability = tuple[int, int]
 
 @dataclass(frozen=True)
 class Gpu:
-    """What is unknown is None, as is the count of a GPU that is described without an instance type."""
+    """A GPU model. Unknown facts are None, as is `count` where no instance type or host gives it."""
 
     name: str
     compute_capability: Capability | None

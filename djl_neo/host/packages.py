@@ -1,4 +1,4 @@
-"""Which Python packages are installed, found without importing them."""
+"""Finds which Python packages are installed, and their versions, without importing them."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive us, and that are no ranks of the job that we may be part of."""
+"""Runs child processes that cannot outlive this one, and that do not join its MPI job."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _OF_A_RANK = re.compile(r"(OMPI_(?!ALLOW_RUN_AS_ROOT)|PMIX_|PMI_).*|(LOCAL_)?RAN
 
 
 def is_spare_rank() -> bool:
-    """Under mpirun the server starts a process for each GPU, and sends requests to the first alone.
+    """Whether this is an MPI rank other than 0. The server starts one for each GPU, and sends requests to rank 0.
 
     A build and both GPU runtimes start a process for each GPU themselves, so a second rank would do it all again.
     """
@@ -28,9 +28,9 @@ def is_spare_rank() -> bool:
 
 
 def leave_mpi_job() -> None:
-    """Importing TensorRT-LLM joins the job that the environment describes, and waits for ranks that never come.
+    """Removes MPI's variables from the environment.
 
-    Without those variables it starts a job of its own, as it does outside mpirun.
+    With them, importing TensorRT-LLM joins that job and waits for ranks that never come. Without, it starts its own.
     """
     if RANK_VARIABLE in os.environ:
         for name in os.environ.keys() - rankless_environment().keys():
@@ -74,7 +74,7 @@ def tethered(
             threading.Thread(target=_release_after, args=(process, guard.stdin), daemon=True).start()
             try:
                 assert process.stdin
-                with suppress(BrokenPipeError), process.stdin:  # its status will tell why it did not read
+                with suppress(BrokenPipeError), process.stdin:  # if it exits unread, its exit status gives the cause
                     process.stdin.write(given)
                 yield process
             finally:

@@ -1,4 +1,4 @@
-"""Amounts of memory and disk in words."""
+"""Formats a number of bytes as MB or GB."""
 
 from typing import Any
 

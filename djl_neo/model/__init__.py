@@ -1,1 +1,1 @@
-"""Any model that transformers knows, read lazily and run a layer at a time."""
+"""Reads any model that transformers knows lazily, finds its structure, and runs it a layer at a time."""

@@ -1,4 +1,4 @@
-"""The attention function that transformers' layers call. It needs no T x T mask, and shows K and V after RoPE."""
+"""Implements attention for transformers' layers, with no T x T mask and with a hook on K and V after RoPE."""
 
 import importlib.util
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from djl_neo.errors import NeoError
 from djl_neo.host.compute import reusable_size
 
 BANDED, EAGER = "djl_neo_banded", "eager"
-# Before 4.53 a model built its own mask. We have it build none, and take a layer's window from its arguments.
+# Before 4.53 a model built its own mask. We have it build none, and take its sliding window from its arguments.
 DESCRIBES_MASKS = importlib.util.find_spec("transformers.masking_utils") is not None
 _QUERY_BLOCK = 64
 
@@ -65,7 +65,7 @@ class Band:
         return self._first_keys
 
     def bias(self, key: Tensor) -> Tensor:
-        """[1, S], for a single query: zero where it may look, and minus infinity elsewhere. Layers share it."""
+        """[1, S], for a single query: zero for the keys that it sees, and minus infinity elsewhere. Layers share it."""
         if self._bias is None:
             keys = torch.arange(key.shape[2], device=self.device)[None]
             seen = self.allows(keys[:, :1], keys.clamp(max=self.offset)) & (keys <= self.offset)
@@ -74,7 +74,7 @@ class Band:
 
 
 def _describe_mask(mask_function: Callable[..., Tensor], kv_offset: int = 0, **given: Any) -> Band:
-    """Called where transformers would build a mask. Nothing is padded, so the first window stands for all."""
+    """Returns a `Band` where transformers would build a mask. Nothing is padded, so all sequences share it."""
     if (positions := given.get("cache_position")) is not None:
         given |= {"q_length": len(positions), "q_offset": positions[0], "device": positions.device}
     first, zero = int(given["q_offset"]), torch.zeros((), dtype=torch.int64, device=given["device"])
@@ -162,7 +162,7 @@ def _attend_by_blocks(
             passed = torch.arange(low, low + behind, device=query.device) < firsts[:, None]
             scores[..., :behind].masked_fill_(passed, -torch.inf)
         mixed = scores.softmax(-1).bmm(value[:, low:high]).view(batch, kv_heads, rows, sharing, size)
-        if sinks is not None:  # what is left of the attention once a sink has had its share
+        if sinks is not None:  # a sink takes its share of the softmax, and adds no value
             totals = scores.float().logsumexp(-1).view(batch, kv_heads, rows, sharing)
             mixed = mixed * (totals - sinks.view(kv_heads, 1, sharing)).sigmoid_()[..., None]
         output[:, start : start + rows] = mixed.transpose(1, 2)

@@ -1,4 +1,4 @@
-"""A model's config.json. Reading it imports neither torch nor transformers, until an outline has to be surveyed."""
+"""Reads a model's config.json. torch and transformers are imported only if the model's shape must be traced."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,9 @@ class ModelConfig:
     dtype: str
     quantization: dict[str, Any] | None
     trust_remote_code: bool = False
-    surveyed: ModelShape | None = field(default=None, repr=False)  # an earlier survey's result, which spares another
+    surveyed: ModelShape | None = field(
+        default=None, repr=False
+    )  # a shape that is already known, which saves tracing the model
 
     @property
     def text(self) -> dict[str, Any]:
@@ -43,8 +45,10 @@ class ModelConfig:
 
     @property
     def has_custom_code(self) -> bool:
-        """Not so where the code is named as its model type is, as that of Phi-3 or DeepSeek: `transformers` and the
-        runtimes have since taken it in."""
+        """Whether `auto_map` names code that `transformers` lacks.
+
+        Code that is named after its model type, as Phi-3's and DeepSeek's is, has since been taken into `transformers`.
+        """
         named = re.fullmatch(r"(?:.+--)?modeling_(\w+)\.(\w+)", self.own_class or "")
         usual = named and str(self.raw.get("model_type")).startswith(named[1]) and named[2] == self.architecture_name
         return bool(self.own_class) and not usual
@@ -65,15 +69,15 @@ class ModelConfig:
         if self.family:
             return table_shape(self.family, self.raw, str(self.path))
         from djl_neo.model.graph import ModelGraph
-        from djl_neo.model.skeleton import SurveyFailed, UnknownModel, surveying
+        from djl_neo.model.skeleton import TracingFailed, UnknownModel, tracing
 
         try:
-            with surveying(self.architecture_name):
+            with tracing(self.architecture_name):
                 return ModelGraph(self.raw, self.path, self.trust_remote_code).shape
-        except (UnknownModel, SurveyFailed) as reason:
+        except (UnknownModel, TracingFailed) as reason:
             try:
                 guess = table_shape(None, self.text, str(self.path))
-                return replace(guess, known=isinstance(reason, SurveyFailed), obstacle=str(reason))
+                return replace(guess, known=isinstance(reason, TracingFailed), obstacle=str(reason))
             except InputError:
                 raise reason from None
 
@@ -91,7 +95,7 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> ModelConfig:
     path = folder / "config.json"
     if path.is_file():
         config = parse_config(read_json(path), path, trust_remote_code)
-        return replace(config, quantization=_stated_beside(folder) or config.quantization)
+        return replace(config, quantization=_modelopt_quantization(folder) or config.quantization)
     if (adapter := folder / "adapter_config.json").is_file():
         base = read_json(adapter).get("base_model_name_or_path") or "its base model"
         raise InputError(
@@ -132,8 +136,8 @@ def refuse_ambiguous(config: ModelConfig) -> None:
             )
 
 
-def _stated_beside(folder: Path) -> dict[str, Any] | None:
-    """ModelOpt's own file, which the runtimes prefer. Its older exports say nothing in config.json."""
+def _modelopt_quantization(folder: Path) -> dict[str, Any] | None:
+    """The quantization in ModelOpt's own file, which runtimes prefer. Older exports have none in config.json."""
     path = folder / unified_config.MAIN_FILE
     stated = read_json(path).get("quantization") if path.is_file() else None
     if not isinstance(stated, dict) or not stated.get("quant_algo"):

@@ -1,4 +1,4 @@
-"""A quantized model's tensors as the plain weights that they stand for, each multiplied out when it is read."""
+"""Reads an already quantized model's tensors as plain weights, dequantizing each when it is read."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from djl_neo.formats.foreign import FP8_LAYOUTS
 from djl_neo.formats.numbers import codes_to_float
 from djl_neo.model.weights import Weights
 
-_SCALES = ("_scale_inv", "_scale")  # after a weight's name. Both multiply, whatever the first one's name suggests
+_SCALES = ("_scale_inv", "_scale")  # suffixes of a weight's name. Both multiply, despite the first one's name
 _CALIBRATED = (*AUXILIARY, "activation_scale", "q_scale", "k_scale", "v_scale", "kv_scale")
 
 

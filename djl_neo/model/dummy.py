@@ -1,4 +1,4 @@
-"""A model's own code with made-up weights that take no room. Experiments on it tell how the model is wired.
+"""Runs a model's own code on random weights that take almost no memory, to trace its structure.
 
 Every linear is replaced by a random map of low rank, and all of a layer's experts by one, so that a forward pass takes
 milliseconds whatever the model's size.
@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from djl_neo.host.compute import using_threads
 from djl_neo.model.attention import BANDED, EAGER, set_kv_hook, use_attention
 from djl_neo.model.runner import Batch, ModelRunner
-from djl_neo.model.skeleton import SurveyFailed, copy_module, one_line, quietly
+from djl_neo.model.skeleton import TracingFailed, copy_module, one_line, quietly
 
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 _RANK = 8
 _OFFSETS = 1 << 12
-_SMALL = 1 << 16  # a parameter of up to this many numbers is really drawn
+_SMALL = 1 << 16  # a parameter of up to this many elements gets real storage; larger ones are views
 _TOLERANCE = 2e-3
 
 
@@ -49,7 +49,7 @@ class LayerTrace:
 
 @contextmanager
 def experimenting() -> Iterator[None]:
-    """On one thread, since the products are too small to share."""
+    """Runs without autograd and on one thread, since the dummy's products are too small to split."""
     with torch.no_grad(), using_threads(1):
         yield
 
@@ -65,7 +65,7 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 @cache
 def _multiplies(kind: type[nn.Linear]) -> bool:
-    """Some subclasses only spell the product differently. Others are routers, or round their own weights."""
+    """Whether a subclass of nn.Linear computes the plain product. Some are routers, or quantize their own weights."""
     linear = nn.Linear(5, 3, device="meta")
     linear.__class__ = kind
     weight, inputs = torch.arange(15.0).view(3, 5).sin(), torch.arange(10.0).view(2, 5).cos()
@@ -86,13 +86,13 @@ class DummyModel:
         self.ran: set[str] = set()  # every module that it passes through
         self._order: list[int] = []
         self._token_axes: list[int] = []
-        _make_up_weights(model)
+        _randomize_weights(model)
         use_attention(model, EAGER)
         try:
             with self._tracing():
                 self.logits = self.run(input_ids=self.ids, use_cache=True).logits
         except Exception as error:  # anything that its code raises
-            raise SurveyFailed(f"{type(model).__name__} does not run on text alone ({one_line(error)}).") from error
+            raise TracingFailed(f"{type(model).__name__} does not run on text alone ({one_line(error)}).") from error
         self.attention = self._choose_attention()
 
     def run(self, **inputs: Any) -> Any:
@@ -103,7 +103,7 @@ class DummyModel:
         return self.model.get_submodule(self.layers_path)[number]
 
     def reproduces(self, logits: Callable[[], Tensor], what: str) -> bool:
-        """Whether another way of running the model gives the logits of its plainest."""
+        """Whether another way of running the model gives the logits of its ordinary forward pass."""
         try:
             with experimenting():
                 return agree(self.logits, logits())
@@ -181,13 +181,13 @@ class DummyModel:
             yield
 
 
-def _make_up_weights(model: nn.Module) -> None:
+def _randomize_weights(model: nn.Module) -> None:
     longest = max(sum(parameter.shape) for parameter in model.parameters())
     noise = torch.randn(max(longest + _RANK, _SMALL) + _OFFSETS, generator=torch.Generator().manual_seed(0))
     faint, offsets = noise / 32, random.Random(0)
 
     def overlapping(source: Tensor, *shape: int) -> Tensor:
-        """Each row is the one before, moved on by one number."""
+        """A view in which each row is the one before, shifted by one element."""
         return source.as_strided(shape, [1] * len(shape), offsets.randrange(_OFFSETS))
 
     def low_rank(down: Tensor, up: Tensor, inputs: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""Experts as a list of modules made of plain linears, however transformers keeps them.
+"""Presents the experts of a mixture-of-experts (MoE) layer as a list of modules made of plain linears.
 
-Version 4 has such lists already. Version 5 stacks all experts' weights in two parameters, which are taken apart here.
+transformers 4 has such lists. Version 5 stacks all experts' weights in two parameters, which are taken apart here.
 """
 
 import inspect
@@ -25,7 +25,7 @@ class Stacking:
     biased: bool
     transposed: bool  # the last two axes are swapped
     interleaved: bool  # the rows of gate and up alternate
-    routed: bool  # it is told each token's experts. If not, it gets every token for every expert, or zeros in its place
+    routed: bool  # forward gets each token's experts; otherwise it gets [E x T, H], zero where not routed
     activate: Callable[[Tensor], Tensor]
 
     @property
@@ -39,7 +39,7 @@ class Stacking:
 
 
 def stacking_of(module: Any) -> Stacking | None:
-    """None unless the module is a stack of experts and nothing more."""
+    """How a module stacks its experts; None unless it holds stacked experts and nothing more."""
     names = set(module.state_dict()) if isinstance(module._parameters.get("down_proj"), Tensor) else set()
     if not names or not names <= _STACKS or module.down_proj.dim() != 3:
         return None
@@ -84,7 +84,7 @@ class Expert(nn.Module):
 
 class RoutedExperts(nn.ModuleList):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """Tokens [T, H], with their experts and the shares of those, each [T, k]."""
+        """Takes tokens [T, H], with their experts' indices and routing weights, each [T, k]."""
         chosen, shares = top_k_index.flatten(), top_k_weights.reshape(-1, 1)
         counts = torch.bincount(chosen, minlength=len(self)).tolist()
         output = torch.zeros_like(hidden_states)
@@ -116,4 +116,4 @@ def empty_linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
 
 class _EmptyLinear(nn.Linear):
     def reset_parameters(self) -> None:
-        """Drawing numbers takes long even on the meta device, and a model may have 50,000 of these."""
+        """Does nothing. Initializing is slow even on the meta device, and a model may have 50,000 of these."""

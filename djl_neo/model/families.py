@@ -1,6 +1,6 @@
-"""A few common families, so that planning them needs no torch. A test holds each row to what a survey finds.
+"""Computes the shapes of a few common model families from config.json, so that planning them needs no torch.
 
-Nothing that reads, quantizes or runs weights looks here, and a model needs no row.
+Any other model is traced, and a test compares each family with its trace. Quantization never uses this table.
 """
 
 from dataclasses import dataclass, field

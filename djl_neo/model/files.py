@@ -1,4 +1,4 @@
-"""Which files of a model folder are its weights, and which are its companions."""
+"""Finds a model folder's weights, its adapter, and the companion files that travel with it, such as its tokenizer."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from djl_neo.errors import InputError
 
-# For people to read. They travel with a model, and do not change what it computes.
+# Documentation. It travels with a model, and does not change what the model computes.
 PROSE = ("README.md", "LICENSE*", "LICENCE*", "NOTICE*", "Notice*", "USE_POLICY*")
 # An allow-list: whatever else lies in the folder (old weights, data, credentials) must not reach a deployment.
 _TEXT_COMPANIONS = (
@@ -39,7 +39,7 @@ PROCESSOR_PATTERNS = (
     "*processing_*.py",
 )
 COMPANION_PATTERNS = (*_TEXT_COMPANIONS, *PROCESSOR_PATTERNS)
-# What other quantizers say of their weights. They travel with those weights, and never with ours.
+# Other quantizers' metadata. It is copied with their weights, and never with ours.
 QUANTIZER_FILES = ("hf_quant_config.json", "quant_cfg.json", "quantize_config.json", "quant_config.json")
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")  # under which `auto_map` names a model's code
 ADAPTER_CONFIG = "adapter_config.json"
@@ -112,7 +112,7 @@ def _weight_names(folder: Path) -> list[str]:
 
 
 def _leads_outside(name: str) -> bool:
-    """Judged by the name alone, because a Hub cache's files are rightly links that lead out of the folder."""
+    """Whether a name leaves its folder. Links are not resolved, since those in the Hub's cache rightly do."""
     return PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts
 
 

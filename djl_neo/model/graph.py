@@ -1,4 +1,4 @@
-"""All that can be learnt of a model without reading a weight: by asking transformers, and by experiment."""
+"""Finds a model's structure without reading a weight, by asking transformers and by tracing a dummy model."""
 
 import re
 from collections.abc import Collection
@@ -16,18 +16,18 @@ from djl_neo.model.dummy import DummyModel, experimenting
 from djl_neo.model.layer_graph import LayerGraph, expert_lists, find_layer_graph, signature, with_folds
 from djl_neo.model.origins import LayerTemplate, Origin, StoredNames, common_module, origin_of, saved_tensors
 from djl_neo.model.shape import EXPERT, LayerShape, ModelShape
-from djl_neo.model.skeleton import copy_module, decoder_layers, empty_model, put, surveying
+from djl_neo.model.skeleton import copy_module, decoder_layers, empty_model, put, tracing
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A decoder layer that text passes through. Names are relative to it."""
+    """A decoder layer that runs on text input. Names are relative to it."""
 
     number: int
     template: LayerTemplate
     origins: dict[str, Origin]
-    attention: str | None  # the module that attends, where there is just one and it calls our function
-    kv_widths: tuple[int, int]  # of its K and its V, over all heads; 1 without it
+    attention: str | None  # the attention module, if there is just one and it calls our attention function
+    kv_widths: tuple[int, int]  # of its K and its V, over all heads; 1 if there is no such module
 
     def stored_name(self, module: str) -> str:
         """The full stored name of a linear. That of an expert may have "{}" for its number."""
@@ -76,14 +76,14 @@ class ModelGraph:
 
     @cached_property
     def outer_origins(self) -> dict[str, Origin]:
-        """Of every tensor outside the layers that text passes through."""
+        """The origin of every tensor outside the decoder layers."""
         inside = tuple(layer.template.path for layer in self.layers)
         tensors = self.model.state_dict().items()
         return {name: origin_of(name, tensor, self.names) for name, tensor in tensors if not name.startswith(inside)}
 
     @cached_property
     def tied(self) -> list[list[str]]:
-        """Groups of parameters that the configuration makes one."""
+        """The groups of tied parameters, such as the embedding and the head."""
         groups: dict[int, list[str]] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             groups.setdefault(id(parameter), []).append(name)
@@ -104,14 +104,14 @@ class ModelGraph:
         return parameter.rpartition(".")[0] in self.dummy.ran
 
     def may_be_read(self, parameter: str) -> bool:
-        """Also true for a module that is never called, since its parent may use its weight all the same."""
+        """Whether text may need this parameter. A parent may use the weight of a child that it never calls."""
         owner = parameter.rpartition(".")[0]
         childless = not self.model.get_submodule(owner)._modules
         return self.is_for_text(parameter) or (childless and owner.rpartition(".")[0] in self.dummy.ran)
 
     @cached_property
     def layer_graphs(self) -> dict[int, LayerGraph]:
-        """By layer, without folds."""
+        """Each layer's input groups by its number, without the folds for smoothing."""
         dummy = self.dummy
         return {
             layer.number: find_layer_graph(dummy.layer(layer.number), dummy.traces[layer.number], layer.is_writable)
@@ -123,7 +123,7 @@ class ModelGraph:
     def folded_layer_graphs(self) -> dict[int, LayerGraph]:
         by_signature: dict[str, LayerGraph] = {}
         layer_graphs = {}
-        with surveying(type(self.model).__name__):
+        with tracing(type(self.model).__name__):
             for layer, (number, batch) in zip(self.layers, self.dummy.batches(), strict=True):
                 module, layer_graph = self.dummy.layer(number), self.layer_graphs[number]
                 if (kind := signature(module, layer_graph)) not in by_signature:
@@ -156,7 +156,7 @@ class ModelGraph:
 
     @cached_property
     def shape_without_trial(self) -> ModelShape:
-        """For running the model whole, where it does not matter whether it can be quantized."""
+        """The shape without testing whether the model can be quantized, for callers that only run it."""
         setting = partial(_setting, self.model.config.get_text_config())
         vocabulary, width = self.model.get_input_embeddings().weight.shape
         hidden, heads = setting("hidden_size", width), setting("num_attention_heads", 1)
@@ -208,7 +208,7 @@ class ModelGraph:
         }
 
     def linears(self, layer: Layer) -> list[str]:
-        """Those that can be quantized, with every expert's."""
+        """The layer's linears that can be quantized, with every expert's."""
         layer_graph = self.layer_graphs[layer.number]
         routed = [name for group in layer_graph.all_groups for name in group.expert_linears]
         of_experts = [name.replace(EXPERT, str(number)) for number in range(layer_graph.experts) for name in routed]

@@ -1,4 +1,8 @@
-"""Where each tensor lies in a safetensors file. The library maps a whole file, which a large one does not allow."""
+"""Indexes a weight file, safetensors or pickled: each tensor's dtype, shape and offset.
+
+The safetensors library would map the whole file, which may be larger than the host's memory. torch is imported only for
+pickles.
+"""
 
 import json
 import math
@@ -80,7 +84,7 @@ def read_header(file: Path) -> dict[str, TensorEntry]:
 
 
 def _read_pickle_index(file: Path) -> dict[str, TensorEntry]:
-    """Loading fake tensors reads no data, and notes where it lies. The format from before torch 1.6 cannot tell."""
+    """Loads fake tensors, which reads no data but notes their offsets. The format before torch 1.6 has none."""
     from torch._subclasses import FakeTensorMode
 
     zipped = zipfile.is_zipfile(file)

@@ -1,4 +1,4 @@
-"""The structure of a decoder layer: which linears share an input, and where that input's smoothing can be folded.
+"""Finds a decoder layer's structure: which linears share an input, and where its smoothing can be folded.
 
 Both are found by experiment on the dummy model, so no architecture is named.
 """

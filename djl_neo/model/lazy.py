@@ -1,4 +1,4 @@
-"""A model folder, opened: its blueprint, and its tensors read when they are needed."""
+"""Opens a model folder: finds its structure, and reads each tensor when it is needed."""
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +21,7 @@ from djl_neo.model.graph import ModelGraph
 from djl_neo.model.lora import MergedWeights
 from djl_neo.model.origins import Origin
 from djl_neo.model.runner import ModelRunner
-from djl_neo.model.skeleton import copy_module, fill, surveying
+from djl_neo.model.skeleton import copy_module, fill, tracing
 from djl_neo.model.weights import Weights
 
 
@@ -34,7 +34,7 @@ class LazyModel:
         self.weights = (
             DequantizedWeights(folder, config.quantization, dtype) if config.quantization else Weights(folder)
         )
-        with surveying(config.architecture_name):
+        with tracing(config.architecture_name):
             self.graph = ModelGraph(config.raw, config.path, trust_remote_code, self.weights.shapes)
             if adapter_files(folder):
                 self._merge_adapter()
@@ -65,15 +65,17 @@ class LazyModel:
         return max(filter(None, entries), key=lambda entry: entry.elements).dtype
 
     def is_kept_wide(self, origin: Origin) -> bool:
-        """Whether it is stored in float32 and must stay so, as a router's bias must: because the model's makers stored
-        it beside narrower weights, or because transformers would keep it so."""
+        """Whether a tensor is stored in float32 and must stay so, as a router's bias must.
+
+        That holds if the model's other weights are narrower, or if transformers would keep it in float32.
+        """
         entries = [self.weights.entries.get(name) for name in origin.sources]
         if not all(entry and entry.dtype == "float32" for entry in entries):
             return False
         return self.dtype_stored != "float32" or self.graph.stays_float32(origin.parameter, torch.float16)
 
     def read(self, origins: Iterable[tuple[str, Origin]]) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor as we run it, in its stored type."""
+        """Yields each tensor in its stored dtype, with experts unstacked and Conv1D weights transposed."""
         converted: dict[str, Tensor] = {}  # the last conversion's results
         for name, origin in origins:
             rows = origin.expert and slice(origin.expert[0], origin.expert[0] + 1)
@@ -90,7 +92,7 @@ class LazyModel:
             yield name, tensor.T.contiguous() if origin.transposed else tensor
 
     def fill_outside_layers(self, model: Any, values: Callable[[str, Origin], Tensor | None], like: Tensor) -> None:
-        """What `values` leaves out, and what text never needs, becomes NaN like `like` that takes no room."""
+        """Fills the tensors outside the layers from `values`. The others become views of one NaN, typed as `like`."""
 
         def value(name: str, empty: Tensor) -> Tensor | None:
             origin = self.outer_origins.get(name)
@@ -102,7 +104,7 @@ class LazyModel:
         fill(model, value)
 
     def runner(self, device: torch.device) -> ModelRunner:
-        """In float32, and on the CPU but for the head: TF32 is too coarse for rotary angles."""
+        """A runner in float32. All but the head stays on the CPU, since TF32 is too coarse for rotary angles."""
         model, tables = copy_module(self.graph.model), _StoredTables(self.weights, device)
         head = model.get_output_embeddings()
 
@@ -137,7 +139,7 @@ class LazyModel:
         names.renamed |= {name: name for name in tied if name in self.weights}
 
     def _tie(self, first: str, *others: str) -> None:
-        """As transformers 5 does: whichever is stored stands for all, and two that differ both keep their values."""
+        """Ties parameters as transformers 5 does: a stored one stands for all, and two that differ stay apart."""
         origins = self.outer_origins
         if not origins[first].sources and (stored := next((name for name in others if origins[name].sources), None)):
             origins[first] = replace(origins[stored], name=first)
@@ -198,7 +200,7 @@ class _StoredTables(TorchFunctionMode):
         return F.linear(inputs.to(self._device), self._whole(name), bias)
 
     def _whole(self, name: str) -> Tensor:
-        """In float32: bfloat16 logits are too coarse to measure an 8-bit loss."""
+        """Loads the head in float32, since bfloat16 logits are too coarse to measure an 8-bit loss."""
         if name not in self._loaded:
             whole, start = torch.empty(self._weights.shapes[name], device=self._device), 0
             for block in self._weights.row_blocks(name):

@@ -1,4 +1,4 @@
-"""What a model's folder holds that its forward pass does not use. None of it may vanish without a word."""
+"""Sorts the stored tensors that the forward pass does not use into those to copy, to drop, or to refuse."""
 
 import re
 from collections.abc import Iterable
@@ -13,8 +13,8 @@ _COMPUTED = ("inv_freq", "masked_bias", "attn.bias", "attention.bias", "position
 
 @dataclass(frozen=True)
 class Leftovers:
-    carried: list[str]  # a runtime may use them
-    dropped: list[str]  # a runtime's loader would stop at them
+    carried: list[str]  # copied into the checkpoint, since a runtime may use them
+    dropped: list[str]  # left out with a warning, since a runtime's loader would reject them
 
 
 def unused_tensors(model: LazyModel) -> list[str]:
@@ -24,7 +24,7 @@ def unused_tensors(model: LazyModel) -> list[str]:
 
 
 def leftover_tensors(model: LazyModel) -> Leftovers:
-    """Refuses those that belong to a decoder layer: leaving out a bias or a whole layer would change the model."""
+    """Sorts the unused tensors. One in a decoder layer is refused, since dropping it would change the model."""
     known = list(model.graph.model._keys_to_ignore_on_load_unexpected or ())
     prefixes = tuple(layer.template.stored_prefix for layer in model.layers)
     numbered = re.compile(re.escape(re.sub(r"\d+\.$", "", prefixes[0])) + r"\d+\.")
@@ -45,7 +45,7 @@ def leftover_tensors(model: LazyModel) -> Leftovers:
 
 
 def summarized(names: Iterable[str], most: int = 8) -> str:
-    """Tensors by the module that holds several, so that a message can name all of them."""
+    """Lists tensor names for a message, with those of one numbered module as `module.*`."""
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(re.sub(r"(\.\d+)\..*", r"\1", name), []).append(name)

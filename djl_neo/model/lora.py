@@ -1,4 +1,4 @@
-"""A LoRA adapter that lies beside its base (Hu et al., arXiv:2106.09685), merged into each weight as that is read."""
+"""Merges a LoRA adapter (Hu et al., arXiv:2106.09685) beside the model into each weight as that is read."""
 
 import math
 import re

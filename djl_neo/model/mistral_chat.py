@@ -1,4 +1,4 @@
-"""Mistral's own tokenizers, which turn a conversation into tokens by code and have no template."""
+"""Tokenizes a conversation with one of Mistral's own tokenizers, which use code and have no chat template."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ def formats_chats_itself(tokenizer: Any) -> bool:
 
 
 def chat_ids(tokenizer: Any, messages: list[dict[str, Any]], tools: list[Any] | None) -> list[int]:
-    """After a last message from the assistant they end without EOS, as it would be continued."""
+    """The conversation's tokens. A final message from the assistant gets no EOS, as if it were to be continued."""
     known = ("role", "content", "tool_calls", "tool_call_id", "name")
     turns = [{key: message[key] for key in known if message.get(key)} for message in messages]
     answered = turns[-1]["role"] == "assistant"

@@ -1,4 +1,8 @@
-"""A decoder layer as we run it, with experts and Conv1D as plain linears, and where each of its tensors is stored."""
+"""Maps each tensor that we run to the stored tensors behind it.
+
+transformers renames, fuses and stacks tensors as it loads them (`StoredNames`). We then run experts and Conv1D modules
+as plain linears (`LayerTemplate`). An `Origin` leads back through both steps.
+"""
 
 import copy
 import importlib.util
@@ -167,7 +171,7 @@ class LayerTemplate:
         return layer
 
     def origins(self) -> dict[str, Origin]:
-        """By the names within a new layer."""
+        """The origin of each tensor, by its name within a layer from `new`."""
         origins: dict[str, Origin] = {}
         for name, tensor in self._native.state_dict().items():
             owner, _, leaf = name.rpartition(".")

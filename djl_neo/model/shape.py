@@ -1,4 +1,4 @@
-"""What planning needs to know of a model: its sizes, and its linears under their stored names. Imports no torch."""
+"""Describes a model for planning, without torch: its sizes, and its linears under their stored names."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ EXPERT = "{}"  # in a name, stands for each expert's number
 
 @dataclass(frozen=True)
 class LayerShape:
-    """Names are relative to `prefix`."""
+    """One decoder layer's linears. Names are relative to `prefix`."""
 
     prefix: str
     shapes: dict[str, tuple[int, int]]  # [outputs, inputs] of each linear that can be quantized
@@ -18,11 +18,11 @@ class LayerShape:
     kv_values: int  # the numbers that one token adds to the KV cache
 
     def linears(self) -> dict[str, tuple[int, int]]:
-        """By full name, with every expert's."""
+        """Each linear's shape by its full name, with every expert's."""
         return {full: shape for name, shape in self.shapes.items() for full in self._full_names([name])}
 
     def full_groups(self) -> Iterator[list[str]]:
-        """All experts' first linears are one group, since they read one input. Their later ones are each their own."""
+        """The groups by full name. All experts' gate and up share an input, and so a group; each down has its own."""
         first_of_experts = next((group for group in self.groups if EXPERT in group[0]), None)
         for group in self.groups:
             if EXPERT in group[0] and group != first_of_experts:
@@ -31,7 +31,7 @@ class LayerShape:
                 yield self._full_names(group)
 
     def fused_shape(self, group: tuple[str, ...]) -> tuple[int, int]:
-        """Of one expert's, where it is the experts'."""
+        """[outputs, inputs] of a group's linears fused into one. For a group of experts, that of one expert."""
         return sum(self.shapes[name][0] for name in group), self.shapes[group[0]][1]
 
     def of_first_expert(self) -> list[str]:
@@ -61,10 +61,10 @@ class ModelShape:
     vocab_size: int
     max_positions: int
     split_widths: tuple[int, ...]  # the input widths of the linears that tensor-parallel ranks split along their input
-    plain_kv_cache: bool = True  # it holds the keys and values themselves, so we can measure and round them
+    plain_kv_cache: bool = True  # it holds K and V themselves, not a latent, so we can quantize it
     multimodal: bool = False
     obstacle: str | None = None  # why we cannot quantize it
-    known: bool = True  # to transformers. If not, the sizes are a guess, and `obstacle` says why
+    known: bool = True  # whether transformers has it. If not, the sizes are a guess and `obstacle` says why
 
     @property
     def kv_values(self) -> int:

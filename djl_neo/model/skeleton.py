@@ -1,4 +1,4 @@
-"""transformers' own model, without weights."""
+"""Builds transformers' own model on the meta device, without weights, and copies and fills its modules."""
 
 import copy
 import json
@@ -27,19 +27,19 @@ class UnknownModel(InputError):
     """transformers has no language model for it."""
 
 
-class SurveyFailed(InputError):
-    """transformers has code for it that we cannot follow. A runtime may still serve it unquantized."""
+class TracingFailed(InputError):
+    """transformers has code for the model, but we cannot trace it. A runtime may still serve it unquantized."""
 
 
 @contextmanager
-def surveying(name: str) -> Iterator[None]:
-    """Turns whatever a model's code raises under our experiments into a refusal that names the model."""
+def tracing(name: str) -> Iterator[None]:
+    """Turns whatever a model's code raises while it is traced into a refusal that names the model."""
     try:
         yield
     except (NeoError, MemoryError):
         raise
     except Exception as error:
-        raise SurveyFailed(f"{name} cannot be run on text a layer at a time ({one_line(error)}).") from error
+        raise TracingFailed(f"{name} cannot be run on text a layer at a time ({one_line(error)}).") from error
 
 
 def load_config(raw: dict[str, Any], path: Path, trust_remote_code: bool = False) -> Any:
@@ -121,7 +121,7 @@ def _rejected(path: Path, error: Exception, own_code: bool) -> InputError:
 
 
 class _LargeTensorsOnMeta(TorchFunctionMode):
-    """A parameter is allocated before it is registered, and a stack of experts may exceed the host's memory."""
+    """Creates large tensors on the meta device, since a stack of experts may exceed the host's memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -146,7 +146,7 @@ def _without_parameters() -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' advice on training and on optional kernels."""
+    """Silences transformers' advice on training and on optional kernels."""
     before = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -199,7 +199,7 @@ def decoder_layers(model: Any) -> str:
         }
         if lists:
             return max(lists, key=lists.__getitem__)
-    raise SurveyFailed(f"{type(model).__name__} has no list of layers.")
+    raise TracingFailed(f"{type(model).__name__} has no list of layers.")
 
 
 def copy_module(module: nn.Module) -> Any:
@@ -225,7 +225,7 @@ def put(root: nn.Module, name: str, value: Any) -> None:
     """Sets a submodule, or a plain callable in its place."""
     path, _, attribute = name.rpartition(".")
     parent = root.get_submodule(path)
-    if isinstance(value, nn.Module) or attribute.isdecimal():  # a list or a sequence goes through its modules alone
+    if isinstance(value, nn.Module) or attribute.isdecimal():  # ModuleList and Sequential can hold only modules
         parent._modules[attribute] = value if isinstance(value, nn.Module) else _Calling(value)
     else:
         delattr(parent, attribute)

@@ -1,4 +1,4 @@
-"""Where a model comes from: a folder, or a Hub repository that is fetched no sooner and no further than needed."""
+"""Opens a model from a folder or the Hub, and downloads only the files that are needed, when they are needed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stored tensors, read one at a time into memory of their own.
+"""Reads stored tensors one at a time, each into memory of its own.
 
 No file is mapped: a mapping cannot be larger than the host's memory, and dies of SIGBUS when its file is cut short.
 """
@@ -103,7 +103,7 @@ def _read_pieces(entry: TensorEntry, starts: Iterable[int], length: int) -> Tens
 
 
 def checked_cast(name: str, tensor: Tensor, dtype: torch.dtype, may_be_table: bool = False) -> Tensor:
-    """A source weight in `dtype`, refused by name if it is not finite there. A table of indices or flags stays."""
+    """Casts a weight to `dtype`, and refuses it if it is not finite. With `may_be_table`, integers stay as they are."""
     if may_be_table and tensor.dtype in (torch.int64, torch.int32, torch.bool):
         return tensor
     if not tensor.is_floating_point() or tensor.element_size() < 2:

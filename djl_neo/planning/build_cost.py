@@ -52,6 +52,7 @@ def seconds(shape: ModelShape, recipe: Recipe, text: CalibrationConfig, experts_
         for layer in shape.layers
         for name, size in layer.shapes.items()
     )
+    active += len(shape.layers) * shape.heads * shape.head_size * text.seq_length  # causal attention's two products
     # The work in forward passes of one token. Hessians add a third to a pass, and held-out text runs in two models.
     passes = tokens * (1.35 if recipe.compensates else 1) + 4.5 * gradient_tokens + 2 * held_out
     flops = 2 * (active * passes + shape.vocab_size * shape.hidden_size * 2 * (held_out + gradient_tokens))

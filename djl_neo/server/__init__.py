@@ -1,1 +1,1 @@
-"""Life inside DJL Serving: its log, the start of a worker, and launching the server itself."""
+"""Runs inside DJL Serving (a worker's start, log and self-test), and launches the server for `djl-neo serve`."""

@@ -1,4 +1,4 @@
-"""The build in a child process. Only a process's end returns all of its GPU memory, the CUDA context included."""
+"""Runs a build in a child process. Only a process's end frees all of its GPU memory, the CUDA context included."""
 
 import json
 import pickle
@@ -14,7 +14,7 @@ from djl_neo.settings.sources import Settings
 
 # The child searches the worker's path, so that it runs this very copy of the package.
 PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as builder; builder.main()"
-OUTCOME = "\x1edjl_neo outcome "  # starts the line that is the child's answer. A file could not report a full disk
+OUTCOME = "\x1edjl_neo outcome "  # starts the child's result line. A result file could not report a full disk
 
 
 class Built(NamedTuple):
@@ -28,10 +28,10 @@ def build_here(settings: Settings) -> Built:
 
 
 def build_in_child(settings: Settings) -> Built:
-    """The child's output goes to our log, and its failure is raised here."""
+    """Runs the build in a child, whose output goes to our log and whose failure is raised here."""
     outcome: dict[str, Any] = {}
-    order = pickle.dumps((settings, worker_log.logger.getEffectiveLevel())).hex()
-    with tethered([sys.executable, "-u", "-c", PROGRAM, *sys.path], rankless_environment(), given=order) as child:
+    request = pickle.dumps((settings, worker_log.logger.getEffectiveLevel())).hex()
+    with tethered([sys.executable, "-u", "-c", PROGRAM, *sys.path], rankless_environment(), given=request) as child:
         assert child.stdout
         for line in child.stdout:
             if line.startswith(OUTCOME):

@@ -1,4 +1,4 @@
-"""A way out of the deadlock that DJL Serving enters when a load fails in async mode.
+"""Stops DJL Serving when a load fails in async mode, where it would otherwise deadlock.
 
 In plain mode a model that fails at startup stops the server. In async mode the server closes the worker's connection
 twice while it holds a lock that the first closing waits for. It then neither opens its port nor ends, and an endpoint

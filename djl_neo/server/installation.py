@@ -1,4 +1,4 @@
-"""Where DJL Serving's jars are: in an installation, or downloaded once."""
+"""Finds Java and DJL Serving's jars, and downloads the jars once if no installation has them."""
 
 import logging
 import os
@@ -81,7 +81,7 @@ def _fetch(downloads: Path) -> Path:
     digest = os.environ.get("DJL_SERVING_SHA256") or (RELEASE_SHA256 if url == RELEASE_URL else None)
     downloads.mkdir(parents=True, exist_ok=True)
     with FileLock(downloads / "lock"), tempfile.TemporaryDirectory(dir=downloads) as scratch:
-        if fetched := _newest(downloads):  # by whoever held the lock
+        if fetched := _newest(downloads):  # another process downloaded it while we waited for the lock
             return fetched
         archive = Path(scratch, "archive")
         logger.info("Downloading DJL Serving from %s", logs.mask(url))
@@ -99,12 +99,12 @@ def _fetch(downloads: Path) -> Path:
         if not digest:
             logger.warning("The download was not checked; DJL_SERVING_SHA256 gives it a checksum")
         major, minor = server_version(_checked(home, logs.mask(url)))
-        # Only now, so that an interrupted download is never taken for an installation.
+        # Renamed last, so that an interrupted download is never taken for an installation.
         return home.rename(downloads / f"djl-serving-{major}.{minor}")
 
 
 def _unpack_jars(archive: Path, home: Path) -> Path:
-    """Of a release's zip or tar file, the jars in `lib` are all that the server needs. They lose their folders."""
+    """Extracts the jars in `lib`, which are all that the server needs, from a release's zip or tar file."""
     (home / "lib").mkdir(parents=True)
     files: dict[str, Callable[[], Any]]
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""`djl-neo serve`: the real DJL Serving, on loopback and without Docker."""
+"""Runs the real DJL Serving for `djl-neo serve`, on loopback and without Docker."""
 
 import json
 import logging
@@ -34,14 +34,14 @@ logger = logging.getLogger(__name__)
 HOST = "127.0.0.1"
 READY = " API bind to: "
 COLOURS = re.compile(r"\x1b\[[\d;]*m")
-UNPACKING = re.compile(r"PyEnv Extracting \S+ to cache")  # a line for each of its files, at every start
+UNPACKING = re.compile(r"PyEnv Extracting \S+ to cache")  # logged for each file of the Python engine, at every start
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 STOP_SECONDS = 10  # from the first signal to SIGKILL
 LONGEST_TEMPORARY_FOLDER = 50  # workers' sockets lie below it, and a socket's whole path must fit into 104 bytes
 
 DEFAULTS = {
     "option.model_loading_timeout": "86400",  # whoever watches the build can stop it
-    "maxWorkers": "1",  # or load adds a copy of the model for each core
+    "maxWorkers": "1",  # otherwise the server, under load, starts a copy of the model for each core
 }
 FORCED = {"engine": "Python", "option.entryPoint": "djl_neo"}
 # What the server itself reads beside serving.properties. Not requirements.txt: pip would change the user's environment.
@@ -52,7 +52,7 @@ def serve(model: str, overrides: Mapping[str, str], port: int, djl_home: Path | 
     """Run the server until a signal stops it. A failed load is raised, as the failure that the worker met."""
     settings = load_settings(model, overrides)
     finished = finished_deployment(settings)
-    # Making the plan here brings its refusals before Java starts.
+    # Plan now, so that bad settings are refused before Java starts.
     config = read_json(finished / "config.json") if finished else make_plan(settings).config.raw
     check_port(port)
     java, installation = find_java(), find_installation(djl_home)
@@ -85,7 +85,7 @@ def check_port(port: int) -> None:
 
 
 def stage(settings: Settings, config: Mapping[str, Any], folder: Path) -> None:
-    """The folder that the server loads, so that the user's own stays as it is. The worker reads the user's settings."""
+    """Makes the folder that the server loads, so that the user's own stays unchanged."""
     folder.mkdir()
     write_properties(folder / PROPERTIES_FILE, image_lines() | DEFAULTS | dict(settings.passthrough) | FORCED)
     # Without a model's configuration the server counts no GPUs, and a TensorRT-LLM image turns to MPI.
@@ -109,7 +109,9 @@ def server_command(
         str(installation / "lib" / "*"),
         "ai.djl.serving.ModelServer",
     ]
-    environment = {name: value for name, value in os.environ.items() if name != "HF_MODEL_ID"}  # it adds a second model
+    environment = {
+        name: value for name, value in os.environ.items() if name != "HF_MODEL_ID"
+    }  # it would load a second model
     environment |= {
         "DJL_OFFLINE": "true",  # without these two, the server asks the EC2 metadata address and reports usage
         "OPT_OUT_TRACKING": "true",
@@ -138,7 +140,7 @@ def _relay_log(server: "subprocess.Popen[str]", port: int) -> NeoError | None:
             print(line, file=sys.stderr, flush=True)
         if starting and (failure := worker_log.read_failed_start(line)):
             starting = False
-            server.terminate()  # all that it has left to do is to print stack traces, or to hang
+            server.terminate()  # it would only print stack traces, or hang
         elif starting and READY in line:
             starting = False
             logger.info("Serving on http://%s:%d/invocations; stop with Ctrl-C", HOST, port)
@@ -147,7 +149,7 @@ def _relay_log(server: "subprocess.Popen[str]", port: int) -> NeoError | None:
 
 @contextmanager
 def _passing_signals(server: "subprocess.Popen[str]") -> Iterator[threading.Event]:
-    """The event tells whether a signal came."""
+    """Forwards stop signals to the server, and kills it if it lingers. Yields an event that a signal sets."""
     stopping = threading.Event()
     deadline = threading.Timer(STOP_SECONDS, server.kill)
 

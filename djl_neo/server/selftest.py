@@ -1,4 +1,4 @@
-"""Does the loaded runtime predict what the checkpoint predicts?
+"""Tests that the loaded runtime predicts what the checkpoint predicts.
 
 A probe holds a prompt and the checkpoint's five likeliest next tokens. A sound runtime rounds differently, so it may
 choose a runner-up. A wrong layout or scale makes it choose tokens that the checkpoint finds unlikely.

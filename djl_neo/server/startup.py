@@ -1,4 +1,4 @@
-"""A worker's start: check the server's mode, build or find the deployment, load it, and test it."""
+"""Starts a worker: checks the server's mode, builds or finds the deployment, loads it, and runs the self-test."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ from djl_neo.store.holds import hold
 
 logger = logging.getLogger(__name__)
 
-# From `djl-neo serve`, whose overrides must beat the file: its working folder, its MODEL and its overrides, as JSON.
+# Set by `djl-neo serve` to its working folder, MODEL and overrides, as JSON. The overrides must beat the file.
 SERVE_VARIABLE = "DJL_NEO_SERVE"
 DEGREE = "tensor_parallel_degree"
 
@@ -38,18 +38,18 @@ class Started:
     runtime: Runtime
     marker: Marker
     properties: dict[str, Any]  # as the runtime got them
-    users_handle: UsersHandle | None  # unless it is what called us
+    users_handle: UsersHandle | None  # None if model.py is the entry point, and so has called us
 
 
 async def start(properties: Mapping[str, Any], async_mode: bool) -> Started:
-    """`properties` are those of the server's init call."""
+    """Starts the runtime. `properties` are those of the server's init call."""
     settings = _read_settings(properties)
     backend = choose_backend(settings)
     check_mode(properties, backend, async_mode)
     refuse_unheeded(settings, backend)
     entry_point = str(properties.get("entryPoint") or os.environ.get("DJL_ENTRY_POINT")).strip()
     users_handle = load_users_handle(settings.home, async_mode) if entry_point == "djl_neo" else None
-    for warning in settings.warnings if finished_deployment(settings) else ():  # a build gives them itself
+    for warning in settings.warnings if finished_deployment(settings) else ():  # a build logs them itself
         logger.warning("%s", warning)
     built = _build(settings, backend)
     deployment = built.deployment
@@ -72,7 +72,7 @@ def choose_backend(settings: Settings) -> Backend:
     if folder := finished_deployment(settings):
         return BACKENDS[read_marker(folder).runtime]
     backend = image.choose_backend(settings)
-    image.refuse_engine(settings)  # the server's own build also changes its mode, and this names the cause of both
+    image.refuse_engine(settings)  # before check_mode: the server's own engine build also changes the mode
     return backend
 
 
@@ -102,7 +102,7 @@ def stock_properties(received: Mapping[str, Any], settings: Settings, built: Bui
     consumed = names.OURS - names.SHARED_WITH_LMI
     properties = {name: value for name, value in received.items() if name not in consumed}
     layers: list[Mapping[str, str | None]] = [settings.passthrough, marker.properties]
-    if finished_deployment(settings):  # what its owner wrote since the build has the last word
+    if finished_deployment(settings):  # edits to its serving.properties since the build win
         layers.reverse()
     for layer in layers:
         properties |= {key.removeprefix(PREFIX): value for key, value in layer.items()}
@@ -124,11 +124,11 @@ def _read_settings(properties: Mapping[str, Any]) -> Settings:
 
 
 def _build(settings: Settings, backend: Backend) -> Built:
-    """The embedded runtime reuses the build's imports and memory, so a child would only make it wait for them twice."""
+    """Builds in a child process, unless the runtime is on the CPU and can reuse the build's imports and memory."""
     if finished_deployment(settings) or (not backend.needs_gpu and RANK_VARIABLE not in os.environ):
         return build_here(settings)
     built = build_in_child(settings)
-    return built if hold(built.deployment) else _build(settings, backend)  # the child's hold ended with it
+    return built if hold(built.deployment) else _build(settings, backend)  # pruned since the child exited
 
 
 def _discard(deployment: Path, settings: Settings, error: SelfTestError) -> NeoError:

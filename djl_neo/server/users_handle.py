@@ -1,4 +1,4 @@
-"""A `handle` in the user's model.py. As with LMI's vLLM handler, it gets every call first, and None passes one on."""
+"""Calls the `handle` in a user's model.py. As in LMI's vLLM handler, it gets each call first; None passes it on."""
 
 import importlib.util
 import inspect
@@ -18,7 +18,7 @@ from djl_neo.settings.model_py import HANDLE, MODEL_PY
 
 logger = logging.getLogger(__name__)
 
-RUNNING = ContextVar("in the user's handle", default=False)  # which may pass a call on to ours
+RUNNING = ContextVar("in the user's handle", default=False)  # it may call our `handle` in turn
 
 
 class UsersHandle:
@@ -26,7 +26,7 @@ class UsersHandle:
         self.function = function
 
     async def first_call(self, inputs: Input, async_mode: bool) -> None:
-        """A failure here fails the start."""
+        """Passes on the server's init call. A failure here fails the start."""
         with _running():
             reply = self.function(inputs)
             if inspect.isawaitable(reply):
@@ -52,7 +52,7 @@ class UsersHandle:
 
 
 def load_users_handle(home: Path | None, async_mode: bool) -> UsersHandle | None:
-    """The worker has run the file already, in search of formatters, whatever the entry point."""
+    """Imports model.py and returns its `handle`, if any. The worker has already run the file, to find formatters."""
     if home is None or not (home / MODEL_PY).is_file():
         return None
     spec = importlib.util.spec_from_file_location("djl_neo_users_model", home / MODEL_PY)

@@ -1,4 +1,4 @@
-"""Our lines in the server's log. The server takes orders from a worker's output, so three texts must not appear."""
+"""Writes our log lines to a worker's output, which the server parses, and reads a failed start back from it."""
 
 import logging
 import re
@@ -7,8 +7,9 @@ import sys
 from djl_neo import logs
 from djl_neo.errors import InputError, NeoError, QualityError
 
-# The first marks the worker as ready; the second is parsed as a metric, and a bad one stops the worker; the third drops
-# the line. File names and requests can carry any of them. The server matches their case exactly.
+# The server acts on these texts in a worker's output, so they are logged in lower case: it matches case exactly.
+# The first marks the worker as ready, the second is parsed as a metric (a bad one stops the worker), and the third
+# drops the line. File names and requests can contain any of them.
 PARSED_BY_THE_SERVER = re.compile(r"Python engine started\.|\[METRICS\]|ModelServerTelemetry:")
 
 FAILURES = {failure.__name__: failure for failure in (NeoError, InputError, QualityError)}
@@ -21,16 +22,16 @@ def defuse(text: str) -> str:
     return PARSED_BY_THE_SERVER.sub(lambda match: match[0].lower(), text)
 
 
-class _Formatter(logging.Formatter):
+class _WorkerFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return defuse(logs.mask(super().format(record))).encode(errors="backslashreplace").decode()
 
 
 def configure() -> None:
-    """Log as the worker does, to stdout. Only our own logger changes: a user's code may mean its metrics."""
+    """Logs to stdout in the worker's format. Only our logger changes, since a user's code may log real metrics."""
     if not logger.handlers:
         handler = logging.StreamHandler(sys.stdout)
-        handler.setFormatter(_Formatter("%(levelname)s::%(message)s"))
+        handler.setFormatter(_WorkerFormatter("%(levelname)s::%(message)s"))
         logger.addHandler(handler)
         logger.propagate = False
 

@@ -1,1 +1,1 @@
-"""From serving.properties, the environment and the command line to typed values."""
+"""Turns serving.properties, the environment and the command line into typed settings."""

@@ -1,4 +1,4 @@
-"""The options that are flags of `trtllm-build`, by the kind of value that each takes."""
+"""Lists the options that are flags of `trtllm-build`, by the kind of value that each takes."""
 
 _DTYPES = ("auto", "float16", "bfloat16", "float32", "disable")
 

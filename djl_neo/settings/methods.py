@@ -1,4 +1,4 @@
-"""What each method's name stands for. The name itself is a label for people, and is never taken apart."""
+"""Defines the quantization methods: each one's formats, its smoothing, and the options that select it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,13 +11,13 @@ from djl_neo.formats.scheme import Scheme
 class Smoothing(Enum):
     NEVER = auto()
     ALWAYS = auto()
-    UNLESS_ADAPTERS = auto()  # which were trained against the original's weights
+    UNLESS_ADAPTERS = auto()  # LoRA adapters were trained against the unsmoothed weights
 
 
 @dataclass(frozen=True)
 class Method:
     family: str  # the value of option.quantize that leads to it
-    scheme: Scheme  # before the options have had their say
+    scheme: Scheme  # the default, which options such as awq_block_size modify
     smoothing: Smoothing
     selected_by: Mapping[str, str] = field(default_factory=dict)  # further options, within its family
 
@@ -43,14 +43,14 @@ MODULE_FORMATS = {"none": None, "int8": "int8", "fp8": "fp8", "int4": "gptq", "n
 
 
 def wider_formats(scheme: Scheme) -> tuple[str, ...]:
-    """Those of `MODULE_FORMATS` that a budget can buy. INT8 loses less, but is gone from the GPUs that multiply FP4."""
+    """The `MODULE_FORMATS` that bits_per_weight may promote a linear to. GPUs that multiply FP4 have no INT8."""
     if not scheme.is_4_bit:
         return ("none",)
     return ("fp8", "int8") if scheme.activations else ("int8", "fp8")
 
 
 def family_of(method: str) -> str:
-    """`none` and `compressed-tensors` are values of option.quantize as they stand."""
+    """The value of option.quantize for a method. `none` and `compressed-tensors` are their own."""
     return METHODS[method].family if method in METHODS else method
 
 

@@ -1,4 +1,4 @@
-"""What the user's model.py offers, found without running it."""
+"""Finds the hooks that the user's model.py defines, without running it."""
 
 import ast
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _FUNCTIONS |= {"register_adapter", "update_adapter", "unregister_adapter"}
 
 
 def hooks(home: Path | None) -> frozenset[str]:
-    """The functions that it defines or imports for a handler to call, other than ours. Formatters go by their kind."""
+    """The names of the hooks that model.py defines or imports, except ours. A formatter goes by its decorator."""
     try:
         return frozenset(_hooks_below(ast.parse((home / MODEL_PY).read_bytes())) if home else ())
     except (OSError, SyntaxError, ValueError):  # the server reports a model.py that cannot be run
@@ -33,7 +33,7 @@ def users_code(home: Path | None, entry_point: str) -> list[Path]:
 
 
 def _hooks_below(parent: ast.AST) -> Iterator[str]:
-    """Those of the module's own scope, which includes the bodies of `if` and `try`."""
+    """The hooks in the module's own scope, which includes the bodies of `if` and `try`."""
     for node in ast.iter_child_nodes(parent):
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
@@ -43,7 +43,7 @@ def _hooks_below(parent: ast.AST) -> Iterator[str]:
                 yield from {each.asname or each.name for each in names if module != "djl_neo"} & _FUNCTIONS
             case ast.Name(id=name, ctx=ast.Store()):
                 yield from {name} & _FUNCTIONS
-            case ast.Attribute(attr=mark, ctx=ast.Store()) if mark.startswith("is_"):  # all that a decorator does
+            case ast.Attribute(attr=mark, ctx=ast.Store()) if mark.startswith("is_"):  # what LMI's decorators set
                 yield from {mark.removeprefix("is_")} & _DECORATORS
             case _:
                 yield from _hooks_below(node)

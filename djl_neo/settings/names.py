@@ -1,4 +1,4 @@
-"""Every option name that LMI users know, and what becomes of it: read, translated, refused or passed on."""
+"""Maps every option name that LMI users know to what becomes of it: read, translated, refused or passed on."""
 
 import difflib
 import json
@@ -75,7 +75,7 @@ TRANSLATED = {
 
 
 def _glob_of_pattern(pattern: str) -> str | None:
-    """llm-compressor's names and `re:` patterns, which match from the start. None where no glob says the same."""
+    """The glob for one of llm-compressor's names or `re:` patterns, which match from the start. None if none fits."""
     if not pattern.startswith("re:"):
         return pattern
     body = pattern.removeprefix("re:").removeprefix("^")
@@ -86,7 +86,7 @@ def _glob_of_pattern(pattern: str) -> str | None:
     return glob if body.endswith(("$", ".*")) else glob + "*"
 
 
-# Lists of modules to leave unquantized, each with the way from one of its items to a glob.
+# Options that list modules to leave unquantized, each with a function that turns an item into a glob.
 EXCLUSIONS: dict[str, Callable[[str], str | None]] = {
     "fp8_ignore": _glob_of_pattern,
     "fp8_ignore_patterns": _glob_of_pattern,
@@ -96,7 +96,7 @@ EXCLUSIONS: dict[str, Callable[[str], str | None]] = {
 _ROPE = "RoPE settings come from the model's config.json, so change them there"
 _FAMILY = "the model's variant comes from its config.json"
 
-# Options that have one meaning here: name -> the values that say what we do anyway, and why no other can work.
+# Options that cannot be varied here: name -> the values that describe what we do, and why no other can work.
 FIXED: dict[str, tuple[tuple[str, ...], str]] = {
     "awq_weight_bit_width": (("4",), "AWQ weights have 4 bits; 8 bits are option.quantize=fp8 or smoothquant"),
     "awq_mm_version": (("gemm",), "the runtime chooses the kernel for a compressed-tensors checkpoint"),
@@ -115,13 +115,13 @@ FIXED: dict[str, tuple[tuple[str, ...], str]] = {
     "gpt_model_version": ((), _FAMILY),
 }
 
-# Switches of the old toolkit that cannot change a result here: name -> why not.
+# Options of LMI's former TensorRT-LLM toolkit that have no effect here: name -> why not.
 OBSOLETE = {
     "multi_query_mode": "shared KV heads are read from config.json",
     "load_by_shard": "weights are always read a layer at a time",
     "num_checkpoint_workers": "rank files are written in one streaming pass",
     "trtllm_checkpoint_path": "rank files are kept under option.build_cache_dir until the engine stands",
-    "tokenizer_max_seq_length": "rows are never cut; option.calib_max_seq_length is the length of a window",
+    "tokenizer_max_seq_length": "rows are never cut; option.calib_max_seq_length is the length of a sequence",
     "use_custom_all_reduce": "TensorRT-LLM now chooses its all-reduce itself",
     "enable_trt_overlap": "LMI's TensorRT-LLM handler no longer has this switch",
     "multi_block_mode": "TensorRT-LLM now has it on by default",
@@ -143,7 +143,7 @@ TRTLLM_SWITCHES = frozenset(
     | {"gather_generation_logits", "normalize_log_probs", "onboard_blocks", "skip_tokenizer_init"}
 )
 
-# The user's list of options that have a reader whom we cannot know of. It stays in a rewritten serving.properties.
+# Lists options to pass on unchecked, such as a plugin's. It stays in a rewritten serving.properties.
 PASS_THROUGH = "pass_through"
 
 OURS = frozenset({*Options.model_fields, *ALIASES, *TRANSLATED, *EXCLUSIONS, *FIXED, *OBSOLETE})
@@ -153,7 +153,7 @@ PASSED_ON = FOR_TRTLLM | FOR_VLLM | readers.SERVER | readers.OTHER_HANDLERS | {P
 
 
 def translate(given: Written) -> dict[str, Written]:
-    """What one of `OURS` says, by field of Options. An empty value unsets the field, and so hides a weaker one."""
+    """Maps one of `OURS` to fields of Options. An empty value unsets the field, even if a weaker source set it."""
     name, text = given.name, given.text
     if name in OBSOLETE:
         return {}
@@ -182,7 +182,7 @@ def as_handlers_read(key: str, value: str) -> str:
 
 
 def name_problem(key: str) -> str | None:
-    """What there is to say of a known key's name, if anything, as the end of a sentence that begins with the key."""
+    """A warning about a known key's name, if any, as the end of a sentence that begins with the key."""
     name = key.removeprefix(PREFIX)
     if name in OBSOLETE:
         return f"has no effect: {OBSOLETE[name]}."

@@ -1,4 +1,4 @@
-"""The options that we read, as typed values. A field's description completes "it must be ..." in its error."""
+"""Parses djl_neo's options into typed values. A field's description completes "it must be ..." in its error."""
 
 import json
 import re
@@ -32,7 +32,7 @@ class Written:
     name: str  # as spelled, which may be an alias
     text: str
     where: str
-    value: str  # the same in the terms of the option that it stands for
+    value: str  # `text`, translated for the field of Options that it sets
     secret: bool = False
 
     def __str__(self) -> str:
@@ -192,7 +192,7 @@ class Options(BaseModel):
 
     @property
     def dtype_is_a_format(self) -> bool:
-        """It then asks for activations in that format, and leaves the type of all else to the model."""
+        """Whether dtype names a quantized format. It then sets the activations' format, not the model's dtype."""
         return self.dtype in FORMATS
 
 

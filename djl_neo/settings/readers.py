@@ -1,4 +1,4 @@
-"""Who else reads options: the server, LMI's handlers, vLLM and the user's own code. Names lack their prefix."""
+"""Lists the options that others read: the server, LMI's handlers, vLLM and the user's code. Names lack `option.`."""
 
 import ast
 import re
@@ -114,7 +114,7 @@ SHAPE_REPLIES: dict[str, tuple[str, ...]] = {
 
 
 def installed_vllm_arguments() -> frozenset[str]:
-    """From its source, since importing vLLM takes seconds. Empty where there is none."""
+    """The installed vLLM's EngineArgs, if any. They are read from its source, since importing it takes seconds."""
     source = next(filter(Path.is_file, (Path(folder, "vllm/engine/arg_utils.py") for folder in sys.path)), None)
     if source is None:
         return frozenset()

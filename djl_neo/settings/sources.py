@@ -1,4 +1,7 @@
-"""Gathers settings from the file, the environment, the command line and the server, and decides which one wins."""
+"""Gathers settings from the file, the environment, the command line and the server, and decides which one wins.
+
+Each source is read into a `Layer`, and the layers are merged from the weakest to the strongest.
+"""
 
 import os
 import re
@@ -24,9 +27,9 @@ _SECRET_VALUE = re.compile(r"://[^/\s]+@|\bhf_\w{20}|\bA[KS]IA\w{16}|(?i:token|s
 _SWITCH_OR_COUNT = re.compile(r"true|false|\d{1,6}", re.IGNORECASE)
 
 _SPECIAL_KEYS = {"entrypoint": PREFIX + "entryPoint", "engine": "engine"}
-# The server falls back on these. The images set them to these values, which are therefore not the user's word.
+# The server falls back on these variables. The images preset these values, so only another value counts as set.
 _IMAGE_VARIABLES = {"TENSOR_PARALLEL_DEGREE": "max", "PIPELINE_PARALLEL_DEGREE": "1"}
-# What the server fills in for an option that nobody set. Taking these would give it other cache keys than `build`.
+# What the server fills in for an unset option. They are ignored, or its cache keys would differ from `build`'s.
 _SERVER_DEFAULTS = {
     "max_rolling_batch_size": ("32", "256"),
     "max_num_tokens": ("16384",),
@@ -41,7 +44,7 @@ class Line(NamedTuple):
     secret: bool = False  # must reach neither a file nor the log
 
 
-Layer = dict[str, Line]
+Layer = dict[str, Line]  # by key, as serving.properties would spell it
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Settings:
     properties: Mapping[str, str]  # every effective key in the file's spelling, less secrets from the environment
     passthrough: Mapping[str, str]  # those of them that still apply once the model is built
     warnings: tuple[str, ...] = ()
-    unread_lines: tuple[str, ...] = ()  # refusals, unless the file is that of a deployment which was already built
+    unread_lines: tuple[str, ...] = ()  # errors about unknown keys; only warnings for an already built deployment
     neo_job: bool = False
     under_server: bool = False
     server_degree: int | None = None  # how many GPUs the server gave each stage of this worker
@@ -70,7 +73,7 @@ class Settings:
         return ModelSource(self.location, self.options.revision, self.options.trust_remote_code)
 
     def changed(self, options: Mapping[str, str], where: str) -> "Settings":
-        """With other values for some fields of Options."""
+        """A copy with other values for some fields of Options."""
         if not options:
             return self
         written = {**self.written, **{name: Written(name, text, where, text) for name, text in options.items()}}
@@ -94,7 +97,7 @@ def load_settings(model: str, overrides: Mapping[str, str] | None = None, enviro
 
 
 def _with_hf_model_id(settings: Settings) -> Settings:
-    """The server loads HF_MODEL_ID as a model of its own. Here it stands in where a folder names and holds none."""
+    """Takes the model from HF_MODEL_ID if the folder neither names nor holds one. Warns in either case."""
     named, home = os.environ.get("HF_MODEL_ID", "").strip(), settings.home
     if not named or home is None or _locate(named, None) in (str(home), settings.location):
         return settings
@@ -182,7 +185,7 @@ def _command_layer(overrides: Mapping[str, str], home: Path | None) -> Layer:
     layer = {}
     for key, value in overrides.items():
         name, value = key.strip().removeprefix(PREFIX), str(value)
-        # A path typed in a shell means what it means there, unless it names something beside serving.properties.
+        # A path on the command line is relative to the working folder, unless it exists beside serving.properties.
         if name in _PATH_OPTIONS and value and value.isprintable() and "://" not in value:
             path = os.path.expanduser(value)
             beside = home is not None and os.path.exists(home / path)
@@ -193,10 +196,10 @@ def _command_layer(overrides: Mapping[str, str], home: Path | None) -> Layer:
 
 
 def _server_layer(properties: Mapping[str, Any], others: list[Layer]) -> Layer:
-    """What the server's dictionary says that the other layers do not explain, as when a workflow sets an option.
+    """The options in the server's dictionary that no other layer explains, as when a workflow sets one.
 
     That dictionary has lost the prefixes, gained the server's defaults and garbled any UTF-8, so it is the last
-    place to look. Its degree and its model_id are the server's own findings, and not the user's words.
+    place to look. Its degree and its model_id are skipped, since the server computes them.
     """
     known = {key.removeprefix(PREFIX): line.value.strip() for layer in others for key, line in layer.items()}
     layer = {}
@@ -227,11 +230,11 @@ def _merge(stack: Iterable[Layer], home: Path | None, file_warnings: list[str]) 
     others: Layer = {}
     warnings = list(file_warnings)
     for layer in stack:
-        said = _read_layer(layer)
-        if "quantize" in said:
-            # What a weaker quant_algo implied belongs to the method that was just overruled.
+        fields = _read_layer(layer)
+        if "quantize" in fields:
+            # quant_algo sets several fields. Once its method is overridden, the others must go too.
             written = {field: given for field, given in written.items() if given.name != "quant_algo"}
-        written |= said
+        written |= fields
         for key, line in layer.items():
             if key.removeprefix(PREFIX) not in names.OURS:
                 others[names.RENAMED.get(key, key)] = line
@@ -263,12 +266,12 @@ def _merge(stack: Iterable[Layer], home: Path | None, file_warnings: list[str]) 
 
 
 def _unread(others: Layer, home: Path | None) -> Iterator[tuple[Line, str]]:
-    """The lines that nobody will read, each with what to say. A value is never shown, since it may be anything."""
+    """The lines with unknown keys, each with its message. A value is never shown, since it may be a secret."""
     values = {key.removeprefix(PREFIX): names.unquote(line.value) for key, line in others.items()}
-    vouched = {name.removeprefix(PREFIX) for name in split_list(values.get(names.PASS_THROUGH, ""))}
+    listed = {name.removeprefix(PREFIX) for name in split_list(values.get(names.PASS_THROUGH, ""))}
     for key, line in others.items():
         name = key.removeprefix(PREFIX)
-        if not line.value.strip() or name in vouched or names.is_known(key):
+        if not line.value.strip() or name in listed or names.is_known(key):
             continue
         if not readers.users_code_names(name, users_code(home, values.get("entryPoint", ""))):
             shown = key[:200] if key.isprintable() else repr(key[:200])
@@ -277,16 +280,16 @@ def _unread(others: Layer, home: Path | None) -> Iterator[tuple[Line, str]]:
 
 
 def _read_layer(layer: Layer) -> dict[str, Written]:
-    said: dict[str, Written] = {}
+    fields: dict[str, Written] = {}
     for key, line in layer.items():
         # The server drops the prefix before a handler sees a key, so a key without it counts as well.
         name, text = key.removeprefix(PREFIX), names.unquote(line.value)
         if name not in names.OURS:
             continue
         for field, given in names.translate(Written(name, text, line.where, text, line.secret)).items():
-            earlier = said.get(field)
+            earlier = fields.get(field)
             if earlier is None or not earlier.value:
-                said[field] = given
+                fields[field] = given
             elif given.value and parse_options({field: earlier}) != parse_options({field: given}):
                 raise InputError(f"{earlier} and {given} disagree about option.{field}; remove one of them.")
-    return said
+    return fields

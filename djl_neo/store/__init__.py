@@ -1,1 +1,1 @@
-"""The build cache: content keys, locks and atomic publication, on a disk and in a bucket."""
+"""Stores builds under content keys, with locks and atomic publication, on a disk and in an S3 bucket."""

@@ -1,8 +1,8 @@
-"""Store entries in an S3 bucket, which the hosts of a fleet share.
+"""Stores cache entries in an S3 bucket, which the hosts of a fleet share.
 
     <prefix>/<kind>/<key>/files/<sha256>    a file's content
     <prefix>/<kind>/<key>/entry.json        the list of files, written last: without it there is no entry
-    <prefix>/weights/<weights key>/<key>    empty: it leads from a request to the checkpoints with the same weights
+    <prefix>/weights/<weights key>/<key>    empty: an index of the checkpoints that have the same weights
 
 Objects are named by content because S3 has no locks. Two hosts may upload the same key at once, with engines that
 differ in their bytes, and whichever entry.json lands last still lists files that agree with it.
@@ -68,7 +68,7 @@ class Bucket:
         return f"{self.url}/{kind}/{key}"
 
     def download(self, kind: str, key: str, folder: Path) -> bool:
-        """Fills the empty `folder` with a checked copy of the entry. After a miss or a failure it is empty still."""
+        """Fills the empty `folder` with a verified copy of the entry. After a miss or a failure it is still empty."""
         with self._explained(f"download {self.location(kind, key)}"):
             try:
                 entry = self._download_manifest(kind, key, folder)
@@ -86,7 +86,7 @@ class Bucket:
         with self._explained(f"upload to {self.location(kind, key)}"):
             entry = _expected_entry(folder, kind, key)
             logger.info("Uploading %.0f MB to %s", entry.size_bytes / 1e6, self.location(kind, key))
-            client = self._client  # made before the threads that share it
+            client = self._client  # created before the threads that share it
             distinct = {digest: name for name, digest in entry.digests.items()}
             transfer.in_parallel(partial(self._upload_file, entry), distinct.values())
             manifest = (folder / MANIFEST).read_bytes()
@@ -124,7 +124,7 @@ class Bucket:
             return list(filter(KEY_PATTERN.fullmatch, (item["Key"].removeprefix(start) for item in self._list(start))))
 
     def latest_inputs(self, kind: str, count: int) -> dict[str, dict[str, Any]]:
-        """Of the entries that were uploaded last, by key."""
+        """The inputs of the `count` entries that were uploaded last, by key."""
         with self._explained(f"list {self.url}"):
             modified = {key: max(item["LastModified"] for item in items) for key, items in self._by_key(kind).items()}
             latest = (self._manifest(kind, key) for key in sorted(modified, key=modified.__getitem__)[-count:])
@@ -151,7 +151,7 @@ class Bucket:
         return EntryStatus(kind, key, entry.inputs if entry else {}, sum(sizes.values()), modified, complete)
 
     def _manifest(self, kind: str, key: str) -> CacheEntry | None:
-        """None if it is absent or damaged."""
+        """The entry's manifest, or None if it is absent or damaged."""
         with tempfile.TemporaryDirectory() as scratch, suppress(DamagedEntry):
             return self._download_manifest(kind, key, Path(scratch))
         return None

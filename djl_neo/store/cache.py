@@ -1,4 +1,7 @@
-"""The whole cache: this host's disk first, then the fleet's bucket. Trouble with the bucket costs a warning."""
+"""Looks entries up on this host's disk and then in the bucket, and stores new ones in both.
+
+A failure of the bucket is only a warning, unless the caller's job is to fill it.
+"""
 
 import contextlib
 import logging
@@ -26,14 +29,14 @@ from djl_neo.version import __version__
 logger = logging.getLogger(__name__)
 
 CHANGES_SHOWN = 6
-LATEST_COMPARED = 3  # of a bucket's entries, to explain a miss
-# By name, since the first of these is that botocore, which defines the others, is not installed.
+LATEST_COMPARED = 3  # how many of the bucket's newest entries are compared to explain a miss
+# Exception classes by name, since botocore, which defines two of them, may not be installed.
 UNREACHABLE = {"ImportError", "ConnectionError", "NoCredentialsError"}
 
 
 class Cache:
     def __init__(self, location: Location, must_share: bool = False) -> None:
-        self.must_share = must_share  # filling the bucket is the whole point, so its failure is ours
+        self.must_share = must_share  # a failed upload is then an error, not a warning
         self.local = LocalCache(location)
         self.bucket = Bucket(location.bucket) if location.bucket else None
         self.bucket_failure: BucketError | None = None
@@ -44,7 +47,7 @@ class Cache:
         return self.local.locked(key, announce=f"Waiting for another process, which is building {key}")
 
     def fetch(self, kind: str, key: str, is_sound: Callable[[CacheEntry], bool] = lambda _: True) -> CacheEntry | None:
-        """Under the key's lock: the entry that the lock's last holder made, else the bucket's."""
+        """Finds the entry on disk, where another process may just have built it, else downloads it. Needs its lock."""
         if (entry := self.local.find(kind, key, warn=False)) and is_sound(entry):
             return entry
         if self.bucket and self._reachable:
@@ -63,9 +66,9 @@ class Cache:
         known: Mapping[str, str] | None = None,
         made_from: CacheEntry | None = None,
     ) -> CacheEntry:
-        """Under the key's lock: make a filled staging folder the entry for those inputs.
+        """Publishes a filled staging folder as the entry for these inputs. The caller holds the key's lock.
 
-        One that takes over the weights of `made_from` keeps its release, by which known faults are judged.
+        An entry that reuses the weights of `made_from` records that entry's release, since known faults go by release.
         """
         release = made_from.release if made_from else __version__
         entry = self.local.publish(self.local.seal(staging, kind, inputs, known or {}, release))
@@ -73,7 +76,7 @@ class Cache:
         return entry
 
     def share(self, entry: CacheEntry, fresh: bool) -> None:
-        """Upload an entry. One that was not built just now goes up only if the bucket lacks it."""
+        """Uploads an entry. Unless it is `fresh` from a build, it goes up only if the bucket lacks it."""
         if self.must_share and self.bucket_failure and not self._reachable:
             raise self.bucket_failure
         if not self.bucket or not self._reachable or (not (fresh or self.must_share) and self._receipt(entry).exists()):
@@ -88,7 +91,7 @@ class Cache:
                 self._note_shared(entry)
 
     def _upload(self, entry: CacheEntry, bucket: Bucket) -> None:
-        """A rejection goes without its weights, which every host of a fleet would download only to pass them over."""
+        """A rejected checkpoint is uploaded without its weights, since other hosts need only its report."""
         if entry.kind != REJECTIONS:
             bucket.upload(entry.kind, entry.key, entry.folder)
             return
@@ -98,7 +101,7 @@ class Cache:
             bucket.upload(entry.kind, entry.key, staging)
 
     def discard(self, deployment: Path) -> Path | None:
-        """Remove a deployment with every other that shares its engine. Returns one that is read-only, and so stays."""
+        """Removes a deployment and all that share its engine. Returns one that is read-only, and so stays."""
         folders = self.local.folders(DEPLOYMENTS)
         if deployment.resolve() not in [folder.resolve() for folder in folders]:
             return None
@@ -143,7 +146,7 @@ class Cache:
         return entry
 
     def _receipt(self, entry: CacheEntry) -> Path:
-        """Says that this bucket has the entry, so that a warm start need not ask it."""
+        """A marker file which says that the bucket has the entry, so that a warm start need not ask it."""
         url = self.bucket.url if self.bucket else ""
         return self.local.folder / "shared" / f"{entry.key}.{entry.kind}.{digest_of(url)[:16]}"
 
@@ -166,15 +169,15 @@ class Cache:
 
 
 def open_cache(build_cache_dir: str | None, home: Path | None, must_share: bool = False) -> Cache:
-    """The cache that the option names, less what killed builds left in it."""
+    """Opens the cache that the option names, and removes what killed builds left in it."""
     location = locate(build_cache_dir, home)
     if location.read_only:
-        # Beside a model that is the rule, as on SageMaker. A folder that the user named was meant to be written.
+        # A read-only model folder is usual, as on SageMaker. A read-only folder that the user named is a mistake.
         level = logging.WARNING if build_cache_dir and not location.bucket else logging.INFO
         logger.log(level, "%s cannot be written, so new results go to %s", location.read_only, location.folder)
     cache = Cache(location, must_share)
     if must_share and cache.bucket:
-        cache.bucket.require_access()  # a bucket that is not there is better found before a calibration
+        cache.bucket.require_access()  # report a missing bucket before the build, not after it
     cache.local.sweep()
     return cache
 
@@ -187,7 +190,7 @@ def _original_key(deployment: Path) -> str:
 
 def copy_entry(folder: Path, other_cache: Path) -> Path:
     """Copy an entry into a cache folder that nobody is using yet, such as one that ships beside a model."""
-    # Look-ups reach a variant only through its original, so that is the one to ship.
+    # A variant (the same engine under other properties) is found only through its original, so copy that.
     original = folder.with_name(_original_key(folder))
     entry = read_entry(original)
     target = other_cache / entry.kind / entry.key

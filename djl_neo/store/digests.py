@@ -1,4 +1,4 @@
-"""SHA-256 of whole files, in parallel, remembered for as long as a file stays untouched."""
+"""Computes the SHA-256 of files in parallel, and caches each digest for as long as its file is unchanged."""
 
 import hashlib
 import json
@@ -22,24 +22,24 @@ def hash_file(path: Path) -> str:
 
 
 def signature(path: Path) -> list[int]:
-    """Changes with the content. Programs can set the modification time back, but not the change time."""
+    """File metadata that changes with the content. It has the ctime, since programs can set the mtime back."""
     status = os.stat(path)
     return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def signatures(paths: Iterable[Path]) -> dict[Path, list[int] | None]:
-    """Unlike digests, these also tell of a file or link that was replaced and then put back."""
+    """Signatures of files and their links. Unlike digests, they reveal one that was replaced and then put back."""
     return {path: [*signature(path), path.lstat().st_ctime_ns] if path.exists() else None for path in paths}
 
 
 def _is_settled(changed_ns: int) -> bool:
-    """A second write within one tick of the file system's clock would leave the signature as it is."""
+    """Whether a further write would change the ctime. One within the same tick of the clock would not."""
     tick = 2 * SECOND if changed_ns % SECOND == 0 else SECOND // 50
     return time.time_ns() - changed_ns > tick
 
 
 class Digests:
-    """This host's memory of digests. Losing it costs only the time to hash again."""
+    """The digests that this host has computed, saved in `file`. Losing them costs only the time to hash again."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -54,11 +54,11 @@ class Digests:
         return digests
 
     def record(self, path: Path, digest: str) -> None:
-        """Take on trust the digest of a file that we have just written, linked or checked."""
+        """Records, without hashing, the digest of a file that we have just written, linked or verified."""
         self._learn(path, signature(path), digest)
 
     def save(self, temporary: Path) -> None:
-        """Add what was learned to what other processes have saved, and forget files that are gone."""
+        """Merges the new digests with those that other processes have saved, and drops those of deleted files."""
         files = {path: known for path, known in (self._read() | self.learned).items() if os.path.exists(path)}
         temporary.write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}), encoding="ascii")
         temporary.replace(self.file)

@@ -1,4 +1,4 @@
-"""A cache entry: a folder whose `entry.json` says what it was built from and lists every file with its digest."""
+"""Defines a cache entry and its key. An entry is a folder whose `entry.json` lists its inputs and files."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from djl_neo.model.files import PROSE, is_named
 FORMAT_VERSION = 1
 MANIFEST = "entry.json"
 MAX_MANIFEST_BYTES = 16 << 20
-UNNAMED_RELEASE = "0.1.0"  # whose manifests have no `release`
+UNNAMED_RELEASE = "0.1.0"  # the release whose manifests have no `release` field
 
 CHECKPOINTS, DEPLOYMENTS, REJECTIONS = KINDS = ("checkpoints", "deployments", "rejections")
 KEY_PATTERN = re.compile(r"[0-9a-f]{32}")
@@ -55,12 +55,12 @@ class CacheEntry:
 
     @property
     def model_digests(self) -> dict[str, str]:
-        """Without the reports, whose timings differ between two builds of the same bytes."""
+        """The digests without the reports, whose timings differ between two builds of the same bytes."""
         return {name: digest for name, digest in self.digests.items() if not name.startswith("report.")}
 
     @property
     def original_key(self) -> str:
-        """A variant of a deployment shares the original's engine, under other properties."""
+        """Its own key or, for a variant (a deployment's engine under other properties), that deployment's."""
         match self.inputs:
             case {"variant": {"of": str(key)}} if KEY_PATTERN.fullmatch(key):
                 return key
@@ -86,7 +86,7 @@ def make_key(inputs: Mapping[str, Any]) -> str:
 
 
 def weights_key(inputs: Mapping[str, Any]) -> str:
-    """Shared by checkpoints that differ only in the model's prose, or in the text that they were scored on."""
+    """A key shared by checkpoints that differ only in the model's README and licence, or in their evaluation text."""
     model = {name: digest for name, digest in inputs.get("model", {}).items() if not is_named(name, PROSE)}
     sequences = inputs.get("windows", {}) | {"eval_size": None}
     return make_key({**inputs, "model": model, "evaluation": None, "windows": sequences})
@@ -117,7 +117,7 @@ def read_entry(folder: Path) -> CacheEntry:
 
 
 def first_fault(error: ValidationError) -> str:
-    """Completes a sentence that begins with the record's name."""
+    """Says where a stored record is invalid, as the end of a sentence that begins with the record's name."""
     return f"is not as djl_neo wrote it (at {'.'.join(map(str, error.errors()[0]['loc'][:3])) or 'its top'})"
 
 

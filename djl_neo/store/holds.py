@@ -1,6 +1,7 @@
-"""Which cache entries are in use. Each user has a shared lock on the entry's manifest, and a prune needs it alone.
+"""Keeps cache entries that are in use from being pruned.
 
-The kernel ends a hold with its process. `filelock` has no shared locks of this kind.
+Each process that uses an entry holds a shared lock on its manifest, and pruning needs an exclusive one. The kernel
+releases the lock when the process ends. `filelock` has no shared locks.
 """
 
 import contextlib
@@ -11,8 +12,8 @@ from pathlib import Path
 
 from djl_neo.store.entry import MANIFEST
 
-MOST_HELD = 64  # far more than one build uses; a long prebuild list must not run out of descriptors
-_held: dict[tuple[int, int], int] = {}  # the descriptors by device and inode, the latest last
+MAX_HELD = 64  # far more than one build uses; a long prebuild list must not run out of descriptors
+_held: dict[tuple[int, int], int] = {}  # open descriptors by (device, inode), oldest first
 
 
 def hold(folder: Path) -> bool:
@@ -26,7 +27,7 @@ def hold(folder: Path) -> bool:
     status = os.fstat(descriptor)
     _release(status)
     _held[status.st_dev, status.st_ino] = descriptor
-    if len(_held) > MOST_HELD:
+    if len(_held) > MAX_HELD:
         os.close(_held.pop(next(iter(_held))))
     with contextlib.suppress(OSError):
         if os.path.samestat(status, os.stat(folder / MANIFEST)):

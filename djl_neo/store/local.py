@@ -1,4 +1,4 @@
-"""The cache on this host. An entry is built under a lock in `staging/`, and appears by one rename."""
+"""Stores cache entries on this host's disk. Each is built under a lock in `staging/`, and appears by one rename."""
 
 import contextlib
 import logging
@@ -44,7 +44,7 @@ class LocalCache:
         return [folder for folder in found if KEY_PATTERN.fullmatch(folder.name)]
 
     def entries(self, kind: str) -> Iterator[CacheEntry]:
-        """Those whose manifest can be read. Their files are not checked."""
+        """The entries whose manifest can be read. Their files are not checked."""
         for folder in self.folders(kind):
             with contextlib.suppress(DamagedEntry):
                 yield read_entry(folder)
@@ -119,7 +119,7 @@ class LocalCache:
         self.save_digests()
 
     def remove(self, kind: str, key: str, even_in_use: bool = False) -> bool:
-        """Whether it is gone. It stays while another process uses it."""
+        """Removes an entry unless another process is using it. Returns whether it is gone."""
         folder = self.folder / kind / key
         with self.locked(key), self.staged(key) as staging, alone_with(folder) as unused:
             if not (unused or even_in_use):
@@ -132,7 +132,7 @@ class LocalCache:
         return True
 
     def forget_sharing(self, kind: str, key: str) -> None:
-        """Drop the receipts which say that a bucket has this entry."""
+        """Deletes the marker files which say that a bucket has this entry."""
         for receipt in self.folder.glob(f"shared/{key}.{kind}.*"):
             delete(receipt)
 
@@ -168,7 +168,7 @@ class LocalCache:
 
     @staticmethod
     def _retire(folder: Path, hidden: Path) -> None:
-        """Rename first, so that nobody sees half an entry."""
+        """Deletes a folder after renaming it, so that nobody sees half an entry."""
         if os.path.lexists(folder):
             folder.rename(hidden)
             delete(hidden)

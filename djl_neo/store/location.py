@@ -1,4 +1,4 @@
-"""Where the cache lies."""
+"""Finds the cache's folder from `option.build_cache_dir`, with a scratch folder in place of a read-only one."""
 
 import os
 import stat
@@ -42,13 +42,13 @@ def locate(build_cache_dir: str | Path | None, home: Path | None) -> Location:
 
 
 def is_cache(folder: Path) -> bool:
-    """Tells a cache folder, perhaps an emptied one, from a model's."""
+    """Whether a folder is a cache, perhaps an emptied one."""
     has_entries = any(any(folder.glob(f"{kind}/*/{MANIFEST}")) for kind in KINDS)
     return has_entries or ((folder / "locks").is_dir() and (folder / "staging").is_dir())
 
 
 def is_writable(folder: Path) -> bool:
-    """Whether a folder can be written, or made. Root honours a read-only mode too, though it need not."""
+    """Whether a folder can be written, or made. A read-only mode counts even for root, who could ignore it."""
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK) and bool(existing.stat().st_mode & 0o222)
 

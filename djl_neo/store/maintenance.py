@@ -1,4 +1,4 @@
-"""`cache list` and `cache prune`, on this host's disk and in the bucket."""
+"""Lists, prunes and verifies what is stored: `djl-neo cache list`, `cache prune` and `verify`."""
 
 import contextlib
 import time
@@ -26,7 +26,7 @@ from djl_neo.store.inventory import INVENTORY, differences, listing_of
 from djl_neo.store.location import FOLDER_NAME, is_cache
 
 DAY = 86_400
-# An upload under way looks just like one that was cut short.
+# An upload under way looks just like an interrupted one, so an incomplete entry in the bucket is kept this long.
 UPLOAD_GRACE = DAY
 SHORTEST_KEY = 6
 
@@ -56,7 +56,7 @@ def stored(cache: Cache, on_disk: bool = True) -> list[Stored]:
         found += [(each, cache.bucket.location(each.kind, each.key), "bucket") for each in cache.bucket.entries()]
     current = _current_keys(cache)
     entries = [
-        Stored(kind, key, location, where, *_purpose(inputs), size, modified, complete, key in current)
+        Stored(kind, key, location, where, *_method_and_runtime(inputs), size, modified, complete, key in current)
         for (kind, key, inputs, size, modified, complete), location, where in found
     ]
     return sorted(entries, key=lambda entry: -entry.modified)
@@ -87,7 +87,7 @@ def choose(entries: Sequence[Stored], keys: Sequence[str], days: float | None, e
 
 
 def remove(cache: Cache, entries: Sequence[Stored]) -> list[Stored]:
-    """Returns those that stay, because another process is using them."""
+    """Removes the entries. Returns those that stay, because another process is using them."""
     cache.local.sweep()
     in_use = []
     for entry in entries:
@@ -115,7 +115,7 @@ def _on_disk(cache: Cache) -> Iterator[tuple[EntryStatus, str, str]]:
             yield EntryStatus(kind, folder.name, inputs, size, modified, complete), str(folder), where
 
 
-def _purpose(inputs: dict[str, Any]) -> tuple[str | None, str | None]:
+def _method_and_runtime(inputs: dict[str, Any]) -> tuple[str | None, str | None]:
     match inputs:
         case {"method": str(method), "runtime": str(runtime)}:
             return method, runtime
@@ -125,7 +125,7 @@ def _purpose(inputs: dict[str, Any]) -> tuple[str | None, str | None]:
 
 
 def _current_keys(cache: Cache) -> set[str]:
-    """What the latest start needs to be warm again: with its deployment, any methods that `auto` passed over."""
+    """The keys that the latest start needs to be warm again: its deployment, checkpoint and rejected candidates."""
     try:
         deployment = read_entry(cache.local.folder / "current")
     except DamagedEntry:
@@ -141,6 +141,7 @@ def _current_keys(cache: Cache) -> set[str]:
 
 
 def verify(folder: Path) -> dict[str, Any]:
+    """Hashes every file of a deployment, a packed folder or a cache again, and compares it with its listed digest."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder; name a deployment, a packed folder or a cache")
     caches = [cache for cache in (folder, folder / FOLDER_NAME) if is_cache(cache)]

@@ -1,4 +1,4 @@
-"""Whole files to and from S3, large ones in parallel parts. The images carry botocore, but not boto3 or s3transfer."""
+"""Copies files to and from S3, large ones in parallel parts. LMI's images have botocore, but not s3transfer."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 FILES_AT_ONCE = 4
 PARTS_AT_ONCE = 8
 PART_BYTES = 32 << 20
-MOST_PARTS = 10_000  # S3's limit
+MAX_PARTS = 10_000  # S3's limit
 READ_ATTEMPTS = 3  # botocore repeats a request that fails, but not one whose body breaks off
 
 Item = TypeVar("Item")
@@ -53,7 +53,7 @@ def upload(client: Any, bucket: str, key: str, path: Path) -> None:
     if size <= PART_BYTES:
         client.put_object(Bucket=bucket, Key=key, Body=path.read_bytes())
         return
-    step = max(PART_BYTES, -(-size // MOST_PARTS))
+    step = max(PART_BYTES, -(-size // MAX_PARTS))
     place = {"Bucket": bucket, "Key": key}
     place["UploadId"] = client.create_multipart_upload(**place)["UploadId"]
 
@@ -67,13 +67,13 @@ def upload(client: Any, bucket: str, key: str, path: Path) -> None:
         parts = in_parallel(send, range(0, size, step), PARTS_AT_ONCE)
         client.complete_multipart_upload(**place, MultipartUpload={"Parts": parts})
     except BaseException:
-        with suppress(Exception):  # the first failure is the one to tell
+        with suppress(Exception):  # report the upload's failure, not this one
             client.abort_multipart_upload(**place)
         raise
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], at_once: int = FILES_AT_ONCE) -> list[Result]:
-    """Once a failure is seen no further item starts, and those under way are waited for."""
+    """Maps `work` over the items in threads. After a failure no further item starts, and those under way finish."""
     pool = ThreadPoolExecutor(at_once)
     try:
         return list(pool.map(work, items))

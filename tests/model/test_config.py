@@ -23,19 +23,19 @@ def test_the_table_has_the_shapes_of_transformers_linears(family, tmp_path):
 
 @pytest.mark.parametrize("stated", [{}, {"num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": False}])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_table_says_what_a_survey_finds(family, stated):
+def test_the_table_says_what_tracing_finds(family, stated):
     """With as little stated as can be, so that the table's defaults are held to transformers' too."""
     sizes = {"hidden_size": 1024, "intermediate_size": 768, "num_hidden_layers": 2, "num_attention_heads": 32}
     raw = {"architectures": [FAMILIES[family]], "model_type": family, "vocab_size": 320, "pad_token_id": 0}
     config = parse_config(raw | sizes | stated)
-    table, survey = table_shape(config.family, config.raw, "config.json"), ModelGraph(config.raw, config.path).shape
+    table, traced = table_shape(config.family, config.raw, "config.json"), ModelGraph(config.raw, config.path).shape
 
     def comparable(model_shape):
         layers = [replace(layer, groups=[set(group) for group in layer.groups]) for layer in model_shape.layers]
         return replace(model_shape, layers=layers, unquantized=set(model_shape.unquantized), parameters=0)
 
-    assert comparable(table) == comparable(survey)
-    assert table.parameters == pytest.approx(survey.parameters, rel=1e-3)  # the table leaves biases out
+    assert comparable(table) == comparable(traced)
+    assert table.parameters == pytest.approx(traced.parameters, rel=1e-3)  # the table leaves biases out
 
 
 def test_rope_saved_by_transformers_5_is_understood_by_any_version(tiny_model):
