@@ -21,7 +21,7 @@ class ComputeDevice:
     fast_int8: bool
 
     def batch_windows(self, length: int) -> int:
-        """Sequences per batch. A CPU is quickest when the activations fit its cache; a GPU needs more to stay busy."""
+        """A CPU is quickest when a batch's activations stay in its cache; a GPU needs more to be kept busy."""
         return max(1, (8192 if self.device.type == "cuda" else 2048) // length)
 
     def __str__(self) -> str:

@@ -25,9 +25,7 @@ class ModelConfig:
     dtype: str
     quantization: dict[str, Any] | None
     trust_remote_code: bool = False
-    surveyed: ModelShape | None = field(
-        default=None, repr=False
-    )  # a shape that is already known, which saves tracing the model
+    known_shape: ModelShape | None = field(default=None, repr=False)  # if given, the model is not traced
 
     @property
     def text(self) -> dict[str, Any]:
@@ -64,8 +62,8 @@ class ModelConfig:
 
     @cached_property
     def shape(self) -> ModelShape:
-        if self.surveyed:
-            return self.surveyed
+        if self.known_shape:
+            return self.known_shape
         if self.family:
             return table_shape(self.family, self.raw, str(self.path))
         from djl_neo.model.graph import ModelGraph

@@ -22,12 +22,12 @@ def with_cached_shape(config: ModelConfig, settings: Settings) -> ModelConfig:
         for folder in LocalCache(locate(settings.options.build_cache_dir, settings.home)).searched:
             with suppress(OSError, ValidationError):  # a missing or damaged one only costs a survey
                 stored = (folder / _FOLDER / _file_name(config)).read_bytes()
-                return replace(config, surveyed=TypeAdapter(ModelShape).validate_json(stored))
+                return replace(config, known_shape=TypeAdapter(ModelShape).validate_json(stored))
     return config
 
 
 def cache_shape(config: ModelConfig, cache: LocalCache) -> None:
-    if not config.surveyed and _is_worth_keeping(config):
+    if not config.known_shape and _is_worth_keeping(config):
         with suppress(OSError), cache.locked(_FOLDER), cache.staged(_FOLDER) as staging:
             (staging / "outline").write_bytes(TypeAdapter(ModelShape).dump_json(config.shape))
             (cache.folder / _FOLDER).mkdir(exist_ok=True)

@@ -124,7 +124,9 @@ class Options(BaseModel):
     )
     smoothquant_per_channel: bool = True
     smoothquant_per_token: bool = True
-    awq_block_size: Annotated[Literal[32, 64, 128, 256] | None, _parsed(int)] = None
+    awq_block_size: Annotated[Literal[32, 64, 128, 256] | None, _parsed(int)] = Field(
+        None, description="32, 64, 128 or 256"
+    )
     awq_zero_point: bool = False
     rounding: Annotated[Literal["compensated", "thorough", "nearest"], Keyword] = "compensated"
     kv_cache_quant_algo: Annotated[Literal["fp8", "int8"] | None, _unless("none")] = Field(

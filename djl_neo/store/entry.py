@@ -88,7 +88,7 @@ def make_key(inputs: Mapping[str, Any]) -> str:
 def weights_key(inputs: Mapping[str, Any]) -> str:
     """A key shared by checkpoints that differ only in the model's README and licence, or in their evaluation text."""
     model = {name: digest for name, digest in inputs.get("model", {}).items() if not is_named(name, PROSE)}
-    sequences = inputs.get("windows", {}) | {"eval_size": None}
+    sequences = inputs.get("windows", {}) | {"eval_size": None}  # "windows" is their name in stored keys
     return make_key({**inputs, "model": model, "evaluation": None, "windows": sequences})
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from djl_neo.host.processes import tethered
-from djl_neo.server.deadlock import MAIN_CLASS, is_starting_server
+from djl_neo.server.deadlock import is_starting_server
 
 LISTENERS = {
     "none": "",
@@ -18,7 +18,7 @@ def test_only_a_server_that_does_not_listen_yet_may_be_stopped(listener, tmp_pat
     program = (
         f"import signal, socket\nworker = socket.socketpair()\n{LISTENERS[listener]}\nprint(flush=True)\nsignal.pause()"
     )
-    with tethered([sys.executable, "-c", program, MAIN_CLASS.decode()], os.environ, tmp_path) as standin:
+    with tethered([sys.executable, "-c", program, "ai.djl.serving.ModelServer"], os.environ, tmp_path) as standin:
         assert standin.stdout.readline() == "\n"
         assert is_starting_server(standin.pid) == (listener == "none")
 

@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from djl_neo.server.worker_log import PARSED_BY_THE_SERVER
 from tests.server import folders
 from tests.server.folders import ASYNC, CALIBRATED, QUESTION, SMALL, configure, greedy, stored
 from tests.server.worker import READY, Worker
@@ -123,7 +122,8 @@ def test_a_failed_load_shows_its_cause_and_gives_the_server_no_orders(start_work
     assert answer.code == 424 and "option.calib_dataset" in answer.message and name in answer.message
     assert "option.calib_dataset" in worker.log.wait_for("ERROR::djl_neo cannot start (InputError)")
     assert "Traceback" not in worker.log
-    assert [line for line in worker.log.lines if PARSED_BY_THE_SERVER.search(line)] == [f"INFO::{READY}"]
+    orders = (READY, "[METRICS]", "ModelServerTelemetry:")  # what the server acts on in a worker's output
+    assert [line for line in worker.log.lines if any(order in line for order in orders)] == [f"INFO::{READY}"]
 
 
 def test_a_spoiled_scale_is_stopped_by_the_default_limit(start_worker, tiny_model):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from djl_neo.errors import InputError, NeoError, QualityError
-from djl_neo.server.launch import HOST, serve
+from djl_neo.server.launch import serve
 from tests.server.folders import configure
 from tests.server.real_server import free_port
 
@@ -49,7 +49,9 @@ def test_the_server_is_offline_on_loopback_and_in_a_folder_of_its_own(run, tiny_
     environment = seen["environment"]
     assert environment["DJL_OFFLINE"] == environment["OPT_OUT_TRACKING"] == "true" and "HF_MODEL_ID" not in environment
     assert (
-        environment["SERVING_INFERENCE_ADDRESS"] == environment["SERVING_MANAGEMENT_ADDRESS"] == f"http://{HOST}:{port}"
+        environment["SERVING_INFERENCE_ADDRESS"]
+        == environment["SERVING_MANAGEMENT_ADDRESS"]
+        == f"http://127.0.0.1:{port}"
     )
     assert seen["files"] == ["config.json", "djl_neo", "model.py", "serving.properties"]
     assert {"option.predict_timeout=7", "option.async_mode=false", "option.entryPoint=djl_neo"} < set(
@@ -74,6 +76,6 @@ def test_a_server_that_ends_by_itself_is_a_failure(run, tiny_model):
 def test_a_bad_option_and_a_taken_port_stop_before_java(run, tiny_model, tmp_path):
     with pytest.raises(InputError, match="calib_dataset"):
         run(tiny_model, quantize="fp8", calib_dataset="absent.jsonl")
-    with socket.create_server((HOST, 0)) as taken, pytest.raises(InputError, match=r"--port \d+ cannot be used"):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match=r"--port \d+ cannot be used"):
         run(tiny_model, port=taken.getsockname()[1])
     assert not (tmp_path / "bin/seen.json").exists()

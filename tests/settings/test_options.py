@@ -47,6 +47,8 @@ def test_values_as_people_type_them(host, line, field, value):
         ("option.dtype=int8", "option.quantize=smoothquant"),
         ("option.calib_size=0", "from 1 to"),
         ("option.awq_block_size=100", "32, 64, 128 or 256"),
+        ("option.awq_block_size=large", "32, 64, 128 or 256"),
+        ("option.rounding=best", "it must be compensated, thorough or nearest."),
         ("option.max_kl=inf", "nats per token"),
         ("option.tensor_parallel_degree=0", "or max"),
         ("option.target_compute_capability=H100", "such as 8.6"),

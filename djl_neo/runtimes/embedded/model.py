@@ -103,7 +103,7 @@ class Loader:
             logger.info("Weights stay in %s. Their products: %s.", formats, products)
         elif unused := unused_tensors(self.source):
             logger.warning("The model does not use %s.", summarized(unused))
-        config = replace(self.checkpoint.config, surveyed=self.graph.shape_without_trial)
+        config = replace(self.checkpoint.config, known_shape=self.graph.shape_without_trial)
         return Model(native, config, self.graph, self.dtype, device, self.kv_rounding)
 
     def make_linear(self, stored: StoredLinear) -> Linear:

@@ -42,7 +42,7 @@ def context(plan: Plan) -> int:
     model_shape = replace(config.shape, max_positions=positions) if isinstance(positions, int) else config.shape
     rope = changes.get("rope_scaling") or changes.get("rope_parameters")
     text = config.text | ({"rope_scaling": rope} if rope else {})
-    return context_length(replace(config, raw=text, surveyed=model_shape))
+    return context_length(replace(config, raw=text, known_shape=model_shape))
 
 
 def allows_longer_context(plan: Plan) -> bool:
