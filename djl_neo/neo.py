@@ -128,7 +128,7 @@ def _deliver_with_engine(plan: Plan, settings: Settings, backend: Backend, outpu
 
     if plan.tensor_parallel_given:
         backend.require_builder()  # before the calibration, not after it
-    elif plan.native_recipe:
+    elif not plan.has_checkpoint:
         raise InputError(
             f"{settings.spell('quantizer')} makes only an engine, which is tied to one degree; "
             "set option.tensor_parallel_degree"
@@ -140,7 +140,7 @@ def _deliver_with_engine(plan: Plan, settings: Settings, backend: Backend, outpu
     if plan.tensor_parallel_given and "://" not in settings.properties.get("option.build_cache_dir", ""):
         settings = _without(settings, "option.build_cache_dir")  # or the endpoint would not look where the engine is
     with filled(output) as folder:
-        pack.fill(folder, plan, settings, built=not plan.native_recipe)
+        pack.fill(folder, plan, settings, built=plan.has_checkpoint)
         if plan.tensor_parallel_given:
             _add_engine(folder, cache)
 

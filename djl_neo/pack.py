@@ -52,7 +52,7 @@ def pack(settings: Settings, output: Path, built: bool = False) -> dict[str, Any
             _finish(folder, settings, properties, read_marker(deployment).runtime)
     else:
         plan = make_plan(settings)
-        if built and plan.native_recipe:
+        if built and not plan.has_checkpoint:
             raise InputError(
                 f"--built packs a checkpoint, and {settings.spell('quantizer')} makes only engines; "
                 "pack without --built, or run `djl-neo build --output` on the GPU that will serve"

@@ -67,13 +67,14 @@ def test_only_lmis_handlers_are_imported_by_a_computed_name():
     assert [module for module, nodes in MODULES.items() if any(map(mentions, nodes))] == ["djl_neo.runtimes.runtime"]
 
 
-def test_only_runtimes_knows_a_runtime_by_name():
+def test_only_runtimes_knows_a_runtime_or_its_quantizer_by_name():
     outside = [module for module in MODULES if package(module) != "runtimes"]
+    names = {*BACKENDS, *(backend.quantizer.name for backend in BACKENDS.values() if backend.quantizer)}
     naming = {
         module
         for module in outside
         for node in MODULES[module]
-        if isinstance(node, ast.Constant) and node.value in BACKENDS
+        if isinstance(node, ast.Constant) and node.value in names
     }
     assert naming == {"djl_neo.settings.options"}
 

@@ -63,7 +63,7 @@ def build(settings: Settings, output: Path | None = None, engine: bool = True, m
     folder = export(deployment.folder, deployment.report, output, settings) if output else deployment.folder
     logger.info("The deployment%s is %s", ", which was cached," if deployment.cached else "", folder)
     cached = {
-        "checkpoint": deployment.cached if plan.native_recipe else checkpoint.cached,
+        "checkpoint": checkpoint.cached if plan.has_checkpoint else deployment.cached,
         "deployment": deployment.cached,
     }
     extras = reroot(deployment.marker.extras, HERE, str(folder))
@@ -83,7 +83,7 @@ def build_for_embedded(settings: Settings) -> Path:
             raise InputError(f"{folder} holds a TensorRT engine, which only a GPU runs; name the original model")
         return folder
     plan = make_plan(settings)
-    if plan.native_recipe:
+    if not plan.has_checkpoint:
         raise InputError(f"{settings.spell('quantizer')} makes no checkpoint to generate from; serve it on a GPU")
     return build_checkpoint(plan, settings).folder if BACKENDS[plan.runtime].needs_gpu else build(settings).deployment
 

@@ -48,7 +48,7 @@ class BuiltCheckpoint:
 
 
 def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
-    """The weights as they came: unquantized by request, already quantized, or left to TensorRT-LLM's quantizer."""
+    """The weights as they came: unquantized by request, already quantized, or left to the runtime's quantizer."""
     folder = plan.source.folder()
     source = ModelFiles.of(folder, cache.local)
     carried = vouched_report(folder, cache.local) if plan.prequantized else None

@@ -58,9 +58,9 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
             found = cache.local.find(DEPLOYMENTS, key, warn=False)
             entry = found if is_sound(found) else cache.fetch(DEPLOYMENTS, key, is_sound) if shared else None
             if not entry:
-                will_refuse = bool(plan.native_recipe) and plan.build.require_cached
+                will_refuse = not plan.has_checkpoint and plan.build.require_cached
                 reason = (found and known_fault(plan, found)) or cache.explain_miss(DEPLOYMENTS, inputs, will_refuse)
-                if plan.native_recipe:
+                if will_refuse:
                     refuse_calibration(plan, "engine", reason, cache)
                 logger.info("No cached %s deployment: %s", plan.runtime, reason)
                 entry, cached = _lay_out(checkpoint, inputs, cache, engine), False
@@ -86,8 +86,8 @@ def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str
         "servable": engine,
         "marker_format": marker_format.FORMAT_VERSION,
     }
-    if plan.native_recipe:
-        inputs |= {"recipe": plan.native_recipe.key(), "calib_batch_size": plan.calib_config.batch_size}
+    if plan.runtime_recipe:
+        inputs |= {"recipe": plan.runtime_recipe.key(), "calib_batch_size": plan.calib_config.batch_size}
         inputs |= text_inputs(plan, cache.local)
     else:
         inputs |= code_inputs(plan)

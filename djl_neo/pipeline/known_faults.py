@@ -27,8 +27,8 @@ class Fault(NamedTuple):
 def known_fault(plan: Plan, entry: CacheEntry) -> str | None:
     """Why this entry, whose key fits the plan, is not what the plan asks for."""
     faults = [fault for fault in KNOWN_FAULTS if entry.release in fault.releases]
-    # NVIDIA's quantizer reads the source itself, and a checkpoint of ours was written for our own reader.
-    if not faults or plan.native_recipe or (plan.source.folder() / MANIFEST).exists():
+    # A runtime's quantizer reads the source itself, and a checkpoint of ours was written for our own reader.
+    if not faults or not plan.has_checkpoint or (plan.source.folder() / MANIFEST).exists():
         return None
     found = next((fault for fault in faults if fault.applies(plan, entry)), None)
     return found and f"{entry.key[:12]} was made by djl_neo {entry.release}, which {found.what}"

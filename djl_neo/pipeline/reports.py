@@ -11,6 +11,7 @@ from djl_neo.planning.estimates import bits_per_weight, format_shares
 from djl_neo.report import Report
 from djl_neo.report.files import FORMAT_VERSION, plain
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS
 
 # Beyond the keys that every report has.
 CARRIED_TOO = (
@@ -76,8 +77,9 @@ def source_report(plan: Plan, carried: Report | None, size_bytes: int) -> Report
     report = _header(plan) | {"size_bytes": size_bytes}
     if plan.prequantized:
         report["prequantized"] = True
-    if plan.native_recipe:
-        report["note"] = "Quality went unmeasured: TensorRT-LLM's own quantizer (option.quantizer) made this model."
+    if not plan.has_checkpoint:
+        maker = f"{BACKENDS[plan.runtime].title}'s own quantizer (option.quantizer)"
+        report["note"] = f"Quality went unmeasured: {maker} made this model."
     elif carried:
         report |= {name: value for name, value in carried.items() if name in report or name in CARRIED_TOO}
     elif plan.prequantized:
@@ -122,7 +124,7 @@ def _header(plan: Plan) -> Report:
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
-    recipe = plan.recipe or plan.native_recipe
+    recipe = plan.any_recipe
     scheme = recipe.scheme if recipe else plan.scheme
     settings = {"dtype": plan.dtype, **(asdict(scheme) if scheme else {})}
     if recipe:

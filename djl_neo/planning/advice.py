@@ -73,8 +73,6 @@ def _idle_options(plan: Plan, settings: Settings) -> Iterator[tuple[tuple[str, .
     ):
         if families.isdisjoint(owners):
             yield fields, f"it belongs to option.quantize={' or '.join(owners)}, and the method is {plan.method}"
-    if plan.native_recipe:
-        yield ("eval_dataset", "eval_size"), "NVIDIA's quantizer measures no quality"
     if options.eval_size == 0:
         yield ("eval_dataset",), "option.eval_size=0 turns the quality check off"
     if plan.data is None:
@@ -95,7 +93,7 @@ def _surprises(plan: Plan, settings: Settings) -> Iterator[str]:
     options, config = settings.options, plan.config
     if plan.dtype != config.dtype and (options.dtype == "auto" or options.dtype_is_a_format):
         yield f"The model is {config.dtype}, and the kernels of {plan.runtime} are 16-bit, so it becomes {plan.dtype}."
-    recipe = plan.recipe or plan.native_recipe
+    recipe = plan.any_recipe
     smoothquant = family_of(plan.method) == "smoothquant"
     if recipe and smoothquant and options.smoothquant_per_token != recipe.scheme.per_token:
         yield (

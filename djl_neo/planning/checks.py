@@ -48,52 +48,42 @@ def check_request(base: Plan, settings: Settings, method: str) -> None:
             f"{settings.spell('kv_cache_quant_algo')} needs scales, which are calibrated along with the weights; "
             "set option.quantize too, or remove it."
         )
-    native = options.quantizer == "tensorrt_llm"
-    if method != "none" and (native or not options.eval_size):
-        _refuse_limits(settings, "quantizer" if native else "eval_size")
-    if native and method != "none":
-        _check_native_request(base, settings, method)
+    is_ours = options.quantizer == "djl_neo"
+    if method != "none" and not (is_ours and options.eval_size):
+        for limit in base.quality_limits.given:
+            raise InputError(
+                f"{base.spell(limit)} cannot be enforced, since {base.spell('eval_size' if is_ours else 'quantizer')} "
+                "measures no quality; remove one of them."
+            )
+    if is_ours or method == "none":
+        _check_model(base, method)
+        if options.kv_cache_quant_algo and not base.config.shape.plain_kv_cache:
+            raise InputError(
+                f"{base.spell('kv_cache_quant_algo')} cannot be calibrated or scored for "
+                f"{base.config.architecture_name}, whose cache does not hold plain keys and values; remove it."
+            )
         return
-    model_shape, name = base.config.shape, base.config.architecture_name
-    if not model_shape.known and not (
-        method == "none" and BACKENDS[base.runtime].reads
-    ):  # those find the model themselves
-        raise InputError(
-            f"{model_shape.obstacle} With option.quantize=none, option.runtime=vllm or trtllm_pytorch serves {name} "
-            "if it knows it. TensorRT-LLM's own quantizer takes some older families: set "
-            "option.quantizer=tensorrt_llm, option.runtime=trtllm, option.trust_remote_code=true and option.quantize."
-        )
-    if model_shape.obstacle and method != "none":
-        raise InputError(
-            f"{model_shape.obstacle} {name} cannot be quantized here, but can be served with option.quantize=none."
-        )
-    if options.kv_cache_quant_algo and not model_shape.plain_kv_cache:
-        raise InputError(
-            f"{settings.spell('kv_cache_quant_algo')} cannot be calibrated or scored for "
-            f"{base.config.architecture_name}, whose cache does not hold plain keys and values; remove it."
-        )
-
-
-def _refuse_limits(settings: Settings, cause: str) -> None:
-    """`cause` is the option under which quality goes unmeasured."""
-    for limit in sorted(settings.written.keys() & {"max_kl", "max_perplexity_increase"}):
-        raise InputError(
-            f"{settings.spell(limit)} cannot be enforced, since {settings.spell(cause)} measures no quality; "
-            "remove one of them."
-        )
-
-
-def _check_native_request(base: Plan, settings: Settings, method: str) -> None:
-    given = settings.spell("quantizer")
-    if not BACKENDS[base.runtime].builds_engine:
-        raise InputError(f"{given} makes an engine, which {base.runtime} cannot load; set option.runtime=trtllm.")
-    if not settings.options.trust_remote_code:
-        raise InputError(
-            f"{given} always runs any code that comes with the model; set option.trust_remote_code=true if you "
-            "trust it."
-        )
+    owner = next(each for each in GPU_BACKENDS if each.quantizer and each.quantizer.name == options.quantizer)
+    given = base.spell("quantizer")
+    if owner.name != base.runtime:
+        raise InputError(f"{given} makes an engine, which {base.runtime} cannot load; set option.runtime={owner.name}.")
     if method == "auto":
         raise InputError(f"{given} measures no quality, which option.quantize=auto needs; name a method.")
+
+
+def _check_model(base: Plan, method: str) -> None:
+    shape, name = base.config.shape, base.config.architecture_name
+    left_to_runtime = method == "none" and BACKENDS[base.runtime].reads  # which has model classes of its own
+    if not shape.known and not left_to_runtime:
+        others = "".join(f" {each.quantizer.advice}" for each in GPU_BACKENDS if each.quantizer)
+        raise InputError(
+            f"{shape.obstacle} With option.quantize=none, option.runtime=vllm or trtllm_pytorch serves {name} if it "
+            f"knows it.{others}"
+        )
+    if shape.obstacle and method != "none":
+        raise InputError(
+            f"{shape.obstacle} {name} cannot be quantized here, but can be served with option.quantize=none."
+        )
 
 
 def check_plan(plan: Plan) -> None:

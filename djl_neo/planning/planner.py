@@ -129,7 +129,7 @@ def _unquantized_plan(settings: Settings) -> Plan:
             options.calib_size, options.eval_size, seq_length, options.random_seed, options.calib_batch_size
         ),
         quality_limits=QualityLimits.of(options),
-        build=BuildOptions(options.require_cached, loading_timeout(settings.properties)),
+        build=BuildOptions(options.quantizer, options.require_cached, loading_timeout(settings.properties)),
         spellings=_spellings(settings),
     )
 
@@ -170,14 +170,13 @@ def _with_implied_kv_cache(base: Plan, settings: Settings) -> Settings:
 def _with_method(base: Plan, settings: Settings, method: str) -> Plan:
     if method == "none":
         return _with_degree(base, settings)
-    native = settings.options.quantizer == "tensorrt_llm"
-    # NVIDIA's quantizer has per-token SmoothQuant for a few families only, and static for all.
-    prefer_static = native or not BACKENDS[base.runtime].runs_per_token(base.config, METHODS[method].scheme)
+    by_runtime = settings.options.quantizer != "djl_neo"  # which has per-token scales for a few families only
+    prefer_static = by_runtime or not BACKENDS[base.runtime].runs_per_token(base.config, METHODS[method].scheme)
     recipes = make_recipes(method, base, settings, prefer_static)
     scheme, smoothed = recipes[0].scheme, recipes[0].smoothing is not None
     plan = replace(base, method=method, scheme=scheme, smoothed=smoothed, spellings=_spellings(settings))
-    if native:
-        return _with_degree(replace(plan, native_recipe=recipes[0]), settings)
+    if by_runtime:
+        return _with_degree(replace(plan, runtime_recipe=recipes[0]), settings)
     # A bit budget has one recipe for each wider format. Take the first that the runtime accepts.
     first, *others = (_with_degree(with_recipe(plan, recipe), settings) for recipe in recipes)
     return next((each for each in (first, *others) if not refusal(check_plan, each)), first) if others else first
@@ -215,7 +214,7 @@ def _with_data(plans: Sequence[Plan], settings: Settings) -> list[Plan]:
     options = settings.options
 
     def reads_text(plan: Plan) -> bool:
-        return bool(plan.native_recipe or (plan.recipe and (plan.recipe.needs_data or options.eval_size)))
+        return bool(plan.runtime_recipe or (plan.recipe and (plan.recipe.needs_data or options.eval_size)))
 
     if not any(map(reads_text, plans)):
         return list(plans)

@@ -11,7 +11,7 @@ from djl_neo.runtimes.plan import Plan
 
 
 def describe(plan: Plan) -> dict[str, Any]:
-    text, recipe, gpu = plan.calib_config, plan.recipe or plan.native_recipe, plan.gpu
+    text, recipe, gpu = plan.calib_config, plan.any_recipe, plan.gpu
     calibration = gpu_facts = None
     if plan.data:
         calibration = {
@@ -32,7 +32,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "group_size": plan.group_size,
         "smoothing": recipe.smoothing if recipe else None,
         "rounding": plan.recipe.rounding if plan.recipe else None,
-        "quantizer": recipe and ("djl_neo" if plan.recipe else "tensorrt_llm"),
+        "quantizer": plan.build.quantizer if recipe else None,
         "already_quantized": plan.prequantized,
         "excluded": _excluded(plan),
         "bits_per_weight": bits_per_weight(plan),

@@ -33,6 +33,14 @@ class Need:
         return f"{title} {dotted(version)} cannot {self.feature}; {self.otherwise}, or use an image with {able}."
 
 
+@dataclass(frozen=True)
+class Quantizer:
+    """A runtime's own quantizer. It runs inside `deploy`, makes no checkpoint and measures no quality."""
+
+    name: str  # in option.quantizer
+    advice: str  # for a model that ours cannot quantize
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     """Every start imports every backend, so a function here imports torch, or the runtime itself, only when called."""
@@ -66,6 +74,7 @@ class Backend:
     warnings: Callable[[Plan], Iterable[str]]
 
     # Its folder.
+    quantizer: Quantizer | None = None
     builds_engine: bool = False  # which is slow to make, and fits one kind of GPU and one degree of parallelism
     this_host: Callable[[], Mapping[str, str | None]] = dict  # what an engine built here is tied to
     require_builder: Callable[[], object] = lambda: None  # raises where this host cannot build that engine

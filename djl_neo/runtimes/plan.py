@@ -39,6 +39,7 @@ class CalibrationConfig:
 
 @dataclass(frozen=True)
 class BuildOptions:
+    quantizer: str
     require_cached: bool  # calibrating is an error
     timeout_seconds: int  # after which the server gives up on a start
     command_options: Mapping[str, str] = field(default_factory=dict)  # with which `djl-neo build` repeats the build
@@ -74,7 +75,7 @@ class Plan:
     method: str = "none"
     scheme: Scheme | None = None  # of what is served; None if that is unquantized, or foreign
     recipe: Recipe | None = None  # for our quantizer
-    native_recipe: Recipe | None = None  # for TensorRT-LLM's
+    runtime_recipe: Recipe | None = None  # in its place, for the runtime's own quantizer
     prequantized: bool = False
     foreign: Foreign | None = None  # for a quantized model whose weights only the runtime can read
     smoothed: bool = False
@@ -105,6 +106,15 @@ class Plan:
     # Messages.
     spellings: Mapping[str, Spelling]  # of the options that the user set
     warnings: tuple[str, ...] = ()
+
+    @property
+    def any_recipe(self) -> Recipe | None:
+        return self.recipe or self.runtime_recipe
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether the weights to serve exist before the deployment is made."""
+        return self.runtime_recipe is None
 
     @property
     def pipeline_parallel(self) -> int:

@@ -2,7 +2,7 @@
 
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.backend import Backend
-from djl_neo.runtimes.trtllm import deploy, engine, rules, serve, version
+from djl_neo.runtimes.trtllm import deploy, engine, quantizer, rules, serve, version
 from djl_neo.settings.names import FOR_TRTLLM
 
 TRTLLM = Backend(
@@ -21,6 +21,7 @@ TRTLLM = Backend(
     check_split=rules.check_split,
     check_gpu=rules.check_gpu,
     warnings=rules.warnings,
+    quantizer=quantizer.QUANTIZER,
     builds_engine=True,
     this_host=deploy.this_host,
     require_builder=engine.find_builder,

@@ -12,8 +12,10 @@ from djl_neo.host.gpus import Gpu, dotted, local_gpu
 from djl_neo.model.files import companion_files
 from djl_neo.runtimes import Layout
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.trtllm import quantizer
 from djl_neo.runtimes.trtllm.engine import BUILDER, build_command, find_builder, verify_engine
 from djl_neo.runtimes.trtllm.flags import WITHOUT_EFFECT, user_flags
+from djl_neo.runtimes.trtllm.process import run_tool
 from djl_neo.runtimes.trtllm.properties import default_windows, engine_properties, needs_us_for_users_handle
 from djl_neo.runtimes.trtllm.version import installed_release, installed_version, tensorrt_release
 from djl_neo.store.files import place_files
@@ -62,8 +64,6 @@ def _is_for_another_version(plan: Plan) -> bool:
 
 def deploy(plan: Plan, checkpoint: Path, folder: Path, engine: bool) -> Layout:
     """Without `engine` it stops at the rank files, and the command in `extras` completes the folder."""
-    from djl_neo.runtimes.trtllm.process import run_tool
-
     folder, gpu = folder.absolute(), local_gpu()
     ranks, world_size = folder / RANK_FOLDER, plan.tensor_parallel * plan.pipeline_parallel
     builder = _builder_for(plan, gpu) if engine else None
@@ -104,11 +104,10 @@ def _write_ranks(plan: Plan, checkpoint: Path, ranks: Path) -> tuple[dict[str, A
     # These import torch, which a start that finds its engine in the cache does without.
     from djl_neo.host.compute import using_threads
     from djl_neo.host.cores import allowed_cores
-    from djl_neo.runtimes.trtllm.native import write_native_rank_files
     from djl_neo.runtimes.trtllm.ranks import write_rank_files
 
-    if plan.native_recipe:
-        config, calibration = write_native_rank_files(plan, plan.native_recipe, checkpoint, ranks)
+    if plan.runtime_recipe:
+        config, calibration = quantizer.write_rank_files(plan, plan.runtime_recipe, checkpoint, ranks)
         return config, {"calibration": calibration} if calibration else {}
     logger.info("Writing rank files for TP %d and PP %d", plan.tensor_parallel, plan.pipeline_parallel)
     with using_threads(allowed_cores()):

@@ -6,11 +6,10 @@ from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
 from djl_neo.model.config import ModelConfig
-from djl_neo.quantize.recipe import Recipe
 from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.limits import context_length, rope_settings, rope_type
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.trtllm import algorithm, version
+from djl_neo.runtimes.trtllm import algorithm, quantizer, version
 from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
 from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
 from djl_neo.runtimes.trtllm.family import engine_family, inner_size, model_type, sliding_window
@@ -72,7 +71,9 @@ def _lost_per_token(config: ModelConfig, scheme: Scheme) -> str | None:
 
 
 def check(plan: Plan) -> None:
-    if not plan.native_recipe:
+    if plan.runtime_recipe:
+        quantizer.check(plan, plan.runtime_recipe)
+    else:
         engine_family(plan.config)
     check_flags(plan)
     policy = plan.serving.passthrough.get("option.batch_scheduler_policy", "").strip()
@@ -83,7 +84,7 @@ def check(plan: Plan) -> None:
     _check_shapes(plan)
     if plan.dtype == "float32":
         raise InputError("TensorRT-LLM checkpoints are float16 or bfloat16; set option.dtype=bf16 or fp16.")
-    if (recipe := plan.recipe or plan.native_recipe) and recipe.budget:
+    if plan.any_recipe and plan.any_recipe.budget:
         raise InputError(
             f"A TensorRT-LLM engine has one scheme for the whole model; remove {plan.spell('bits_per_weight')}"
             ", or set option.runtime=vllm or trtllm_pytorch."
@@ -96,9 +97,7 @@ def check(plan: Plan) -> None:
         )
     if plan.scheme:
         _check_scheme(plan.scheme, plan.config)
-    if plan.native_recipe:
-        _check_native(plan, plan.native_recipe)
-    else:
+    if plan.has_checkpoint:
         family_fields(plan.config)
         if plan.scheme and plan.excluded:
             engine_exclusions(plan.config, plan.excluded, algorithm.quant_algo(plan.scheme), plan.pipeline_parallel)
@@ -139,25 +138,6 @@ def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
         )
 
 
-def _check_native(plan: Plan, recipe: Recipe) -> None:
-    if recipe.method == "smoothquant_fp8":
-        raise InputError(f"{plan.spell('quantizer')} has no SmoothQuant with FP8.")
-    if recipe.scheme.weight_format.is_integer and recipe.smoothing is None:
-        raise InputError(f"{plan.spell('quantizer')} always smooths integer weights, so it has no {recipe.method}.")
-    lacking = {
-        "exclude_modules": "takes no list of modules",
-        "module_formats": "takes no list of modules",
-        "rounding": "has one way of rounding",
-        "max_kl": "measures no quality",
-        "max_perplexity_increase": "measures no quality",
-    }
-    if algorithm.quant_algo(recipe.scheme) == algorithm.INT8 and recipe.smoothing != "search":
-        lacking["smoothquant_alpha"] = "drops alpha when activations are static"
-    for field, reason in lacking.items():
-        if field in plan.spellings:
-            raise InputError(f"{plan.spell(field)} cannot be honoured: NVIDIA's quantizer {reason}. Remove it.")
-
-
 def check_split(plan: Plan, degree: int) -> None:
     config = plan.config
     if degree > 1 and config.architecture_name == "Phi3ForCausalLM":
@@ -190,8 +170,8 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
 
 
 def warnings(plan: Plan) -> Iterator[str]:
-    if plan.native_recipe:
-        yield f"With {plan.spell('quantizer')}, quality goes unmeasured and no quality limit applies."
+    if plan.runtime_recipe:
+        yield from quantizer.warnings(plan)
     if attention_windows(plan.config, plan.limits.max_seq_len):
         yield (
             f"Sequences may pass the model's sliding window of {sliding_window(plan.config)} tokens. The runtime is "

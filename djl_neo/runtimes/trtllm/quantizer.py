@@ -1,27 +1,62 @@
-"""`option.quantizer=tensorrt_llm`: NVIDIA's quantizer writes the rank files, calibrating on the user's own data."""
+"""`option.quantizer=tensorrt_llm`: what NVIDIA's quantizer can do, and running it on the user's own data."""
 
 import json
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from djl_neo.calibration.sequences import make_sequences
 from djl_neo.errors import InputError, NeoError
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.runtimes.backend import Quantizer
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.trtllm.algorithm import FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, kv_cache_quant_algo, quant_algo
 from djl_neo.runtimes.trtllm.process import run_tool
 
+QUANTIZER = Quantizer(
+    "tensorrt_llm",
+    advice="TensorRT-LLM's own quantizer takes some older families: set option.quantizer=tensorrt_llm, "
+    "option.runtime=trtllm, option.trust_remote_code=true and option.quantize.",
+)
 # Our own rank files repeat a per-tensor scale for each row. Here it takes another algorithm.
 _PER_TENSOR = {INT8: "W8A8_SQ_PER_TENSOR_PLUGIN", INT8_PER_TOKEN: "W8A8_SQ_PER_TENSOR_PER_TOKEN_PLUGIN"}
 _CONVERTER_ROWS = 512  # the families' own converters read exactly this many
 _SPARE_TOKENS = 16  # text can come back shorter when it is tokenized again
 
 
-def write_native_rank_files(
+def check(plan: Plan, recipe: Recipe) -> None:
+    given = plan.spell("quantizer")
+    if not plan.serving.trust_remote_code:
+        raise InputError(
+            f"{given} always runs any code that comes with the model; set option.trust_remote_code=true if you "
+            "trust it."
+        )
+    if recipe.method == "smoothquant_fp8":
+        raise InputError(f"{given} has no SmoothQuant with FP8.")
+    if recipe.scheme.weight_format.is_integer and recipe.smoothing is None:
+        raise InputError(f"{given} always smooths integer weights, so it has no {recipe.method}.")
+    ignored = {
+        "exclude_modules": "takes no list of modules",
+        "module_formats": "takes no list of modules",
+        "rounding": "has one way of rounding",
+    }
+    if quant_algo(recipe.scheme) == INT8 and recipe.smoothing != "search":
+        ignored["smoothquant_alpha"] = "drops alpha when activations are static"
+    for option, reason in ignored.items():
+        if option in plan.spellings:
+            raise InputError(f"{plan.spell(option)} cannot be honoured: NVIDIA's quantizer {reason}. Remove it.")
+
+
+def warnings(plan: Plan) -> Iterator[str]:
+    for option in sorted(plan.spellings.keys() & {"eval_dataset", "eval_size"}):
+        yield f"{plan.spell(option)} has no effect: NVIDIA's quantizer measures no quality."
+    yield f"With {plan.spell('quantizer')}, quality goes unmeasured and no quality limit applies."
+
+
+def write_rank_files(
     plan: Plan, recipe: Recipe, model: Path, folder: Path
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Fills `folder`. Returns the config found there, and the report's `calibration` if any data was read."""
@@ -74,10 +109,12 @@ def _calibrates(quantization: dict[str, Any]) -> bool:
 
 def _write_dataset(plan: Plan, quantization: dict[str, Any], scratch: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Writes the one layout that all its loaders read. Returns the keywords that name it, and the report."""
+    from djl_neo.calibration.sequences import make_sequences  # imports torch
+
     assert plan.data is not None
     calib_config, tokenizer = plan.calib_config, plan.source.tokenizer()
     length = calib_config.seq_length
-    # Windows come shuffled, as they must: it takes the first rows, and only 32 of them for AWQ.
+    # Sequences come shuffled, as they must: it takes the first rows, and only 32 of them for AWQ.
     sequences = make_sequences(
         plan.data, tokenizer, calib_config.calib_size, length + _SPARE_TOKENS, calib_config.random_seed, 0
     )

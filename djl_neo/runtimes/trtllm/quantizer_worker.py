@@ -1,4 +1,4 @@
-"""The child process of `native`. It makes the calls of TensorRT-LLM's `LLM` class, but stops at the rank files."""
+"""The child process that runs NVIDIA's quantizer. It calls what `tensorrt_llm.LLM` does, up to the rank files."""
 
 import json
 import sys
