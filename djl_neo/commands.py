@@ -37,12 +37,12 @@ def run(arguments: Namespace) -> Result | None:
     """Under torchrun, rank 0 runs the command. The others help it to calibrate and have no result."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return arguments.run(arguments)
-    from djl_neo.checkpoint import devices
+    from djl_neo.quantize import workers
 
-    if devices.is_assistant():
-        devices.assist()
+    if workers.is_worker():
+        workers.assist()
         return None
-    with devices.leading():
+    with workers.leading():
         return arguments.run(arguments)
 
 

@@ -23,7 +23,7 @@ from djl_neo.store.cache import open_cache
 logger = logging.getLogger(__name__)
 
 ALTERNATIVES: dict[str, Callable[[Scheme], bool]] = {
-    "For FP8": lambda scheme: scheme.weight_format.has_range_to_spare,
+    "For FP8": lambda scheme: not scheme.is_4_bit and not scheme.weight_format.is_integer,
     "On a GPU without FP8": lambda scheme: scheme.weight_format.is_integer and not scheme.is_4_bit,
     "If memory is short": lambda scheme: scheme.is_4_bit,
     "For 4-bit arithmetic": lambda scheme: scheme.input_format is not None and scheme.input_format.bits == 4,

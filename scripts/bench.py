@@ -18,13 +18,12 @@ import torch
 
 from djl_neo.calibration.sequences import make_sequences
 from djl_neo.calibration.source import find_data
-from djl_neo.checkpoint.replay import replay
+from djl_neo.evaluate.scores import replay, summarize, token_figures
 from djl_neo.host.compute import choose_device, using_the_hardware
 from djl_neo.host.cores import allowed_cores
 from djl_neo.model.lazy import LazyModel
+from djl_neo.model.sample import text_sample
 from djl_neo.model.source import ModelSource
-from djl_neo.quantize.quality import measure
-from djl_neo.quantize.simulation import Head
 from djl_neo.store.entry import digest_of
 
 SEED = 1234
@@ -185,7 +184,7 @@ def run_or_reuse(python: str, job: dict[str, Any], scratch: Path, keep: Path | N
 def hidden_states(result: dict[str, Any], evaluation: torch.Tensor) -> torch.Tensor:
     """From the stored checkpoint. A simulated model exists only in its own process, which saved them."""
     if not (saved := result["folder"] / "hidden.pt").exists():
-        torch.save(replay(Path(result["checkpoint"]), evaluation)[1], saved)
+        torch.save(torch.stack(replay(Path(result["checkpoint"]), list(map(text_sample, evaluation))).states()), saved)
     return torch.load(saved)
 
 
@@ -229,8 +228,11 @@ def score(results: list[dict[str, Any]], job: dict[str, Any], keep: Path | None)
     states = [hidden_states(result, evaluation) for result in results]
     with using_the_hardware():
         model, device = LazyModel(Path(job["model"])), choose_device().device
-        head = Head(model.runner(device), device, model.vocab_size)
-        return measure(head, evaluation, original, states, [[]] * len(states))
+        runner, samples = model.runner(device), list(map(text_sample, evaluation))
+        reference, *others = ((runner, each.flatten(0, 1)) for each in (original, *states))
+        return [
+            summarize(samples, each) for each in token_figures(samples, reference, others, model.vocab_size, device)
+        ]
 
 
 def main() -> None:

@@ -92,7 +92,7 @@ def reference(job: Job) -> dict[str, Any]:
 
 def ours(job: Job) -> dict[str, Any]:
     # Imports are left out of everyone's time.
-    import djl_neo.checkpoint.build  # noqa: F401
+    import djl_neo.pipeline.quantize  # noqa: F401
     from djl_neo import pipeline
     from djl_neo.settings.sources import load_settings
 

@@ -19,7 +19,8 @@ import torch
 import transformers
 from bench_models import write_config, write_random_model
 
-from djl_neo.checkpoint.build import build_checkpoints
+from djl_neo.model.sample import text_sample
+from djl_neo.pipeline.quantize import build_checkpoints
 from djl_neo.planning.estimates import estimate, estimated_seconds
 from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes.plan import Plan
@@ -132,7 +133,8 @@ def build(model: Path, run: Run, method: str) -> Figures:
     getattr(transformers, plan.config.architecture_name)  # imported on first use, which is not the build's time
     started = time.process_time()
     with tempfile.TemporaryDirectory(dir=model) as output:
-        text = ids[: run.sequences], ids[run.sequences :], ids[:4, :48].tolist()
+        samples = list(map(text_sample, ids))
+        text = samples[: run.sequences], samples[run.sequences :], ids[:4, :48].tolist()
         (result,) = build_checkpoints(model, [(plan.recipe, Path(output))], *text)
     return Figures(
         seconds=result["seconds"],

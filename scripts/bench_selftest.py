@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from djl_neo.calibration.sequences import probe_prompts
-from djl_neo.checkpoint.probes import compute_probes
-from djl_neo.formats.numbers import GRIDS, quantize_activations
+from djl_neo.evaluate.probes import compute_probes
+from djl_neo.formats.grids import GRIDS, quantize_activations
 from djl_neo.model.source import ModelSource
 from djl_neo.server.selftest import REQUIRED_SHARE, is_decisive, is_plausible
 from djl_neo.settings.methods import METHODS
@@ -29,7 +29,7 @@ def round_activations(layer: Any) -> None:
 def round_weights(layer: Any) -> None:
     for linear in linears(layer):
         groups = linear.weight.view(-1, 64)
-        groups.copy_(GRIDS["int4"].simulate(groups, groups.abs().amax(1, keepdim=True) / 7))
+        groups.copy_(GRIDS["int4"].fake_quantize(groups, groups.abs().amax(1, keepdim=True) / 7))
 
 
 def swap_gate_and_up(layer: Any) -> None:

@@ -84,13 +84,13 @@ def run(capsys, monkeypatch, tmp_path):
 @pytest.fixture
 def calibrations(monkeypatch):
     """Records the methods of each calibration pass, which still takes place."""
-    from djl_neo.checkpoint import build
+    from djl_neo.pipeline import quantize
 
-    passes, real = [], build.build_checkpoints
+    passes, real = [], quantize.build_checkpoints
 
     def recorded(folder, targets, *arguments):
         passes.append([recipe.method for recipe, _ in targets])
         return real(folder, targets, *arguments)
 
-    monkeypatch.setattr(build, "build_checkpoints", recorded)
+    monkeypatch.setattr(quantize, "build_checkpoints", recorded)
     return passes

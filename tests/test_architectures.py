@@ -10,17 +10,17 @@ import pytest
 import torch
 
 from djl_neo import cli
-from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.reader import Checkpoint
-from djl_neo.checkpoint.replay import replay
 from djl_neo.host.compute import ComputeDevice
+from djl_neo.host.offload import DiskOffload
 from djl_neo.model.lazy import LazyModel
-from djl_neo.quantize.sweep import reverse_sweep
+from djl_neo.quantize.gradients import backward_pass
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.requests.job import Job
 from djl_neo.runtimes.serving import ServingOptions
 from tests.architectures import ARCHITECTURES, CURRENT, auto_class, save_architecture
+from tests.from_ids import build_checkpoints, replay, samples
 from tests.standins import unrounded
 from tests.tiny_models import RECIPES, random_sequences, thorough, without_bfloat16
 
@@ -98,9 +98,8 @@ def test_check_passes_and_counts_what_transformers_counts(subject, capsys):
 
 def test_a_layer_at_a_time_is_the_whole_model(subject, monkeypatch):
     compute = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False)
-    monkeypatch.setattr("djl_neo.checkpoint.replay.choose_arithmetic", lambda: compute)
-    head, hidden = replay(subject.folder, HELD_OUT)
-    assert_same_logits(head.log_probabilities(hidden.flatten(0, 1)), subject.logits.flatten(0, 1))
+    monkeypatch.setattr("djl_neo.evaluate.scores.choose_device", lambda: compute)
+    assert_same_logits(replay(subject.folder, HELD_OUT), subject.logits.flatten(0, 1))
 
 
 def test_decoding_with_a_cache_is_the_whole_model(subject, monkeypatch, caplog):
@@ -140,10 +139,12 @@ def test_each_method_answers_with_the_loss_that_was_reported(subject, built):
         assert served == pytest.approx(reported, rel=0.25, abs=1e-7), method
 
 
-def test_the_reverse_sweep_gives_the_gradients_of_the_whole_model(subject, monkeypatch):
+def test_the_backward_pass_gives_the_gradients_of_the_whole_model(subject, monkeypatch):
     """But for what layers hand each other beside the hidden state, of which the last layer has nothing to hand on."""
     compute, ids = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False), HELD_OUT[:1]
-    monkeypatch.setattr("djl_neo.quantize.sweep._signs", lambda shape, _: (-1) ** torch.arange(shape[1]).expand(shape))
+    monkeypatch.setattr(
+        "djl_neo.quantize.gradients._signs", lambda shape, _: (-1) ** torch.arange(shape[1]).expand(shape)
+    )
     model, expected = load(subject.name, subject.folder).requires_grad_(), {}
 
     def watch(name, module, inputs, output):
@@ -157,10 +158,10 @@ def test_the_reverse_sweep_gives_the_gradients_of_the_whole_model(subject, monke
     logits.backward(pull - logits.detach().softmax(-1) * pull.sum(-1, keepdim=True))
 
     lazy, swept = LazyModel(subject.folder), {}
-    with torch.no_grad():
-        talks = lazy.runner(compute.device).start(ids, torch.float32).carries_state
-        for step in reverse_sweep(lazy, ids, compute, None):
-            for products in step.products:
+    with torch.no_grad(), DiskOffload(None, compute.device) as offload:
+        talks = lazy.runner(compute.device).start({"input_ids": ids}, torch.float32).carries_state
+        for step, gradients in backward_pass(lazy, samples(ids), compute, offload):
+            for products in gradients:
                 if not talks or step.layer is lazy.layers[-1]:
                     swept |= {step.layer.template.path + name: calls[0][1] for name, calls in products.items()}
     assert swept

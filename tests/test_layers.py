@@ -11,8 +11,8 @@ from djl_neo.settings.options import Options
 ROOT = Path(__file__).parents[1]
 # From the top down. Whatever is not listed is a door, above them all.
 LAYERS = (
-    *("server", "pipeline", "planning", "runtimes", "report", "settings", "checkpoint", "quantize", "calibration"),
-    *("store", "model", "formats", "host", "progress", "logs", "errors", "version"),
+    *("server", "pipeline", "planning", "runtimes", "report", "settings", "evaluate", "checkpoint", "quantize"),
+    *("calibration", "store", "model", "formats", "host", "progress", "logs", "errors", "version"),
 )
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): list(
@@ -92,7 +92,7 @@ def test_settings_stop_at_the_planner():
     assert {module for module in below if imports(module) & users_options} <= steps
 
 
-def test_only_formats_tests_a_formats_name():
+def test_only_formats_and_the_runtimes_rules_test_a_formats_name():
     """Options and methods spell some of the same words, so what counts is a comparison with one."""
     names = {*FORMATS, *(name.upper() for name in FORMATS)}
     testing = {
@@ -105,7 +105,7 @@ def test_only_formats_tests_a_formats_name():
         or (isinstance(part, ast.Name) and part.id in names & from_the_catalog(module))
         or (isinstance(part, ast.Attribute) and part.attr in names and getattr(part.value, "id", "") == "catalog")
     }
-    assert {module for module in testing if package(module) != "formats"} == set()
+    assert {module for module in testing if package(module) not in ("formats", "runtimes")} == set()
 
 
 def test_the_option_offers_every_backend():

@@ -154,7 +154,7 @@ def random_sequences(count, length=64, seed=0):
 
 
 def make_checkpoint(model, folder, recipe):
-    from djl_neo.checkpoint.build import build_checkpoints
+    from tests.from_ids import build_checkpoints
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

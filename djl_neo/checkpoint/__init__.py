@@ -1,1 +1,1 @@
-"""The stored format, compressed-tensors: building, writing and reading it."""
+"""Reading and writing checkpoints, in the compressed-tensors layout."""

@@ -9,14 +9,13 @@ from torch import Tensor
 from djl_neo.checkpoint.schema import stored_schemes
 from djl_neo.errors import InputError
 from djl_neo.formats.compressed_tensors import LEAVES, decode
-from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.linear import StoredLayer, StoredLinear
 from djl_neo.model.config import read_config
 from djl_neo.model.files import MERGE_IT, adapter_files
 from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.origins import Origin
 from djl_neo.model.weights import Weights
-from djl_neo.quantize.simulation import StoredLayer, unquantized_layer
 
 
 class Checkpoint:
@@ -72,7 +71,7 @@ class Checkpoint:
         names = self.model.graph.linears(layer)
         quantized = {name: found for name in names if (found := self.quantized(layer.origins[f"{name}.weight"]))}
         others = {name: origin for name, origin in layer.origins.items() if name.rpartition(".")[0] not in quantized}
-        plain = unquantized_layer(dict(self.model.read(others.items())), [n for n in names if n not in quantized])
+        plain = StoredLayer.unquantized(dict(self.model.read(others.items())), [n for n in names if n not in quantized])
         linears = {name: _plain(each, layer.stored_name(name), self.folder) for name, each in plain.linears.items()}
         scales = self.kv_scales(layer.stored_attention) if layer.attention else None
         return replace(plain, linears=linears | quantized, kv_scales=scales)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
-from djl_neo.formats.compressed_config import QUANT_METHOD, StoredSchemes, UnsupportedScheme, format_of, read_schemes
+from djl_neo.formats.compressed_config import QUANT_METHOD, StoredSchemes, UnsupportedScheme, is_plain_fp8, read_schemes
 from djl_neo.formats.foreign import FP8_LAYOUTS
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.files import read_json
@@ -18,11 +18,7 @@ def is_fp8_source(config: ModelConfig) -> bool:
     stored = config.quantization or {}
     if stored.get("quant_method") != QUANT_METHOD:
         return stored.get("quant_method") in FP8_LAYOUTS and config.raw.get("expert_dtype") != "fp4"
-    groups = stored.get("config_groups")
-    weights = [isinstance(g, dict) and g.get("weights") for g in groups.values()] if isinstance(groups, dict) else []
-    fp8 = [isinstance(w, dict) and (own := format_of(w)) and own.has_range_to_spare for w in weights]
-    plain = stored.get("format") != "mxfp8-quantized" and not stored.get("transform_config")
-    return bool(fp8) and all(fp8) and plain and not (config.path.parent / MANIFEST).exists()
+    return is_plain_fp8(stored) and not (config.path.parent / MANIFEST).exists()
 
 
 def stored_schemes(config: ModelConfig) -> StoredSchemes | None:

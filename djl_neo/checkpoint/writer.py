@@ -17,7 +17,7 @@ from djl_neo.checkpoint.schema import FORMAT_VERSION, MANIFEST
 from djl_neo.checkpoint.shards import TensorFileWriter
 from djl_neo.formats.compressed_config import alias_of, quantization_config
 from djl_neo.formats.compressed_tensors import encode
-from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.linear import StoredLayer, StoredLinear
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.files import companion_files
 from djl_neo.model.graph import Layer
@@ -26,7 +26,6 @@ from djl_neo.model.origins import Origin
 from djl_neo.model.skeleton import with_legacy_rope
 from djl_neo.model.weights import checked_cast
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.simulation import StoredLayer
 
 # Several files, so that hashing and transfers can run in parallel.
 _SHARD_BYTES = 4 << 30

@@ -1,4 +1,4 @@
 """Number formats as values: their grids, scales and packing, and how each stored layout spells them.
 
-Other packages ask a format or a scheme about its properties, and never for its name.
+Only this package and the runtimes' rules tell formats apart by name. The others ask a format what to do.
 """

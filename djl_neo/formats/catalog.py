@@ -1,15 +1,13 @@
-"""The formats that there are. Imports no torch."""
+"""The number formats, and what planning needs to know of each. Imports no torch: `grids.py` has their arithmetic."""
 
-from dataclasses import dataclass
-from enum import Enum
+from dataclasses import dataclass, replace
+from typing import Literal
 
-
-class Scales(Enum):
-    """What a format's scales are stored as."""
-
-    PLAIN = "the model's own type"
-    TWO_LEVEL = "FP8, under one float32 scale for the tensor"
-    EXPONENTS = "powers of two, a byte each"
+# What the search for smoothing factors aims at. `quantize/smoothing.py` has the three searches.
+#   steps:   rounding noise follows the largest value under a scale, so those maxima are balanced
+#   alpha:   noise is relative to each value, so SmoothQuant's alpha is chosen on sampled inputs
+#   columns: as above, but with fine scales, so the weight's columns are just made equal in size
+Smoothing = Literal["steps", "alpha", "columns"]
 
 
 @dataclass(frozen=True)
@@ -19,10 +17,14 @@ class Format:
     lowest: float
     highest: float
     native_from: tuple[int, int]  # the first compute capability that multiplies such inputs
+    storage: str  # compressed-tensors' name for weights in this format
+    granularities: tuple[str, ...] = ("group",)
+    group_size: int | None = None  # where the format itself fixes it
     mantissa_bits: int | None = None  # None for an integer
     least_normal: float = 0.0  # below it, a float's codes are evenly spaced
-    scales: Scales = Scales.PLAIN
-    group_size: int | None = None  # where the format itself fixes it
+    scale_dtype: str | None = None  # of scales that take one byte; None for the model's own type
+    global_scale: bool = False  # whether the groups' scales are multiples of one float32 scale for the tensor
+    smoothing: Smoothing = "steps"
 
     @property
     def is_integer(self) -> bool:
@@ -32,19 +34,28 @@ class Format:
     def is_packed(self) -> bool:
         return self.bits < 8
 
-    @property
-    def has_range_to_spare(self) -> bool:
-        """Its error is then relative to each value. In the others it follows the largest value under one scale."""
-        return not self.is_integer and not self.is_packed
-
     def __str__(self) -> str:
         return self.name.upper()
 
 
-FP8 = Format("fp8", 8, -448, 448, (8, 9), mantissa_bits=3, least_normal=2.0**-6)  # E4M3
-INT8 = Format("int8", 8, -128, 127, (7, 5))
-INT4 = Format("int4", 4, -8, 7, (7, 5))
-NVFP4 = Format("nvfp4", 4, -6, 6, (10, 0), mantissa_bits=1, least_normal=1.0, scales=Scales.TWO_LEVEL, group_size=16)
-MXFP4 = Format("mxfp4", 4, -6, 6, (10, 0), mantissa_bits=1, least_normal=1.0, scales=Scales.EXPONENTS, group_size=32)
+INT8 = Format("int8", 8, -128, 127, (7, 5), "int-quantized", ("tensor", "channel"))
+INT4 = Format("int4", 4, -8, 7, (7, 5), "pack-quantized")
+FP8 = Format(  # E4M3
+    name="fp8",
+    bits=8,
+    lowest=-448,
+    highest=448,
+    native_from=(8, 9),
+    storage="float-quantized",
+    granularities=("tensor", "channel", "block"),
+    mantissa_bits=3,
+    least_normal=2.0**-6,
+    smoothing="alpha",
+)
+_E2M1 = Format("fp4", 4, -6, 6, (10, 0), "", mantissa_bits=1, least_normal=1.0)
+NVFP4 = replace(
+    _E2M1, name="nvfp4", storage="nvfp4-pack-quantized", group_size=16, scale_dtype="float8_e4m3fn", global_scale=True
+)
+MXFP4 = replace(_E2M1, name="mxfp4", storage="mxfp4-pack-quantized", group_size=32, scale_dtype="uint8")
 
 FORMATS = {each.name: each for each in (FP8, INT8, INT4, NVFP4, MXFP4)}

@@ -7,21 +7,11 @@ from functools import cached_property
 from typing import Any, cast
 
 from djl_neo.errors import InputError
-from djl_neo.formats.catalog import FORMATS, FP8, INT4, INT8, MXFP4, NVFP4, Format, Scales
+from djl_neo.formats.catalog import FORMATS, FP8, INT4, INT8, Format
 from djl_neo.formats.scheme import Granularity, Scheme
 
 QUANT_METHOD = "compressed-tensors"
 EVERY_LINEAR = "Linear"  # a target that names their class
-
-_STORAGE = {
-    FP8: "float-quantized",
-    INT8: "int-quantized",
-    INT4: "pack-quantized",
-    NVFP4: "nvfp4-pack-quantized",
-    MXFP4: "mxfp4-pack-quantized",
-}
-_SCALE_TYPES = {Scales.TWO_LEVEL: "torch.float8_e4m3fn", Scales.EXPONENTS: "torch.uint8"}
-_GRANULARITIES = {FP8: ("tensor", "channel", "block"), INT8: ("tensor", "channel")}  # the others go by group
 
 
 class UnsupportedScheme(InputError):
@@ -103,13 +93,13 @@ def _group(scheme: Scheme) -> dict[str, Any]:
     elif scheme.input_format:
         inputs = _arguments(scheme.input_format, "token" if scheme.per_token else "tensor")
         inputs["dynamic"] = scheme.per_token
-    return {"format": _STORAGE[own], "weights": weights, "input_activations": inputs, "output_activations": None}
+    return {"format": own.storage, "weights": weights, "input_activations": inputs, "output_activations": None}
 
 
 def _arguments(own: Format, strategy: str) -> dict[str, Any]:
-    kind, strategy = _kind(own), "tensor_group" if own.scales is Scales.TWO_LEVEL else strategy
+    kind, strategy = _kind(own), "tensor_group" if own.global_scale else strategy
     arguments = {"type": kind, "num_bits": own.bits, "symmetric": True, "strategy": strategy, "dynamic": False}
-    return arguments | ({"scale_dtype": _SCALE_TYPES[own.scales]} if own.scales in _SCALE_TYPES else {})
+    return arguments | ({"scale_dtype": f"torch.{own.scale_dtype}"} if own.scale_dtype else {})
 
 
 def _kind(own: Format) -> str:
@@ -138,8 +128,12 @@ def read_schemes(stored: dict[str, Any]) -> StoredSchemes:
 def format_of(arguments: dict[str, Any]) -> Format | None:
     """The format that a group's `weights` or `input_activations` name, if we have it."""
     named = arguments.get("type", "int"), arguments.get("num_bits", 8)
-    candidates = (each for each in FORMATS.values() if (_kind(each), each.bits) == named)
-    return next((each for each in candidates if each.group_size in (None, arguments.get("group_size"))), None)
+    alike = {each.group_size: each for each in FORMATS.values() if (_kind(each), each.bits) == named}
+    # A format that fixes its group size is told from a plain one, in groups of that size, by the type of its scales.
+    fixed = alike.get(size) if isinstance(size := arguments.get("group_size"), int) else None
+    if fixed and (None not in alike or str(arguments.get("scale_dtype")).endswith(str(fixed.scale_dtype))):
+        return fixed
+    return alike.get(None)
 
 
 def _read_group(group: dict[str, Any], stored: dict[str, Any]) -> Scheme:
@@ -148,14 +142,15 @@ def _read_group(group: dict[str, Any], stored: dict[str, Any]) -> Scheme:
         raise UnsupportedScheme("quantized outputs or attention")
     scheme = _read_weights(weights)
     storage = group.get("format") or stored.get("format")
-    if storage not in (_STORAGE[scheme.weight_format], "naive-quantized", "mixed-precision"):
+    if storage not in (scheme.weight_format.storage, "naive-quantized", "mixed-precision"):
         raise UnsupportedScheme(f"{scheme.weight_format} weights stored as {storage!r}")
     if cache and (cache.get("dynamic") or cache.get("strategy") not in (None, "tensor")):
         raise UnsupportedScheme("a KV cache with more than one scale a layer")
     scheme = replace(scheme, kv_cache=_read_format(cache, "KV cache", FP8, INT8).name if cache else None)
     if not inputs:
         return scheme
-    allowed = (NVFP4,) if scheme.weight_format is NVFP4 else (FP8, INT8)
+    own = scheme.weight_format  # 4-bit inputs under a power of two are rounded differently by each kernel
+    allowed = (own,) if own.group_size and (own.global_scale or not own.is_packed) else (FP8, INT8)
     dynamic = inputs.get("dynamic") not in (None, False, "local")
     scheme = replace(scheme, activations=_read_format(inputs, "activations", *allowed).name, per_token=dynamic)
     expected = _group(scheme)["input_activations"]
@@ -171,8 +166,8 @@ def _read_weights(weights: dict[str, Any]) -> Scheme:
     zero_point = not weights.get("symmetric", True) and format_of(weights) is INT4
     own = _read_format(weights | ({"symmetric": True} if zero_point else {}), "weights", *FORMATS.values())
     strategy = weights.get("strategy") or ("group" if weights.get("group_size") else "tensor")
-    strategy = "group" if strategy == "tensor_group" and own.scales is Scales.TWO_LEVEL else strategy
-    if strategy not in _GRANULARITIES.get(own, ("group",)):
+    strategy = "group" if strategy == "tensor_group" and own.global_scale else strategy
+    if strategy not in own.granularities:
         raise UnsupportedScheme(f"{own} weights scaled by {strategy}")
     size = weights["group_size"] if strategy == "group" else None
     if strategy == "block":
@@ -190,6 +185,14 @@ def _read_format(arguments: dict[str, Any], role: str, *allowed: Format) -> Form
     if (found := format_of(arguments)) is None or found not in allowed:
         raise UnsupportedScheme(f"{arguments.get('num_bits', 8)}-bit {arguments.get('type', 'int')} {role}")
     return found
+
+
+def is_plain_fp8(stored: dict[str, Any]) -> bool:
+    """Whether a `quantization_config` has only FP8 weights, with scales in floating point."""
+    groups = stored.get("config_groups")
+    weights = [isinstance(g, dict) and g.get("weights") for g in groups.values()] if isinstance(groups, dict) else []
+    only_fp8 = bool(weights) and all(isinstance(each, dict) and format_of(each) is FP8 for each in weights)
+    return only_fp8 and stored.get("format") != "mxfp8-quantized" and not stored.get("transform_config")
 
 
 def transformers_stacks(scheme: Scheme) -> bool:

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from djl_neo.formats.catalog import Scales
+from djl_neo.formats.grids import GRIDS
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS
 from djl_neo.formats.packing import pack, pack_int4, unpack, unpack_int4
 from djl_neo.formats.scheme import Scheme
 
@@ -31,12 +30,12 @@ def encode(linear: StoredLinear) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         fixed["weight_shape"] = torch.tensor(linear.weight.shape)
     if linear.zero is not None:
         fixed["weight_zero_point"] = pack_int4(linear.zero.T).T
-    if linear.tensor_scale is not None:  # global scales divide
-        fixed["weight_scale"] = (scale / linear.tensor_scale).to(torch.float8_e4m3fn)
-        fixed["weight_global_scale"] = 1 / linear.tensor_scale
+    if linear.global_scale is not None:  # global scales divide
+        fixed["weight_scale"] = (scale / linear.global_scale).to(torch.float8_e4m3fn)
+        fixed["weight_global_scale"] = 1 / linear.global_scale
         fixed |= {} if linear.input_scale is None else {"input_global_scale": 1 / linear.input_scale}
         return fixed, plain
-    if own.scales is Scales.EXPONENTS:
+    if own.scale_dtype:  # exponents
         fixed["weight_scale"] = (torch.frexp(scale).exponent + (_EXPONENT_BIAS - 1)).to(torch.uint8)
     elif scheme.in_blocks:
         plain["weight_scale"] = block_scales(linear)
@@ -57,17 +56,20 @@ def decode(tensors: Mapping[str, Tensor], scheme: Scheme | None = None) -> Store
     if scheme and scheme.in_blocks:
         scale = spread_block_scales(scale, (len(codes), codes.shape[1]), scheme)
     scale = scale.reshape(len(codes) if scale.numel() > 1 or (scheme and scheme.in_blocks) else 1, -1)
-    zero = tensor_scale = input_scale = None
+    zero = global_scale = input_scale = None
     if "weight_zero_point" in tensors and (scheme is None or scheme.zero_point):
         zero = unpack_int4(tensors["weight_zero_point"].T).T[: len(codes)].contiguous()
         codes = (codes.unflatten(1, (zero.shape[1], -1)) - zero[..., None]).flatten(1)
     if "weight_global_scale" in tensors:
-        tensor_scale = 1 / tensors["weight_global_scale"].float().reshape(1)
-        scale = scale * tensor_scale
+        global_scale = 1 / tensors["weight_global_scale"].float().reshape(1)
+        scale = scale * global_scale
     if scheme and scheme.static_activations:
-        two_level = tensor_scale is not None
-        input_scale = (1 / tensors["input_global_scale"] if two_level else tensors["input_scale"]).float().reshape(1)
-    return StoredLinear(codes, scale, input_scale, tensors.get("bias"), zero, tensor_scale, scheme)
+        input_scale = (
+            (1 / tensors["input_global_scale"] if scheme.weight_format.global_scale else tensors["input_scale"])
+            .float()
+            .reshape(1)
+        )
+    return StoredLinear(codes, scale, input_scale, tensors.get("bias"), zero, global_scale, scheme)
 
 
 def decode_scale(stored: Tensor) -> Tensor:
@@ -104,7 +106,7 @@ def _require_fit(tensors: Mapping[str, Tensor], codes: Tensor, scheme: Scheme) -
         raise ValueError(f"its weight_scale has the shape {list(found.shape)}, for a weight of {[rows, columns]}")
     needed = {
         "weight_zero_point": scheme.zero_point,
-        "weight_global_scale": scheme.weight_format.scales is Scales.TWO_LEVEL,
+        "weight_global_scale": scheme.weight_format.global_scale,
     }
     if missing := [leaf for leaf, wanted in needed.items() if wanted and leaf not in tensors]:
         raise KeyError(missing[0])

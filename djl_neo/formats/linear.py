@@ -1,7 +1,7 @@
-"""A linear in memory, in the same form whatever its format and whichever layout it is stored in."""
+"""A linear and a layer in memory, in one form for every format and every stored layout."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ class StoredLinear:
     """Its weight is always `weight` x `scale`. Without a scale, `weight` is the unquantized weight.
 
     A block's scale is repeated for each of its rows, and for equal groups of columns where the last block is cut short.
-    In a stack of like linears, every tensor has a further leading axis.
+    In a stack of linears, such as a batch of experts, every tensor has a further leading axis.
     """
 
     weight: Tensor  # [N, K] codes, in their grid's storage type, and less their zero point
@@ -23,14 +23,19 @@ class StoredLinear:
     input_scale: Tensor | None = None  # float32 [1], for static activations. It multiplies, as all these scales do
     bias: Tensor | None = None
     zero: Tensor | None = None  # int8 [N, groups]
-    tensor_scale: Tensor | None = None  # float32 [1]: the upper of two levels, which `scale` already includes
+    global_scale: Tensor | None = (
+        None  # float32 [1]: NVFP4's scale for the whole tensor, which `scale` already includes
+    )
     scheme: Scheme | None = None
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "StoredLinear":
+        return StoredLinear(**{name: function(tensor) for name, tensor in self.tensors().items()}, scheme=self.scheme)
+
     def to(self, device: torch.device) -> "StoredLinear":
-        return replace(self, **{name: tensor.to(device) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
+        return self.map(lambda tensor: tensor.to(device))
 
     @staticmethod
     def stack(linears: Sequence["StoredLinear"]) -> "StoredLinear":
@@ -59,3 +64,24 @@ class StoredLinear:
         if self.zero is None:
             return self.weight
         return (self.weight.unflatten(1, (self.zero.shape[1], -1)) + self.zero[..., None]).flatten(1)
+
+
+@dataclass
+class StoredLayer:
+    """A decoder layer's weights, quantized or not, by names such as `mlp.up_proj` and `input_layernorm.weight`."""
+
+    linears: dict[str, StoredLinear]
+    tensors: dict[str, Tensor]  # the rest: norms, routers, convolutions
+    kv_scales: tuple[Tensor, Tensor] | None = None  # of K and of V, each [1]
+
+    @staticmethod
+    def unquantized(tensors: Mapping[str, Tensor], linears: Iterable[str]) -> "StoredLayer":
+        stored = {name: StoredLinear(tensors[f"{name}.weight"], bias=tensors.get(f"{name}.bias")) for name in linears}
+        return StoredLayer(stored, {name: t for name, t in tensors.items() if name.rpartition(".")[0] not in stored})
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "StoredLayer":
+        return StoredLayer(
+            {name: linear.map(function) for name, linear in self.linears.items()},
+            {name: function(tensor) for name, tensor in self.tensors.items()},
+            self.kv_scales and (function(self.kv_scales[0]), function(self.kv_scales[1])),
+        )

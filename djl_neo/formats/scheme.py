@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from djl_neo.formats.catalog import FORMATS, FP8, INT4, INT8, MXFP4, NVFP4, Format, Scales
+from djl_neo.formats.catalog import FORMATS, FP8, INT4, INT8, MXFP4, NVFP4, Format, Smoothing
 
 Granularity = Literal["tensor", "channel", "group", "block"]
 
@@ -49,8 +49,13 @@ class Scheme:
 
     @property
     def has_coarse_scales(self) -> bool:
-        """Of 8 bits, or powers of two: Blackwell's kernels would round any other scale of a block again."""
-        return self.in_blocks or self.weight_format.scales in (Scales.EXPONENTS, Scales.TWO_LEVEL)
+        """Whether the weights' scales are single bytes, or powers of two as those of blocks are."""
+        return self.in_blocks or self.weight_format.scale_dtype is not None
+
+    @property
+    def smoothing(self) -> Smoothing:
+        """A group's largest input is exact in blocks, and among columns of one size it is the one that matters."""
+        return "columns" if self.in_blocks else self.weight_format.smoothing
 
     @property
     def static_activations(self) -> bool:
@@ -92,11 +97,11 @@ class Scheme:
         """Of one weight [N, K], with its scales and zero points. `plain_bits` is the width of the model's type."""
         (rows, columns), size, own = shape, self.group_size or shape[1], self.weight_format
         down = {"tensor": 1, "block": -(-rows // size)}.get(self.granularity, rows)
-        scale_bits = plain_bits if own.scales is Scales.PLAIN else 8
+        scale_bits = 8 if own.scale_dtype else plain_bits
         return rows * columns * own.bits + down * -(-columns // size) * (scale_bits + self.zero_point * own.bits)
 
     def key(self) -> dict[str, Any]:
-        """For cache keys, where a field that the first release lacked must be absent until it is used."""
+        """For cache keys. `zero_point` is absent unless it is set, since stored keys were made without it."""
         return {name: value for name, value in asdict(self).items() if name != "zero_point" or value}
 
     def __str__(self) -> str:

@@ -20,11 +20,11 @@ def encode(linear: StoredLinear, largest_fused: float, smoothed_as: torch.dtype 
     tensors = {} if linear.bias is None else {"bias": linear.bias}
     if linear.input_scale is not None:
         tensors["input_scale"] = linear.input_scale.reshape(())
-    if linear.tensor_scale is not None:
+    if linear.global_scale is not None:
         return tensors | {
             "weight": pack_fp4(linear.weight),
-            "weight_scale": (scale / linear.tensor_scale).to(torch.float8_e4m3fn),
-            "weight_scale_2": linear.tensor_scale.reshape(()),
+            "weight_scale": (scale / linear.global_scale).to(torch.float8_e4m3fn),
+            "weight_scale_2": linear.global_scale.reshape(()),
         }
     if scheme.is_4_bit:
         nibbles = linear.weight.view(torch.uint8) & 0x0F  # two's complement, packed along the outputs

@@ -20,9 +20,10 @@ class ComputeDevice:
     dtype: torch.dtype  # of large matrix products. Never float16, whose range real activations exceed
     fast_int8: bool
 
-    def batch_windows(self, length: int) -> int:
+    @property
+    def batch_tokens(self) -> int:
         """A CPU is quickest when a batch's activations stay in its cache; a GPU needs more to be kept busy."""
-        return max(1, (8192 if self.device.type == "cuda" else 2048) // length)
+        return 8192 if self.device.type == "cuda" else 2048
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"

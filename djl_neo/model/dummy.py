@@ -117,7 +117,7 @@ class DummyModel:
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
         """The batch as it reaches each layer in turn."""
-        batch = self._runner.start(self.ids, torch.float32)
+        batch = self._runner.start({"input_ids": self.ids}, torch.float32)
         for number in self.traces:
             yield number, batch
             batch.advance(number, self.layer(number), CPU)

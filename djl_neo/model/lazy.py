@@ -21,6 +21,7 @@ from djl_neo.model.graph import ModelGraph
 from djl_neo.model.lora import MergedWeights
 from djl_neo.model.origins import Origin
 from djl_neo.model.runner import ModelRunner
+from djl_neo.model.sample import Sample
 from djl_neo.model.skeleton import copy_module, fill, tracing
 from djl_neo.model.weights import Weights
 
@@ -57,6 +58,13 @@ class LazyModel:
     @property
     def vocab_size(self) -> int:
         return len(self.graph.model.get_input_embeddings().weight)
+
+    def check_tokens(self, samples: Iterable[Sample]) -> None:
+        if (largest := max((int(sample.ids.max()) for sample in samples), default=0)) >= self.vocab_size:
+            raise InputError(
+                f"The tokenizer gives token {largest}, but the model has only {self.vocab_size}; "
+                "use the tokenizer that belongs to these weights."
+            )
 
     @cached_property
     def dtype_stored(self) -> str:

@@ -5,7 +5,7 @@ hidden state to return, they let the model turn it into logits. In between, the 
 """
 
 import copy
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -27,12 +27,13 @@ class _PassedOn:
 
 @dataclass
 class Batch:
-    """Windows on their way through the layers."""
+    """Sequences on their way through the layers."""
 
     ids: Tensor  # [B, T]
     hidden: Tensor  # usually [B, T, H]
     calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # by layer: its other arguments
     passed_on: dict[_PassedOn, Any] = field(default_factory=dict)
+    members: Sequence[int] = ()  # the numbers of its samples in their stream
 
     def run(self, number: int, layer: nn.Module, device: torch.device) -> Tensor:
         """The layer's output, in the type of the hidden state."""
@@ -101,42 +102,40 @@ class ModelRunner:
         `returns` has the layers that run, each with the length of the tuple that it returns, if it returns one.
         `token_axis` is where [B, T] lies in a hidden state. `tables` is entered for each forward pass.
         """
-        self._model, self._returns, self._token_axis = model, returns, token_axis
+        self._model, self._returns, self.token_axis = model, returns, token_axis
         self._tables = tables or nullcontext()
         self._recording: Batch | None = None
         self._last_hidden = torch.empty(0)
         for number in returns:
             model.get_submodule(layers_path)[number].forward = partial(self._record, number)
 
-    def start(self, ids: Tensor, dtype: torch.dtype) -> Batch:
-        """The windows [B, T] as they enter the first layer."""
-        batch = self._recording = Batch(ids, torch.empty(0), {})
+    def start(self, inputs: Mapping[str, Tensor], dtype: torch.dtype) -> Batch:
+        """The batch as it enters the first layer, from the model's keyword arguments."""
+        batch = self._recording = Batch(inputs["input_ids"], torch.empty(0), {})
         try:
             with suppress(_AllRecorded):
-                self._forward(ids)
+                self._forward(**inputs)
         finally:
             self._recording = None
         batch.hidden = batch.hidden.to(dtype, memory_format=torch.contiguous_format, copy=True)
         return batch
 
-    def split(self, batch: Batch, size: int) -> list[Batch]:
-        """The same windows, as far as they have come, in batches of `size`. Not for one that carries state."""
-        states = batch.hidden.split(size, self._token_axis)
-        starts = (self.start(ids, batch.hidden.dtype) for ids in batch.ids.split(size))
-        return [replace(start, hidden=hidden) for start, hidden in zip(starts, states, strict=True)]
-
     def by_token(self, batch: Batch) -> Tensor:
         """The hidden state as [B x T, ...]."""
-        return batch.hidden.flatten(self._token_axis, self._token_axis + 1).movedim(self._token_axis, 0)
+        return batch.hidden.flatten(self.token_axis, self.token_axis + 1).movedim(self.token_axis, 0)
+
+    def by_sample(self, batch: Batch) -> Tensor:
+        """The hidden state as [B, T, ...]."""
+        return self.by_token(batch).unflatten(0, batch.ids.shape)
 
     def logits(self, states: Tensor) -> Tensor:
-        """[n, V] for the last layer's states of n tokens, each passed as a window of its own."""
-        self._last_hidden = states.cpu().movedim(0, self._token_axis).unsqueeze(self._token_axis + 1)
-        return self._forward(torch.zeros(len(states), 1, dtype=torch.int64)).logits[:, 0]
+        """[n, V] for the last layer's states of n tokens, each passed as a sequence of its own."""
+        self._last_hidden = states.cpu().movedim(0, self.token_axis).unsqueeze(self.token_axis + 1)
+        return self._forward(input_ids=torch.zeros(len(states), 1, dtype=torch.int64)).logits[:, 0]
 
-    def _forward(self, ids: Tensor) -> Any:
+    def _forward(self, **inputs: Tensor) -> Any:
         with quietly(), self._tables:
-            return self._model(input_ids=ids, use_cache=False)
+            return self._model(**inputs, use_cache=False)
 
     def _record(self, number: int, *args: Any, **kwargs: Any) -> Any:
         hidden = self._last_hidden

@@ -224,27 +224,20 @@ def _calibrate(requests: list[_Request], source: ModelFiles, cache: Cache, start
 
 
 def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: float) -> list[Report]:
-    import torch
-
     from djl_neo.calibration.sequences import probe_prompts
-    from djl_neo.checkpoint.build import build_checkpoints
+    from djl_neo.model.sample import text_sample
+    from djl_neo.pipeline.quantize import build_checkpoints
 
     plan = plans[0]
     calib_config, tokenizer = plan.calib_config, plan.source.tokenizer()
+    calibration, held_out, text, evaluation = [], [], None, ""
     if plan.data:
         sequences = sequences_for(plan)
-        calibration, held_out, answers, text = (
-            sequences.calibration,
-            sequences.held_out,
-            sequences.answers,
-            sequences.report,
-        )
-        evaluation = scored_text(plan, sequences)
-    else:
-        calibration = held_out = torch.empty(0, calib_config.seq_length, dtype=torch.int64)
-        answers, text, evaluation = None, None, ""
+        calibration = list(map(text_sample, sequences.calibration))
+        held_out = list(map(text_sample, sequences.held_out, sequences.answers))
+        text, evaluation = sequences.report, scored_text(plan, sequences)
     # The time that missing text would have taken goes into a closer look at the rest.
-    short = calibration.numel() <= 3 / 4 * calib_config.calib_size * calib_config.seq_length
+    short = sum(map(len, calibration)) <= 3 / 4 * calib_config.calib_size * calib_config.seq_length
     recipes = [replace(plan.recipe, short_of_text=short) for plan in plans if plan.recipe]
     results = build_checkpoints(
         source,
@@ -255,6 +248,5 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         calib_config.batch_size,
         forecaster(plan.build.timeout_seconds, started, BACKENDS[plan.runtime].builds_engine),
         plan.source.trust_remote_code,
-        answers,
     )
     return [measured_report(plan, text, evaluation, result) for plan, result in zip(plans, results, strict=True)]

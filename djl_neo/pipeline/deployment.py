@@ -169,7 +169,7 @@ def _probes(plan: Plan, folder: Path) -> list[dict[str, Any]]:
     if not BACKENDS[plan.runtime].needs_gpu or not readable:
         return []
     from djl_neo.calibration.sequences import probe_prompts
-    from djl_neo.checkpoint.probes import compute_probes
+    from djl_neo.evaluate.probes import compute_probes
 
     return compute_probes(folder, probe_prompts(plan.source.tokenizer()), plan.source.trust_remote_code)
 

@@ -44,7 +44,8 @@ def report_for(plan: Plan, inputs: dict[str, Any], relative: CacheEntry) -> Repo
     report = read_report(relative.folder)
     if _scoring(relative.inputs) == _scoring(inputs):
         return report
-    from djl_neo.checkpoint.replay import score
+    from djl_neo.evaluate.scores import score
+    from djl_neo.model.sample import text_sample
 
     first = held_out_first(report, relative.inputs)
     sequences = sequences_for_rescoring(plan, first)
@@ -54,7 +55,7 @@ def report_for(plan: Plan, inputs: dict[str, Any], relative: CacheEntry) -> Repo
         logger.warning("%s", warning)
     logger.info("Scoring the stored %s checkpoint again, which needs no calibration", plan.method)
     source, trusted = plan.source.folder(), plan.source.trust_remote_code
-    quality = score(relative.folder, source, sequences.held_out, sequences.answers, trusted)
+    quality = score(relative.folder, source, list(map(text_sample, sequences.held_out, sequences.answers)), trusted)
     return rescored_report(report, plan, quality, scored_text(plan, sequences), first)
 
 

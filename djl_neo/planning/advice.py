@@ -7,7 +7,7 @@ from djl_neo.planning.checks import listed, serving_memory, unheeded, unmet_need
 from djl_neo.planning.estimates import estimated_seconds, gpu_bytes
 from djl_neo.planning.image import lacking_lines
 from djl_neo.planning.target import spell_target
-from djl_neo.quantize.budget import BitAllocator
+from djl_neo.quantize.allocation import BitAllocator
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from djl_neo.errors import InputError
-from djl_neo.quantize.budget import BitAllocator
+from djl_neo.quantize.allocation import BitAllocator
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.runtimes.plan import Plan
 

@@ -6,8 +6,7 @@ from typing import Literal
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
-from djl_neo.quantize.assignment import Budget
-from djl_neo.quantize.recipe import Recipe
+from djl_neo.quantize.recipe import Budget, Recipe
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import METHODS, MODULE_FORMATS, Smoothing, family_of, members, wider_formats

@@ -5,7 +5,7 @@ from typing import Any
 
 from djl_neo.host.gpus import dotted
 from djl_neo.planning.estimates import bits_per_weight, estimate, format_shares
-from djl_neo.quantize.assignment import Budget
+from djl_neo.quantize.recipe import Budget
 from djl_neo.report import figures
 from djl_neo.runtimes.plan import Plan
 

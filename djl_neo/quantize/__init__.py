@@ -1,1 +1,1 @@
-"""The mathematics of quantization and the loop over layers. Knows nothing of DJL, options or runtimes."""
+"""The quantizer: GPTQ, YAQA, smoothing and the walk over the layers. Knows nothing of DJL, options or runtimes."""

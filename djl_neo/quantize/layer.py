@@ -1,75 +1,74 @@
-"""One decoder layer, from its tensors and its statistics to what a checkpoint stores."""
+"""Quantizing one decoder layer: smooth each group of linears that share an input, then round their weights."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS, covering_scale
+from djl_neo.formats.grids import GRIDS
+from djl_neo.formats.linear import StoredLayer, StoredLinear
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.layer_graph import Fold, InputGroup, LayerGraph
-from djl_neo.quantize import folding, scales, smoothing
-from djl_neo.quantize.alignment import align
-from djl_neo.quantize.calibrate import LayerSummary
-from djl_neo.quantize.outputs import OutputSummary
-from djl_neo.quantize.ranks import ONE_RANK, Ranks
+from djl_neo.quantize import smoothing
+from djl_neo.quantize.calibrate import LayerStats
+from djl_neo.quantize.distributed import ONE_RANK, Ranks
+from djl_neo.quantize.observers import InputStats
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.rounding import Readers, round_fused, sensitivity_of
-from djl_neo.quantize.simulation import StoredLayer
-from djl_neo.quantize.statistics import InputSummary
+from djl_neo.quantize.rounding import SmoothedWeights, round_fused, sensitivity_of
+from djl_neo.quantize.yaqa import Fisher
 
 
 class LayerQuantizer:
-    """Smooths on creation, then rounds experts team by team, then the rest. It leaves the original's tensors alone."""
+    """Smooths when it is created. Call `round_experts` for each batch of them, then `finish`. The original is kept."""
 
     def __init__(
         self,
         original: StoredLayer,
-        layer_graph: LayerGraph,
-        summary: LayerSummary,
+        graph: LayerGraph,
+        stats: LayerStats,
         recipe: Recipe,
         schemes: Mapping[str, Scheme | None],
         kept_wide: Collection[str] = (),
         ranks: Ranks = ONE_RANK,
-        outputs: Mapping[str, OutputSummary] | None = None,
+        fisher: Mapping[str, Fisher] | None = None,
     ) -> None:
         """`schemes` has each linear's, or None to leave it unquantized. The tensors in `kept_wide` keep their type.
 
-        `outputs` is for thorough rounding, by the first name of fused linears.
+        `fisher` is for YAQA, by the first name of fused linears.
         """
         self.recipe, self.schemes = recipe, schemes
-        self._original, self._layer_graph, self._summary = original, layer_graph, summary
+        self._original, self._graph, self._stats = original, graph, stats
         self._kept_wide, self._ranks = kept_wide, ranks
         self._dtype = getattr(torch, recipe.dtype)
         self._tensors = {name: tensor.to(self._dtype_of(name)) for name, tensor in original.tensors.items()}
-        self._outputs = outputs if outputs and recipe.is_thorough else {}
+        self._fisher = fisher if fisher and recipe.is_thorough else {}
         self._divisors: dict[str, Tensor] = {}
         self._factors: dict[str, Tensor] = {}
-        # From last to first: a site that folds into another's rows must do so before those rows are looked at.
-        self._readers = {
-            site: self._prepare(site, original.linears, summary.inputs[site], ranks)
-            for site in reversed(layer_graph.input_groups)
+        # From last to first: down_proj's factors change up_proj's rows, which the search for up_proj's own reads.
+        self._weights = {
+            group: self._prepare(group, original.linears, stats.inputs[group], ranks)
+            for group in reversed(graph.input_groups)
         }
 
     @property
-    def takes_teams(self) -> bool:
-        """Experts are rounded together only to one scheme. Thorough rounding has many tiles at once as it is."""
-        by_reader = self._members(range(self._layer_graph.experts)).values()
-        return not self.recipe.is_thorough and all(len({self.schemes[n] for n in names}) == 1 for names in by_reader)
+    def batches_experts(self) -> bool:
+        """Only experts of one scheme can be batched. YAQA gains nothing by it, having many tiles at once already."""
+        by_linear = self._members(range(self._graph.experts)).values()
+        return not self.recipe.is_thorough and all(len({self.schemes[n] for n in names}) == 1 for names in by_linear)
 
-    def round_team(self, team: Sequence[int], inner: Mapping[InputGroup, InputSummary]) -> dict[str, StoredLinear]:
-        """`inner` has the summaries of the sites inside these experts. This process does the work alone."""
-        members, originals = self._members(team), self._original.linears
+    def round_experts(self, batch: Sequence[int], inner: Mapping[InputGroup, InputStats]) -> dict[str, StoredLinear]:
+        """`inner` has the statistics of the inputs inside these experts. No other rank takes part."""
+        members, originals = self._members(batch), self._original.linears
         stacks = {first: StoredLinear.stack([originals[name] for name in names]) for first, names in members.items()}
         rounded: dict[str, StoredLinear] = {}
-        for site in reversed(self._layer_graph.expert_groups):
-            own = site.of_expert(team[0])
-            rounded |= self._round(own, self._prepare(own, stacks, inner[site], ONE_RANK), inner[site], ONE_RANK)
-        for site, readers in self._readers.items():
-            own, inputs = site.of_expert(team[0]), self._summary.inputs[site]
-            rounded |= self._round(own, replace(readers, linears=stacks), inputs, ONE_RANK)
+        for group in reversed(self._graph.expert_groups):
+            own = group.of_expert(batch[0])
+            rounded |= self._round(own, self._prepare(own, stacks, inner[group], ONE_RANK), inner[group], ONE_RANK)
+        for group, weights in self._weights.items():
+            own, inputs = group.of_expert(batch[0]), self._stats.inputs[group]
+            rounded |= self._round(own, replace(weights, linears=stacks), inputs, ONE_RANK)
         linears: dict[str, StoredLinear] = {}
         for first, names in members.items():
             linears.update(zip(names, rounded[first].unstack(), strict=True))
@@ -79,14 +78,14 @@ class LayerQuantizer:
         return linears
 
     def finish(self, experts: dict[str, StoredLinear]) -> StoredLayer:
-        """`experts` has what `round_team` gave for all of them."""
+        """`experts` has what `round_experts` gave for all of them."""
         layer = StoredLayer(experts, self._tensors)
-        for site in self._layer_graph.expert_groups:
-            names = [name for number in range(self._layer_graph.experts) for name in site.of_expert(number).linears]
+        for group in self._graph.expert_groups:
+            names = [name for number in range(self._graph.experts) for name in group.of_expert(number).linears]
             _share_input_scales(experts, [name for name in names if name in experts])
-        for site, readers in self._readers.items():
-            layer.linears |= self._round(site, readers, self._summary.inputs[site], self._ranks)
-        if self.recipe.scheme.kv_cache and self._layer_graph.attention:
+        for group, weights in self._weights.items():
+            layer.linears |= self._round(group, weights, self._stats.inputs[group], self._ranks)
+        if self.recipe.scheme.kv_cache and self._graph.attention:
             layer.kv_scales = self._kv_scales(self.recipe.scheme.kv_cache)
         return layer
 
@@ -94,121 +93,126 @@ class LayerQuantizer:
         """Of a linear that has been rounded: what its input and its output are divided by."""
         return self._factors[name], self._divisors.get(name, 1.0)
 
-    def _members(self, team: Sequence[int]) -> dict[str, tuple[str, ...]]:
-        """The names of each linear in all these experts. Their stack goes by the first."""
-        input_groups = *self._layer_graph.input_groups, *self._layer_graph.expert_groups
-        by_site = ([site.of_expert(number).linears for number in team] for site in input_groups)
-        return {names[0]: names for readers in by_site for names in zip(*readers, strict=True)}
+    def _members(self, batch: Sequence[int]) -> dict[str, tuple[str, ...]]:
+        """Each linear's names in all these experts. Their stack has the first one's name."""
+        input_groups = *self._graph.input_groups, *self._graph.expert_groups
+        by_group = ([group.of_expert(number).linears for number in batch] for group in input_groups)
+        return {names[0]: names for weights in by_group for names in zip(*weights, strict=True)}
 
     def _dtype_of(self, name: str) -> torch.dtype:
         tensor = self._original.tensors[name]
         return self._dtype if tensor.is_floating_point() and name not in self._kept_wide else tensor.dtype
 
     def _prepare(
-        self, site: InputGroup, linears: Mapping[str, StoredLinear], inputs: InputSummary, ranks: Ranks
-    ) -> Readers:
-        """Settles what a site's readers share: the smoothing, and a static scale of the input."""
-        routed = (name for number in range(self._layer_graph.experts) for name in site.of_expert(number).linears)
-        by_name = {name: scheme for name in (*site.linears, *routed) if (scheme := self.schemes[name])}
+        self, group: InputGroup, linears: Mapping[str, StoredLinear], inputs: InputStats, ranks: Ranks
+    ) -> SmoothedWeights:
+        """Chooses what a group's linears share: the smoothing factors, and the input's static scale."""
+        routed = (name for number in range(self._graph.experts) for name in group.of_expert(number).linears)
+        by_name = {name: scheme for name in (*group.linears, *routed) if (scheme := self.schemes[name])}
         names, schemes = tuple(by_name), list(dict.fromkeys(by_name.values()))
-        readers = Readers(linears, self._divisors, torch.ones_like(inputs.maximum), {})
-        if names and site.fold and self.recipe.smoothing is not None:
+        weights = SmoothedWeights(linears, self._divisors, torch.ones_like(inputs.maximum), {})
+        if names and group.fold and self.recipe.smoothing is not None:
             narrowest = min(schemes, key=lambda scheme: scheme.weight_format.bits)  # it has the most to gain
-            weights = self._row_weights(site)
-            factors = ranks.agree_(_smoothing_factors(readers, names, weights, narrowest, inputs, site, self.recipe))
-            readers = replace(readers, factors=self._fold(site, site.fold, factors))
+            factors = _smoothing_factors(
+                weights, names, self._row_weights(group), narrowest, inputs, group, self.recipe
+            )
+            weights = replace(weights, factors=self._fold(group, group.fold, ranks.broadcast_(factors)))
         static = {
             scheme: GRIDS[scheme.activations] for scheme in schemes if scheme.activations and not scheme.per_token
         }
         if not static:
-            return readers
+            return weights
         columns = torch.zeros_like(inputs.maximum)
-        for _, block in readers.thinned(names, 8).blocks(names):
+        for _, block in weights.thinned(names, 8).blocks(names):
             columns += block.square_().sum(-2)
-        seen = inputs.maximum / readers.factors, inputs.sample / readers.factors[..., None, :], columns
-        found = {scheme: ranks.agree_(scales.input_scale(*seen, grid, self._dtype)) for scheme, grid in static.items()}
-        return replace(readers, input_scales=found)
+        seen = inputs.maximum / weights.factors, inputs.sample / weights.factors[..., None, :], columns
+        found = {scheme: ranks.broadcast_(grid.input_scale(*seen, self._dtype)) for scheme, grid in static.items()}
+        return replace(weights, input_scales=found)
 
-    def _row_weights(self, site: InputGroup) -> dict[str, Tensor]:
-        """By reader: how much an error in each row counts. Empty unless that is known of them all."""
-        fused = site.fused_linears
-        if site.expert_linears or not all(names[0] in self._outputs for names in fused):
+    def _row_weights(self, group: InputGroup) -> dict[str, Tensor]:
+        """By linear: how much an error in each row counts. Empty unless all have a Fisher estimate."""
+        fused = group.fused_linears
+        if group.expert_linears or not all(names[0] in self._fisher for names in fused):
             return {}
-        spread = torch.cat([self._outputs[names[0]].energy for names in fused]).sqrt()
+        rms = torch.cat([self._fisher[names[0]].diagonal for names in fused]).sqrt()
         sizes = {name: len(self._original.linears[name].weight) for names in fused for name in names}
-        return dict(zip(sizes, (spread / spread.mean())[:, None].split(list(sizes.values())), strict=True))
+        return dict(zip(sizes, (rms / rms.mean())[:, None].split(list(sizes.values())), strict=True))
 
-    def _fold(self, site: InputGroup, fold: Fold, factors: Tensor) -> Tensor:
+    def _fold(self, group: InputGroup, fold: Fold, factors: Tensor) -> Tensor:
         """Divides the producer's output, and returns the factors that this really applies."""
         originals, weight, bias = self._original.tensors, f"{fold.producer}.weight", f"{fold.producer}.bias"
         if fold.norm_offset is None:
-            divisors = folding.row_divisors(factors, fold, len(self._original.linears[fold.producer].weight))
+            divisors = smoothing.row_divisors(factors, fold, len(self._original.linears[fold.producer].weight))
             self._divisors[fold.producer] = divisors * self._divisors.get(fold.producer, 1.0)
         else:
-            self._tensors[weight], factors = folding.fold_into_norm(
+            self._tensors[weight], factors = smoothing.fold_into_norm(
                 originals[weight], factors, fold, self._dtype_of(weight)
             )
             if bias in originals:
-                self._tensors[bias] = (originals[bias] / folding.own_factors(factors, fold)).to(self._dtype_of(bias))
-        for name in (f"{bystander}.weight" for bystander in site.unquantized):
+                self._tensors[bias] = (originals[bias] / smoothing.own_factors(factors, fold)).to(self._dtype_of(bias))
+        for name in (f"{other}.weight" for other in group.unquantized):
             self._tensors[name] = (originals[name] * factors).to(self._dtype_of(name))
         return factors
 
-    def _round(self, site: InputGroup, readers: Readers, inputs: InputSummary, ranks: Ranks) -> dict[str, StoredLinear]:
+    def _round(
+        self, group: InputGroup, weights: SmoothedWeights, inputs: InputStats, ranks: Ranks
+    ) -> dict[str, StoredLinear]:
         linears: dict[str, StoredLinear] = {}
-        self._factors |= dict.fromkeys(site.linears, readers.factors)
-        for names in site.fused_linears:
+        self._factors |= dict.fromkeys(group.linears, weights.factors)
+        for names in group.fused_linears:
             if scheme := self.schemes[names[0]]:
-                linears |= round_fused(readers, names, scheme, inputs, self._outputs.get(names[0]), self.recipe, ranks)
+                linears |= round_fused(weights, names, scheme, inputs, self._fisher.get(names[0]), self.recipe, ranks)
             else:
-                linears |= {name: StoredLinear(readers.weight(name).to(self._dtype)) for name in names}
+                linears |= {name: StoredLinear(weights.weight(name).to(self._dtype)) for name in names}
         for name, linear in linears.items():
-            if (bias := readers.linears[name].bias) is not None:
+            if (bias := weights.linears[name].bias) is not None:
                 linears[name] = replace(linear, bias=(bias.float() / self._divisors.get(name, 1.0)).to(self._dtype))
         return linears
 
     def _kv_scales(self, kv_cache: str) -> tuple[Tensor, Tensor]:
         """One scale for both K and V, which is all that TensorRT-LLM can hold."""
-        values, site = self._summary.value_maximum, self._layer_graph.value_group
-        if site and site.fold:
-            values = values / folding.own_factors(self._readers[site].factors, site.fold)
-        peak = torch.maximum(self._summary.key_maximum, values.max())
-        scale = covering_scale(peak, GRIDS[kv_cache], self._dtype)
+        values, group = self._stats.value_maximum, self._graph.value_group
+        if group and group.fold:
+            values = values / smoothing.own_factors(self._weights[group].factors, group.fold)
+        peak = torch.maximum(self._stats.key_maximum, values.max())
+        scale = GRIDS[kv_cache].covering_scale(peak, self._dtype)
         return scale, scale
 
 
 def _smoothing_factors(
-    readers: Readers,
+    weights: SmoothedWeights,
     names: tuple[str, ...],
     row_weights: Mapping[str, Tensor],
     scheme: Scheme,
-    inputs: InputSummary,
-    site: InputGroup,
+    inputs: InputStats,
+    group: InputGroup,
     recipe: Recipe,
 ) -> Tensor:
-    fold = site.fold
+    fold = group.fold
     assert fold
-    maximum = smoothing.tie(inputs.maximum, fold.sharing, torch.amax)
+    tie = partial(smoothing.tie, fold.sharing)
+    maximum = tie(inputs.maximum, torch.amax)
     if recipe.smoothing == "search":
-        stride = -(-sum(map(readers.rows, names)) // smoothing.SEARCH_ROWS)
-        rows = torch.cat([readers.linears[name].weight[..., ::stride, :] for name in names], -2).float()
+        stride = -(-sum(map(weights.rows, names)) // smoothing.SEARCH_ROWS)
+        rows = torch.cat([weights.linears[name].weight[..., ::stride, :] for name in names], -2).float()
         if row_weights:
             rows *= torch.cat([row_weights[name][::stride] for name in names])
         factors = smoothing.search(rows, inputs, sensitivity_of(inputs, scheme, recipe), scheme, fold.sharing)
     else:
-        weight_maximum = smoothing.tie(readers.column_maximum(names), fold.sharing, torch.amax)
+        weight_maximum = tie(weights.column_maximum(names), torch.amax)
         factors = smoothing.smoothquant(maximum, weight_maximum, float(recipe.smoothing or 0))
-    factors = folding.within_range(factors, maximum, getattr(torch, recipe.dtype))
+    factors = smoothing.within_range(factors, maximum, getattr(torch, recipe.dtype))
     if not scheme.has_coarse_scales:
         return factors
-    # Each linear has its say in the choice, but the experts have one between them.
-    parts = [(name,) for name in names if name in site.linears] + [tuple(n for n in names if n not in site.linears)]
-    blocks = (block for part in parts for _, block in replace(readers, factors=factors).blocks(part))
-    return factors * align(blocks, sensitivity_of(inputs, scheme, recipe) / factors.square(), scheme, fold.sharing)
+    # Each dense linear has equal weight in the choice. All experts together count as one.
+    parts = [(name,) for name in names if name in group.linears] + [tuple(n for n in names if n not in group.linears)]
+    blocks = (block for part in parts for _, block in replace(weights, factors=factors).blocks(part))
+    sensitivity = sensitivity_of(inputs, scheme, recipe) / factors.square()
+    return factors * GRIDS[scheme.weights].align(blocks, sensitivity, scheme, tie)
 
 
 def _share_input_scales(linears: dict[str, StoredLinear], names: list[str]) -> None:
-    """Runtimes scale the inputs of all experts' down projections alike, by the largest scale."""
+    """Runtimes give the inputs of all experts' down projections one scale, the largest."""
     if input_scales := {name: scale for name in names if (scale := linears[name].input_scale) is not None}:
         largest = torch.stack(list(input_scales.values())).amax(0)
         linears |= {name: replace(linears[name], input_scale=largest) for name in input_scales}

@@ -1,20 +1,26 @@
-"""Smoothing factors s [..., K]: inputs are divided by them and weights multiplied, which leaves x W^T as it was."""
+"""Smoothing as in SmoothQuant (arXiv:2211.10438) and AWQ (arXiv:2306.00978): finding the factors, and folding them.
+
+A linear's inputs are divided by factors s [..., K] and its weight's columns multiplied, which leaves x W^T as it was.
+The division is folded into the norm or linear that produces the input, so no runtime needs to know of it.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from djl_neo.formats.numbers import quantize_activations
+from djl_neo.formats.grids import quantize_activations
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.layer_graph import Sharing
-from djl_neo.quantize.statistics import InputSummary
+from djl_neo.model.layer_graph import Fold, Sharing
+from djl_neo.quantize.observers import InputStats
 
 _FLOOR = 1e-5  # of a magnitude, as a share of the largest: dead channels must not get infinite factors
 SEARCH_ROWS = 2048
-_NORM = 8  # a maximum is followed as this norm, which has a gradient in every channel
+_NORM = 8  # this p-norm stands in for a maximum, since it has a gradient in every channel
 _ITERATIONS = 10
 _ALPHAS = (0.0, 0.25, 0.5, 0.75)
+# Smoothed activations stay this far below the model type's largest number; serving sees larger ones than calibration.
+_HEADROOM = 16
 
 
 def smoothquant(input_maximum: Tensor, weight_maximum: Tensor, alpha: float) -> Tensor:
@@ -22,27 +28,27 @@ def smoothquant(input_maximum: Tensor, weight_maximum: Tensor, alpha: float) -> 
     return _floored(input_maximum).pow(alpha) / _floored(weight_maximum).pow(1 - alpha)
 
 
-def tie(values: Tensor, shared: Sharing, reduce: Callable[..., Tensor]) -> Tensor:
-    """Channels that must have one factor all get the `torch.amax` or `torch.mean` of their values [..., K]."""
+def tie(shared: Sharing, values: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
+    """Channels that share a factor, as under GQA, get the `torch.amax` or `torch.mean` of their values [..., K]."""
     if shared[1] == 1:
         return values
     grouped = values.unflatten(-1, shared)
     return reduce(grouped, -2, keepdim=True).expand_as(grouped).flatten(-3)
 
 
-def search(weight: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
+def search(weight: Tensor, inputs: InputStats, sensitivity: Tensor, scheme: Scheme, shared: Sharing) -> Tensor:
     """The factors under which the scheme loses least. `sensitivity` is the cost of a squared weight error."""
     columns = weight.square().mean(-2)
-    if scheme.in_blocks:  # a group's largest input is exact, and among columns of one size it is the one that matters
-        return _floored(tie(columns, shared, torch.mean).sqrt()).reciprocal()
-    if scheme.weight_format.has_range_to_spare:
+    if scheme.smoothing == "columns":
+        return _floored(tie(shared, columns, torch.mean).sqrt()).reciprocal()
+    if scheme.smoothing == "alpha":
         return _best_alpha(columns, inputs, scheme, shared)
     rows = weight.abs().amax(-2, keepdim=True) if scheme.granularity == "tensor" else weight.abs()
     return _balance(rows, columns, inputs, sensitivity, scheme, shared)
 
 
 def _balance(
-    rows: Tensor, columns: Tensor, inputs: InputSummary, sensitivity: Tensor, scheme: Scheme, shared: Sharing
+    rows: Tensor, columns: Tensor, inputs: InputStats, sensitivity: Tensor, scheme: Scheme, shared: Sharing
 ) -> Tensor:
     """For integers and FP4, where rounding noise is a twelfth of the squared step, and the step follows a maximum:
 
@@ -50,35 +56,39 @@ def _balance(
 
     Each factor moves until what raising it would cost equals what it would save. No exponent is shared by channels.
     """
-    start = (_floored(tie(sensitivity, shared, torch.mean)) / _floored(tie(columns, shared, torch.mean))).pow(0.25)
+    start = (_floored(tie(shared, sensitivity, torch.mean)) / _floored(tie(shared, columns, torch.mean))).pow(0.25)
     weights = _Steps(rows * start[..., None, :], scheme.group_size, scheme.weight_format.highest)
     activations = None
-    if scheme.input_format and not scheme.input_format.has_range_to_spare:
+    if scheme.input_format and scheme.input_format.smoothing == "steps":
         own_steps = scheme.per_token or scheme.input_group_size
-        tokens = _tokens(inputs) if own_steps else torch.maximum(inputs.maximum, inputs.energy.sqrt())[..., None, :]
+        tokens = (
+            _tokens(inputs) if own_steps else torch.maximum(inputs.maximum, inputs.hessian_diag.sqrt())[..., None, :]
+        )
         activations = _Steps(tokens / start[..., None, :], scheme.input_group_size, scheme.input_format.highest)
     sensitivity, columns = sensitivity / start.square(), columns * start.square()
     factors = torch.ones_like(start)
     for _ in range(_ITERATIONS):
-        cost, saving = weights.pulls(factors, sensitivity)
+        cost, saving = weights.derivatives(factors, sensitivity)
         if activations is not None:
-            input_saving, input_cost = activations.pulls(1 / factors, columns)
+            input_saving, input_cost = activations.derivatives(1 / factors, columns)
             cost, saving = cost + input_cost, saving + input_saving
-        balance = (tie(saving, shared, torch.mean) / tie(cost, shared, torch.mean)).nan_to_num_(1.0)
+        balance = (tie(shared, saving, torch.mean) / tie(shared, cost, torch.mean)).nan_to_num_(1.0)
         factors.mul_(balance.clamp_(1e-3, 1e3).pow_(1.5 / (_NORM + 2))).clamp_(1 / 16, 16)
     return start * factors
 
 
-def _tokens(inputs: InputSummary) -> Tensor:
-    """Magnitudes of sampled and opening tokens. Noise goes by a row's square, so its size sets its weight."""
+def _tokens(inputs: InputStats) -> Tensor:
+    """Magnitudes [..., rows, K] of sampled and first tokens. Noise grows with a row's square, so scaling weights it."""
     sampled = inputs.sample.shape[-2]
-    rows = torch.maximum(torch.cat([inputs.sample, inputs.openings], -2).abs_(), inputs.energy.sqrt()[..., None, :])
-    rows[..., sampled:, :] *= (inputs.opening_weight * sampled / max(inputs.openings.shape[-2], 1)) ** 0.5
+    rows = torch.maximum(
+        torch.cat([inputs.sample, inputs.first_tokens], -2).abs_(), inputs.hessian_diag.sqrt()[..., None, :]
+    )
+    rows[..., sampled:, :] *= (inputs.first_token_weight * sampled / max(inputs.first_tokens.shape[-2], 1)) ** 0.5
     return rows
 
 
 class _Steps:
-    """The rounding noise of magnitudes [..., rows, K] whose channels are multiplied by factors, with a step a group."""
+    """The rounding noise of magnitudes [..., rows, K] as a function of the smoothing factors, at one scale a group."""
 
     def __init__(self, magnitudes: Tensor, group_size: int | None, highest: float) -> None:
         rows, channels = magnitudes.shape[-2:]
@@ -87,7 +97,7 @@ class _Steps:
         self._powers = (groups / peaks).clamp_(min=0.01).square_().square_().square_().contiguous()
         self._noise = (peaks.mT / highest).square() / rows  # [..., groups, 1, rows]
 
-    def pulls(self, factors: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
+    def derivatives(self, factors: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
         """How much error a rise in each log factor adds through larger steps, and removes in its own channel."""
         raised = factors.pow(_NORM).unflatten(-1, (-1, 1, self._powers.shape[-1]))
         exposure = (sensitivity / factors.square()).view_as(raised)
@@ -97,9 +107,9 @@ class _Steps:
         return added.flatten(-3), (noise.sum(-1, keepdim=True) * exposure).flatten(-3)
 
 
-def _best_alpha(columns: Tensor, inputs: InputSummary, scheme: Scheme, shared: Sharing) -> Tensor:
+def _best_alpha(columns: Tensor, inputs: InputStats, scheme: Scheme, shared: Sharing) -> Tensor:
     """FP8's noise is relative, so factors matter only for which inputs land on a code exactly, and which underflow."""
-    maximum, norms = tie(inputs.maximum, shared, torch.amax), tie(columns, shared, torch.mean).sqrt()
+    maximum, norms = tie(shared, inputs.maximum, torch.amax), tie(shared, columns, torch.mean).sqrt()
     candidates = torch.stack([smoothquant(maximum, norms, alpha) for alpha in _ALPHAS])
     sample = inputs.sample[..., :: -(-inputs.sample.shape[-2] // 256), :]
     errors = []
@@ -113,3 +123,33 @@ def _best_alpha(columns: Tensor, inputs: InputSummary, scheme: Scheme, shared: S
 
 def _floored(magnitudes: Tensor) -> Tensor:
     return torch.maximum(magnitudes, (magnitudes.amax(-1, keepdim=True) * _FLOOR).clamp(min=1e-20))
+
+
+def within_range(factors: Tensor, input_maximum: Tensor, dtype: torch.dtype) -> Tensor:
+    """Factors centred on one, and raised where a smoothed input could overflow `dtype`."""
+    centred = (factors / factors.log().mean(-1, keepdim=True).exp()).clamp(2.0**-10, 2.0**14)
+    return torch.maximum(centred, input_maximum * (_HEADROOM / torch.finfo(dtype).max))
+
+
+def fold_into_norm(weight: Tensor, factors: Tensor, fold: Fold, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The norm's new weight in `dtype`, and the factors [K] that this rounded weight really applies."""
+    assert fold.norm_offset is not None
+    before = weight.float() + fold.norm_offset
+    folded = (before / own_factors(factors, fold) - fold.norm_offset).to(dtype)
+    applied = before / (folded.float() + fold.norm_offset)
+    # A weight that is zero, or that would round to zero or overflow, stays as it is.
+    usable = applied.isfinite() & (applied > 0)
+    applied = torch.where(usable, applied, 1.0).repeat(len(factors) // len(weight))
+    return torch.where(usable, folded, weight.to(dtype)), applied
+
+
+def row_divisors(factors: Tensor, fold: Fold, rows: int) -> Tensor:
+    """[..., rows]: what to divide a producing linear's rows by."""
+    own, divisors = own_factors(factors, fold), factors.new_ones(*factors.shape[:-1], rows)
+    divisors[..., fold.first_row : fold.first_row + own.shape[-1]] = own
+    return divisors
+
+
+def own_factors(factors: Tensor, fold: Fold) -> Tensor:
+    """One for each of the producer's channels, from one for each of the input's."""
+    return factors.unflatten(-1, fold.sharing)[..., 0, :].flatten(-2)

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from djl_neo.checkpoint.build import build_checkpoints
+from tests.from_ids import build_checkpoints
 from tests.tiny_models import random_sequences
 
 

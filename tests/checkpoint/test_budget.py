@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from djl_neo.checkpoint.reader import Checkpoint
-from djl_neo.checkpoint.replay import score
 from djl_neo.model.lazy import LazyModel
-from djl_neo.quantize.assignment import Budget
-from djl_neo.quantize.prices import measure_prices
+from djl_neo.quantize.recipe import Budget
+from djl_neo.quantize.sensitivity import measure_sensitivity
 from tests.architectures import save_architecture
+from tests.from_ids import samples, score
 from tests.tiny_models import EVERY_RECIPE, RECIPES, edit_weights, make_model, random_sequences, scoring_noise, thorough
 
 INT4, INT8 = RECIPES["awq_w4a16"], RECIPES["smoothquant_int8"].scheme
@@ -41,7 +41,9 @@ def stored_bits(folder):
 def test_the_prices_add_up_to_the_loss(name, model, build):
     recipe = EVERY_RECIPE[name]
     with torch.no_grad():
-        prices = measure_prices(LazyModel(model), replace(recipe, budget=Budget(5, INT8)), TEXT["sequences"], None)
+        prices = measure_sensitivity(
+            LazyModel(model), replace(recipe, budget=Budget(5, INT8)), samples(TEXT["sequences"]), None
+        )
     for price, result in zip(prices, build(model, recipe, replace(recipe, scheme=INT8), **TEXT), strict=True):
         assert sum(price.values()) == pytest.approx(result["quality"]["kl"], rel=0.3, abs=scoring_noise())
 
@@ -58,7 +60,7 @@ def test_the_bits_go_where_they_remove_most_loss(usual, model, build):
         assert scheme.weights == ("int8" if unit["widened"] else "int4")
     assert 4.6 < stored_bits(spent["folder"]) <= 4.75 < stored_bits(other["folder"])
     assert spent["quality"]["kl"] < 0.7 * other["quality"]["kl"]
-    stored = score(spent["folder"], model, TEXT["held_out"], torch.zeros_like(TEXT["held_out"], dtype=torch.bool))
+    stored = score(spent["folder"], model, TEXT["held_out"])
     assert stored["kl"] == pytest.approx(spent["quality"]["kl"], rel=0.02)
 
 

@@ -5,21 +5,24 @@ import torch
 import transformers
 
 from djl_neo.checkpoint import writer
-from djl_neo.checkpoint.probes import compute_probes
 from djl_neo.checkpoint.reader import Checkpoint
-from djl_neo.checkpoint.replay import replay
 from djl_neo.checkpoint.schema import read_manifest
 from djl_neo.errors import NeoError
+from djl_neo.evaluate.probes import compute_probes
 from djl_neo.host.compute import ComputeDevice
 from djl_neo.model.runner import Batch
 from djl_neo.quantize import rounding
+from djl_neo.quantize.recipe import Budget
+from tests.from_ids import replay, score
 from tests.standins import unrounded
-from tests.tiny_models import FAMILIES, RECIPES, make_model, random_sequences
+from tests.tiny_models import FAMILIES, RECIPES, make_model, random_sequences, thorough, without_bfloat16
 
 
 def reference_log_probabilities(folder, ids):
     """By transformers' own loader and its plainest attention, in float32."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").float()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", torch_dtype=torch.float32
+    )
     with torch.no_grad():
         return model(ids).logits.log_softmax(-1)
 
@@ -31,17 +34,15 @@ def weights_of(result):
 @pytest.fixture
 def float32_products(monkeypatch):
     compute = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False)
-    monkeypatch.setattr("djl_neo.checkpoint.replay.choose_arithmetic", lambda: compute)
+    monkeypatch.setattr("djl_neo.evaluate.scores.choose_device", lambda: compute)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_layer_at_a_time_is_the_whole_model(family, tmp_path, float32_products):
     extra = {"sliding_window": 24} if family in ("mistral", "gemma2", "phi3") else {}
     model, ids = make_model(tmp_path, family, **extra), random_sequences(2, 100)
-    head, hidden = replay(model, ids)
-    torch.testing.assert_close(
-        head.log_probabilities(hidden), reference_log_probabilities(model, ids), atol=2e-4, rtol=0
-    )
+    expected = reference_log_probabilities(model, ids).flatten(0, 1)
+    torch.testing.assert_close(replay(model, ids), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -150,12 +151,12 @@ def test_a_large_checkpoint_is_sharded(tiny_model, build, monkeypatch):
     (sharded,) = build(tiny_model, RECIPES["fp8"])
     assert len(list(sharded["folder"].glob("model-*-of-*.safetensors"))) > 2
     ids = random_sequences(1)
-    assert torch.equal(replay(sharded["folder"], ids)[1], replay(whole["folder"], ids)[1])
+    assert torch.equal(replay(sharded["folder"], ids), replay(whole["folder"], ids))
 
 
 def test_solving_in_blocks_of_rows_changes_nothing(tiny_model, build, monkeypatch):
     (whole,) = build(tiny_model, RECIPES["awq_w4a16"])
-    monkeypatch.setattr(rounding, "SOLVE_ELEMENTS", 100 * 768)
+    monkeypatch.setattr(rounding, "_SOLVE_ELEMENTS", 100 * 768)
     (blocked,) = build(tiny_model, RECIPES["awq_w4a16"])
     for name in Checkpoint(tiny_model).config.shape.layers[0].linears():
         first, second = (Checkpoint(result["folder"]).linear(name) for result in (whole, blocked))
@@ -166,7 +167,9 @@ def stand_in_small_gpu(monkeypatch, sequences_that_fit):
     run = Batch.run
 
     def run_or_fail(batch, *arguments):
-        if batch.ids.shape[1] == 64 and len(batch.ids) > sequences_that_fit:  # a mock-up's are shorter, and on the CPU
+        if (
+            batch.ids.shape[1] == 64 and len(batch.ids) > sequences_that_fit
+        ):  # a dummy model's are shorter, and on the CPU
             raise torch.OutOfMemoryError("CUDA out of memory")
         return run(batch, *arguments)
 
@@ -177,8 +180,36 @@ def test_running_out_of_memory_retries_with_a_smaller_batch(tiny_model, build, m
     (expected,) = build(tiny_model, RECIPES["fp8"], batch_size=2)
     stand_in_small_gpu(monkeypatch, 2)
     (retried,) = build(tiny_model, RECIPES["fp8"], batch_size=16)
-    assert "batches of 2 windows" in caplog.text
+    assert "batches of 2 sequences" in caplog.text
     assert weights_of(retried) == weights_of(expected)
+
+
+def test_gradients_and_scoring_halve_their_batches_too(tiny_model, build, monkeypatch):
+    without_bfloat16(monkeypatch)  # whose sums depend on the batches
+    recipes = thorough(RECIPES["awq_w4a16"]), replace(RECIPES["awq_w4a16"], budget=Budget(6, None))
+    options = {"held_out": random_sequences(9, seed=1), "batch_size": 1}
+    expected = build(tiny_model, *recipes, **options)
+    stand_in_small_gpu(monkeypatch, 1)
+    for roomy, retried in zip(expected, build(tiny_model, *recipes, **options), strict=True):
+        assert retried["quality"]["kl"] == pytest.approx(roomy["quality"]["kl"], rel=0.05)
+        assert retried["size_bytes"] == roomy["size_bytes"]
+        stored = score(retried["folder"], tiny_model, options["held_out"])
+        assert stored["kl"] == pytest.approx(retried["quality"]["kl"], rel=1e-3)
+
+
+def test_samples_of_unequal_length_score_as_each_does_alone(tiny_model, build, monkeypatch):
+    without_bfloat16(monkeypatch)
+    held_out = [random_sequences(1, length, seed=length)[0] for length in (150, 3, 41, 47, 48, 17, 42, 131)]
+    calibration = [random_sequences(1, length)[0] for length in (64, 64, 20, 33, 64)]
+    (result,) = build(tiny_model, RECIPES["awq_w4a16"], sequences=calibration, held_out=held_out)
+    original, quantized = (
+        torch.cat([reference_log_probabilities(folder, ids[None])[0] for ids in held_out])
+        for folder in (tiny_model, result["folder"])
+    )
+    assert result["quality"]["tokens"] == len(original)
+    assert result["quality"]["kl"] == pytest.approx(
+        float((original.exp() * (original - quantized)).sum(1).mean()), 0.02
+    )
 
 
 def test_running_out_of_memory_for_good_names_the_remedies(tiny_model, build, monkeypatch):

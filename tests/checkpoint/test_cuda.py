@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from djl_neo.formats.numbers import GRIDS
-from djl_neo.quantize import calibrate
-from djl_neo.quantize.compensation import factorize, round_compensated
+from djl_neo.formats.grids import GRIDS
+from djl_neo.quantize import walk
+from djl_neo.quantize.gptq import factorize, round_gptq
 from tests.tiny_models import RECIPES, make_model, random_sequences
 
 pytestmark = pytest.mark.gpu
@@ -24,7 +24,7 @@ def test_a_gpu_reaches_the_cpus_quality(family, tmp_path, build, monkeypatch):
 
 def test_hidden_states_on_the_host_give_the_same_bytes(tiny_model, build, monkeypatch):
     (on_device,) = build(tiny_model, RECIPES["awq_w4a16"])
-    monkeypatch.setattr(calibrate, "_DEVICE_SHARE", 0)
+    monkeypatch.setattr(walk, "_GPU_SHARE", 0)
     (on_host,) = build(tiny_model, RECIPES["awq_w4a16"])
     assert len({(result["folder"] / "model.safetensors").read_bytes() for result in (on_device, on_host)}) == 1
 
@@ -32,11 +32,11 @@ def test_hidden_states_on_the_host_give_the_same_bytes(tiny_model, build, monkey
 @pytest.mark.parametrize("name", GRIDS)
 def test_the_column_loop_never_waits_for_the_host(name):
     inputs, weight = torch.randn(4096, 512, device="cuda"), torch.randn(64, 512, device="cuda")
-    energy, scale = inputs.square().mean(0), weight.abs().amax(1, keepdim=True) / GRIDS[name].highest
-    compensation = factorize(inputs.T @ inputs / len(inputs), energy, len(inputs))
+    diagonal, scale = inputs.square().mean(0), weight.abs().amax(1, keepdim=True) / GRIDS[name].highest
+    factorization = factorize(inputs.T @ inputs / len(inputs), diagonal, len(inputs))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        codes = round_compensated(weight, scale, energy.sqrt(), compensation, GRIDS[name])
+        codes = round_gptq(weight, scale, diagonal.sqrt(), factorization, GRIDS[name])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (codes * scale - weight).norm() < 0.2 * weight.norm()

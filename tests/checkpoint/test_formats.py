@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import InputError
 from djl_neo.runtimes.embedded.model import load_model
+from tests.from_ids import build_checkpoints
 from tests.tiny_models import FURTHER_RECIPES, RECIPES, edit_weights, make_model, random_sequences, scoring_noise
 
 HELD_OUT = random_sequences(4, 48, seed=1)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from djl_neo.quantize import calibrate, compensation, outputs, smoothing
-from djl_neo.quantize.assignment import Budget
+from djl_neo.quantize import gptq, smoothing, walk, yaqa
+from djl_neo.quantize.recipe import Budget
 from tests.standins.cuda import pretend_cuda
 from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_sequences, thorough
 
@@ -15,7 +15,11 @@ TEXT = {"sequences": random_sequences(16, 32), "held_out": random_sequences(4, 3
 INT4 = RECIPES["awq_w4a16"]
 KINDS = [EVERY_RECIPE[name] for name in ("awq_zero_point", "smoothquant_int8_static", "fp8_block", "nvfp4", "mxfp4")]
 KINDS += [replace(RECIPES["fp8"], scheme=replace(RECIPES["fp8"].scheme, kv_cache="fp8"))]
-SWEPT = [thorough(INT4), thorough(RECIPES["fp8"]), replace(INT4, budget=Budget(7, RECIPES["fp8_dynamic"].scheme))]
+WITH_GRADIENTS = [
+    thorough(INT4),
+    thorough(RECIPES["fp8"]),
+    replace(INT4, budget=Budget(7, RECIPES["fp8_dynamic"].scheme)),
+]
 
 
 def test_the_stand_in_refuses_and_counts_as_cuda_would():
@@ -32,14 +36,18 @@ def test_the_stand_in_refuses_and_counts_as_cuda_would():
 
 @pytest.mark.parametrize(
     ("family", "recipes", "on_host"),
-    [("llama", KINDS, False), ("llama", SWEPT, True), ("mixtral", [KINDS[3], SWEPT[0], SWEPT[2]], False)],
-    ids=["formats", "sweeps", "experts"],
+    [
+        ("llama", KINDS, False),
+        ("llama", WITH_GRADIENTS, True),
+        ("mixtral", [KINDS[3], WITH_GRADIENTS[0], WITH_GRADIENTS[2]], False),
+    ],
+    ids=["formats", "gradients", "experts"],
 )
 def test_it_reaches_the_cpus_quality(family, recipes, on_host, tmp_path, build, monkeypatch):
-    for module, name, value in ((compensation, "_STEPS", 8), (outputs, "SLABS", 2), (smoothing, "_ITERATIONS", 2)):
+    for module, name, value in ((gptq, "_STEPS", 8), (yaqa, "_SLABS", 2), (smoothing, "_ITERATIONS", 2)):
         monkeypatch.setattr(module, name, value)  # every operator takes far longer here
     if on_host:
-        monkeypatch.setattr(calibrate, "_DEVICE_SHARE", 0)
+        monkeypatch.setattr(walk, "_GPU_SHARE", 0)
     model = make_model(tmp_path / "model", family, **SMALL)
     with pretend_cuda():
         on_gpu = build(model, *recipes, **TEXT)

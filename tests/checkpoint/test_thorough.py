@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from djl_neo.checkpoint.replay import score
 from djl_neo.model.lazy import LazyModel
-from djl_neo.quantize import outputs, sweep
+from djl_neo.quantize import gradients, yaqa
+from tests.from_ids import samples, score
 from tests.tiny_models import (
     EVERY_RECIPE,
     RECIPES,
@@ -51,12 +51,12 @@ def test_it_loses_less_in_every_format_and_stores_what_it_scored(name, model, bu
         without_bfloat16(monkeypatch)  # its noise is more than the margin
     usual, result = build(model, recipe, thorough(recipe), sequences=random_sequences(48), held_out=HELD_OUT)
     assert result["quality"]["kl"] < (0.95 if weights_alone else 1.02) * usual["quality"]["kl"]
-    stored = score(result["folder"], model, HELD_OUT, torch.zeros_like(HELD_OUT, dtype=torch.bool))
+    stored = score(result["folder"], model, HELD_OUT)
     assert stored["kl"] == pytest.approx(result["quality"]["kl"], rel=0.02)
 
 
 def test_rows_in_several_bands_still_gain(model, build, monkeypatch):
-    monkeypatch.setattr(outputs, "BAND_ROWS", 100)
+    monkeypatch.setattr(yaqa, "_BAND_ROWS", 100)
     recipe = RECIPES["awq_w4a16"]
     usual, result = build(model, recipe, thorough(recipe), sequences=random_sequences(48), held_out=HELD_OUT)
     assert result["quality"]["kl"] < 0.9 * usual["quality"]["kl"]
@@ -87,16 +87,16 @@ def test_the_rows_that_smoothing_divides_count_for_as_much_more(model, build, tm
 @pytest.mark.parametrize(
     ("shape", "swept"), [((4, 64), (4, 64)), ((128, 512), (32, 512)), ((32, 512), (16, 512)), ((2, 16_500), (8, 1024))]
 )
-def test_a_share_of_the_text_is_swept_in_short_windows(shape, swept):
+def test_a_share_of_the_text_gets_gradients_in_short_sequences(shape, swept):
     sequences = torch.arange(shape[0])[:, None].expand(shape)
-    share = sweep.gradient_windows(sequences)
+    share = torch.stack([each.ids for each in gradients.gradient_samples(samples(sequences))])
     assert share.shape == swept
     assert len(share[:, 0].unique()) == min(shape[0], swept[0])
 
 
 def test_a_batch_that_has_run_is_freed_at_once(model):
-    """A sweep makes new ones for every layer."""
-    batch = LazyModel(model).runner(torch.device("cpu")).start(HELD_OUT, torch.float32)
+    """A backward pass makes new ones for every layer."""
+    batch = LazyModel(model).runner(torch.device("cpu")).start({"input_ids": HELD_OUT}, torch.float32)
     batch.run(0, lambda hidden, *_, **__: hidden, torch.device("cpu"))
     hidden = weakref.ref(batch.hidden)
     del batch
@@ -108,10 +108,10 @@ def test_the_gradients_have_the_fisher_information_as_their_covariance(model):
     torch.manual_seed(0)
     runner = LazyModel(model).runner(torch.device("cpu"))
     with torch.no_grad():
-        batch = runner.start(random_sequences(256, 16), torch.float32)
+        batch = runner.start({"input_ids": random_sequences(256, 16)}, torch.float32)
         state, error = torch.randn(128), 0.02 * torch.randn(128)
         batch.hidden[:] = state
         before, after = runner.logits(torch.stack([state, state + error])).double().log_softmax(-1)
-        gradients = sweep._last_gradient(runner, batch, 320)
+        at_output = gradients._last_gradient(runner, 320, batch)
     kl = (before.exp() * (before - after)).sum()
-    assert float((gradients @ error).square().mean() / 2) == pytest.approx(float(kl), rel=0.1)
+    assert float((at_output @ error).square().mean() / 2) == pytest.approx(float(kl), rel=0.1)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from djl_neo.checkpoint.build import build_checkpoints
 from tests.architectures import ARCHITECTURES, auto_class, save_architecture
+from tests.from_ids import build_checkpoints
 from tests.tiny_models import EVERY_RECIPE, random_sequences
 
 IDS = random_sequences(2, 32, seed=1)

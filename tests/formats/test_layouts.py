@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 
 from djl_neo.formats import scheme as schemes
 from djl_neo.formats.compressed_tensors import decode, encode
+from djl_neo.formats.grids import GRIDS, fp8_scale, quantize_activations
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS, power_of_two_above, quantize_activations, two_level_scale
+from djl_neo.formats.numbers import power_of_two_above
 from djl_neo.formats.packing import pack_fp4, pack_int4, unpack_fp4, unpack_int4
 from djl_neo.formats.scheme import Scheme
-from djl_neo.quantize.ranks import ONE_RANK
+from djl_neo.quantize.distributed import ONE_RANK
+from djl_neo.quantize.observers import InputStats
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.rounding import Readers, round_fused
-from djl_neo.quantize.statistics import InputSummary
+from djl_neo.quantize.rounding import SmoothedWeights, round_fused
 
 seeds = st.integers(0, 2**31)
 SCHEMES = {
@@ -80,8 +81,8 @@ def reference_weight(tensors, scheme, rows, columns):
 
 def rounded(weight, scheme):
     ones = torch.ones(weight.shape[1])
-    readers = Readers({"linear": StoredLinear(weight)}, {}, ones, {})
-    inputs = InputSummary(ones, ones, ones[None], ones[None], 0.0, {})
+    readers = SmoothedWeights({"linear": StoredLinear(weight)}, {}, ones, {})
+    inputs = InputStats(ones, ones, ones[None], ones[None], 0.0, {})
     recipe = Recipe("any", scheme, "bfloat16", rounding="nearest")
     return round_fused(readers, ("linear",), scheme, inputs, None, recipe, ONE_RANK)["linear"]
 
@@ -114,7 +115,7 @@ def test_the_power_of_two_above_is_the_least_one(value):
 @given(st.floats(0, 500, width=32) | st.floats(0, 2.0**-6, width=32), st.integers(-30, 10))
 def test_a_two_level_scale_is_the_nearest_fp8_even_when_subnormal_and_never_zero(scale, exponent):
     upper = torch.tensor([2.0**exponent])
-    found = two_level_scale(torch.tensor([scale]) * upper, upper) / upper
+    found = fp8_scale(torch.tensor([scale]) * upper, upper) / upper
     assert float(found) == max(nearest(scale, e4m3, 127), e4m3(1))
 
 
@@ -171,8 +172,10 @@ def test_zero_points_follow_weights_that_lean_to_one_side(seed):
 def test_searched_nvfp4_scales_beat_those_that_just_cover(seed):
     weight = torch.randn(16, 256, generator=torch.Generator().manual_seed(seed))
     linear, groups = rounded(weight, SCHEMES["nvfp4"]), weight.view(16, 16, 16)
-    covering = two_level_scale(groups.abs().amax(2, keepdim=True) / 6, linear.tensor_scale)
-    assert (linear.dequantize() - weight).norm() < 0.92 * (GRIDS["nvfp4"].simulate(groups, covering) - groups).norm()
+    covering = fp8_scale(groups.abs().amax(2, keepdim=True) / 6, linear.global_scale)
+    assert (linear.dequantize() - weight).norm() < 0.92 * (
+        GRIDS["nvfp4"].fake_quantize(groups, covering) - groups
+    ).norm()
 
 
 @given(seeds)

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from djl_neo.formats.numbers import GRIDS, codes_to_float, covering_scale, quantize_activations
+from djl_neo.formats.grids import GRIDS, quantize_activations
+from djl_neo.formats.numbers import codes_to_float
 from djl_neo.formats.packing import pack_int4, unpack_int4
 from djl_neo.formats.scheme import Scheme
 
@@ -46,7 +47,7 @@ def test_packing_is_that_of_compressed_tensors():
 
 @given(st.floats(0, 60000, width=32), st.sampled_from(list(GRIDS)), st.sampled_from([torch.float16, torch.bfloat16]))
 def test_a_covering_scale_is_storable_positive_and_clips_nothing(maximum, name, dtype):
-    scale = covering_scale(torch.tensor([maximum]), GRIDS[name], dtype)
+    scale = GRIDS[name].covering_scale(torch.tensor([maximum]), dtype)
     assert scale > 0
     assert torch.equal(scale.to(dtype).float(), scale)
     assert maximum / scale <= GRIDS[name].highest * (1 + 1e-6)

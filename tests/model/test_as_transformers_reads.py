@@ -9,17 +9,16 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.plain_copy import needs_rewriting, write_plain_copy
-from djl_neo.checkpoint.replay import score
 from djl_neo.errors import InputError
 from djl_neo.host.compute import ComputeDevice
 from djl_neo.model.config import read_config, refuse_unrun_code
 from djl_neo.model.files import companion_files
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.source import ModelSource
-from djl_neo.quantize.simulation import read_layer, simulated_layer
+from djl_neo.quantize.walk import layer_module, read_layer
 from tests.architectures import save_architecture
+from tests.from_ids import build_checkpoints, score
 from tests.tiny_models import RECIPES, edit_config, edit_weights, make_model, random_sequences, save_adapter
 
 IDS = random_sequences(2, 40)
@@ -52,9 +51,9 @@ def ours(folder, trust_remote_code=False):
     model, cpu = LazyModel(folder, trust_remote_code), torch.device("cpu")
     runner, compute = model.runner(cpu), ComputeDevice(cpu, torch.float32, fast_int8=False)
     with torch.no_grad():
-        batch = runner.start(IDS, torch.float32)
+        batch = runner.start({"input_ids": IDS}, torch.float32)
         for layer in model.layers:
-            batch.advance(layer.number, simulated_layer(layer, read_layer(model, cpu, layer), None, compute), cpu)
+            batch.advance(layer.number, layer_module(layer, read_layer(model, cpu, layer), None, compute), cpu)
         return runner.logits(runner.by_token(batch)).log_softmax(-1)
 
 
@@ -172,7 +171,7 @@ def test_the_reference_and_the_checkpoint_are_the_model_that_transformers_loads(
 
     recipe = RECIPES["awq_w4a16" if "FP8" in name else "fp8_dynamic"]
     checkpoint = quantize(source, tmp_path / "checkpoint", recipe)
-    reported = score(checkpoint, source, IDS, torch.zeros_like(IDS, dtype=torch.bool))["kl"]
+    reported = score(checkpoint, source, IDS)["kl"]
     assert kl(expected, computed_by(load(checkpoint))) == pytest.approx(reported, rel=0.25)
 
 

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.errors import InputError
 from djl_neo.model import weights as weights_module
 from djl_neo.model.headers import DTYPES, read_header
 from djl_neo.model.weights import Weights
+from tests.from_ids import build_checkpoints
 from tests.tiny_models import RECIPES, make_model, random_sequences
 
 # Older releases of the library cannot write E8M0.

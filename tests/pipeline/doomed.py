@@ -6,7 +6,7 @@ import signal
 import sys
 from unittest import mock
 
-HEAVY = ["djl_neo.cli", "djl_neo.pipeline", "djl_neo.checkpoint.build", "transformers.models.llama.modeling_llama"]
+HEAVY = ["djl_neo.cli", "djl_neo.pipeline", "djl_neo.pipeline.quantize", "transformers.models.llama.modeling_llama"]
 WRITES = ("os.mkdir", "os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "subprocess.Popen")
 
 

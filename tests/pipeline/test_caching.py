@@ -179,16 +179,16 @@ def test_the_users_files_are_copied_and_never_linked(run, model):
 
 
 def test_weights_that_change_during_the_build_are_not_published(run, model, monkeypatch):
-    from djl_neo.checkpoint import build
+    from djl_neo.pipeline import quantize
 
-    real = build.build_checkpoints
+    real = quantize.build_checkpoints
 
     def then_changed(*arguments):
         results = real(*arguments)
         flip_byte(model / "model.safetensors")
         return results
 
-    monkeypatch.setattr(build, "build_checkpoints", then_changed)
+    monkeypatch.setattr(quantize, "build_checkpoints", then_changed)
     assert "changed during the build" in run("build", model, status=2).last_line
     assert not list(model.glob("djl_neo_cache/checkpoints/*"))
 

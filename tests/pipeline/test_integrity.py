@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from djl_neo import cli
 from djl_neo.calibration import sequences
-from djl_neo.checkpoint import build
+from djl_neo.pipeline import quantize
 from djl_neo.store import digests
 from tests.command_line import configure, contents, flip_byte
 from tests.tiny_models import edit_config
@@ -118,7 +118,7 @@ def test_verify_names_the_damaged_files_of_a_cache(run, model, tmp_path):
 
 @pytest.mark.parametrize("name", ["calibration.jsonl", "model.safetensors"])
 def test_an_input_that_is_replaced_and_put_back_poisons_nothing(run, model, monkeypatch, name):
-    module, function = (sequences, "make_sequences") if name.startswith("calib") else (build, "build_checkpoints")
+    module, function = (sequences, "make_sequences") if name.startswith("calib") else (quantize, "build_checkpoints")
     real, path = getattr(module, function), model / name
 
     def meanwhile(*arguments):

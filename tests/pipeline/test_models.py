@@ -16,8 +16,8 @@ from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.model.dequantized import DequantizedWeights
 from djl_neo.model.source import ModelSource
 from djl_neo.planning.planner import make_plan
-from djl_neo.quantize import statistics
-from djl_neo.quantize.routing import FEWEST_TOKENS
+from djl_neo.quantize import observers
+from djl_neo.quantize.moe import FEWEST_TOKENS
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.settings.sources import load_settings
 from tests.architectures import save_architecture
@@ -280,8 +280,8 @@ def test_a_tokenizer_saved_by_transformers_5_loads_in_any_version(tiny_model):
 
 
 def test_text_that_falls_short_is_looked_at_more_closely(run, model, monkeypatch):
-    rows, settled_rows = [], statistics.settled_rows
-    monkeypatch.setattr(statistics, "settled_rows", lambda *given: rows.append(settled_rows(*given)) or rows[-1])
+    rows, enough_rows = [], observers.enough_rows
+    monkeypatch.setattr(observers, "enough_rows", lambda *given: rows.append(enough_rows(*given)) or rows[-1])
     run("build", model, calib_size=4)
     usual = max(rows)
     run("build", model, calib_size=4000)

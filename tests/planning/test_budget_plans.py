@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from djl_neo.planning.budget import as_built
 from djl_neo.planning.estimates import bits_per_weight
 from djl_neo.planning.summary import as_text, describe
-from djl_neo.quantize.budget import BitAllocator
+from djl_neo.quantize.allocation import BitAllocator
 
 
 @pytest.mark.parametrize(

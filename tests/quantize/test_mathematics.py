@@ -5,14 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from djl_neo.evaluate.scores import margin
+from djl_neo.formats.grids import GRIDS, quantize_activations
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS, covering_scale, quantize_activations
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.layer_graph import Fold, InputGroup
-from djl_neo.quantize import folding, scales, smoothing
-from djl_neo.quantize.compensation import factorize, round_compensated
-from djl_neo.quantize.quality import margin
-from djl_neo.quantize.statistics import CostlyStatistics, InputStatistics, opening_weight
+from djl_neo.quantize import smoothing
+from djl_neo.quantize.gptq import factorize, round_gptq
+from djl_neo.quantize.observers import InputObserver, StatsNeeded, first_token_weight
 from tests.made_up_inputs import correlated_inputs, summarize
 
 CPU = torch.device("cpu")
@@ -23,10 +23,10 @@ def output_errors(name, seen, unseen):
     """The squared output error on unseen inputs, of compensated rounding and of nearest."""
     grid, summary = GRIDS[name], summarize(seen)
     weight = torch.randn(48, seen.shape[2])
-    scale = covering_scale(weight.abs().amax(1, keepdim=True), grid, torch.float32)
-    compensated = round_compensated(weight, scale, summary.energy.sqrt(), summary.compensation(), grid)
+    scale = grid.covering_scale(weight.abs().amax(1, keepdim=True), torch.float32)
+    compensated = round_gptq(weight, scale, summary.hessian_diag.sqrt(), summary.factorization(), grid)
     assert torch.equal(compensated.to(grid.storage).float(), compensated)
-    rounded = compensated * scale, grid.simulate(weight, scale)
+    rounded = compensated * scale, grid.fake_quantize(weight, scale)
     return [float((unseen @ (candidate - weight).T).square().mean()) for candidate in rounded]
 
 
@@ -45,17 +45,17 @@ def test_fewer_tokens_than_channels_do_no_harm():
 
 
 def test_a_gram_matrix_that_will_not_factor_is_damped_until_it_does():
-    gram = torch.full((64, 64), -0.2).fill_diagonal_(1.0)  # its least eigenvalue is -11.6
-    compensation = factorize(gram, torch.ones(64), tokens=10**6)
-    assert compensation.feedback.isfinite().all()
-    assert ((compensation.uncompensated > 0) & (compensation.uncompensated <= 1.0001)).all()
+    hessian = torch.full((64, 64), -0.2).fill_diagonal_(1.0)  # its least eigenvalue is -11.6
+    factorization = factorize(hessian, torch.ones(64), tokens=10**6)
+    assert factorization.feedback.isfinite().all()
+    assert ((factorization.uncompensated > 0) & (factorization.uncompensated <= 1.0001)).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_maxima_come_from_every_token_and_keep_nan(dtype):
     inputs = torch.randn(64, 512, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
     inputs[3, 77, :3] = torch.tensor([-1e30, -torch.inf, -torch.nan])
-    statistics = InputStatistics(8, (64, 512), CostlyStatistics(gram=False, maxima=True), CPU)
+    statistics = InputObserver(8, 64, StatsNeeded(hessian=False, maxima=True), CPU)
     for batch in inputs.split(5):
         statistics.add(batch)
     torch.testing.assert_close(statistics.maximum, inputs.abs().amax((0, 1)).float(), rtol=0, atol=0, equal_nan=True)
@@ -63,11 +63,11 @@ def test_maxima_come_from_every_token_and_keep_nan(dtype):
 
 def test_statistics_do_not_depend_on_the_batch_size():
     inputs = correlated_inputs(24, 448, 0)
-    small, large = (summarize(inputs, batch, opening=0.5) for batch in (1, 7))
+    small, large = (summarize(inputs, batch, first_token=0.5) for batch in (1, 7))
     assert torch.equal(small.maximum, inputs.abs().amax((0, 1)))
     assert torch.equal(small.sample, large.sample)
-    assert torch.equal(small.openings, large.openings)
-    torch.testing.assert_close(small.compensation().feedback, large.compensation().feedback, atol=1e-3, rtol=0)
+    assert torch.equal(small.first_tokens, large.first_tokens)
+    torch.testing.assert_close(small.factorization().feedback, large.factorization().feedback, atol=1e-3, rtol=0)
 
 
 @given(seeds, st.floats(0, 1))
@@ -91,10 +91,10 @@ def searched_against_best_alpha(seed):
 
     def error(factors):
         smoothed = weight * factors
-        rounded = GRIDS["int8"].simulate(smoothed, smoothed.abs().amax(1, keepdim=True) / 127)
+        rounded = GRIDS["int8"].fake_quantize(smoothed, smoothed.abs().amax(1, keepdim=True) / 127)
         return (quantize_activations(unseen / factors, scheme, None) @ rounded.T - unseen @ weight.T).square().mean()
 
-    searched = smoothing.search(weight, summary, summary.energy, scheme, (1, 1, -1))
+    searched = smoothing.search(weight, summary, summary.hessian_diag, scheme, (1, 1, -1))
     by_alpha = [smoothing.smoothquant(summary.maximum, weight.abs().amax(0), tenths / 10) for tenths in range(11)]
     return error(searched) / min(map(error, by_alpha))
 
@@ -105,9 +105,9 @@ def test_searched_clipping_beats_the_covering_scale(seed):
     torch.manual_seed(seed)
     weight, int4 = torch.randn(16, 256), GRIDS["int4"]
     groups = weight.view(16, 4, 64)
-    searched, _ = scales.weight_scale(weight, torch.ones(256), Scheme("int4", "group", 64), torch.bfloat16)
+    searched, _ = GRIDS["int4"].weight_scale(weight, torch.ones(256), Scheme("int4", "group", 64), torch.bfloat16)
     covering = groups.abs().amax(2) / 7
-    errors = [(int4.simulate(groups, scale[..., None]) - groups).square().sum() for scale in (searched, covering)]
+    errors = [(int4.fake_quantize(groups, scale[..., None]) - groups).square().sum() for scale in (searched, covering)]
     assert errors[0] < 0.95 * errors[1]
 
 
@@ -115,7 +115,7 @@ def test_searched_clipping_beats_the_covering_scale(seed):
 def test_a_folded_norm_times_the_applied_factors_is_the_original(seed, offset, dtype):
     torch.manual_seed(seed)
     weight = torch.cat([torch.randn(30), torch.tensor([-offset, 60000.0])]).to(dtype)
-    folded, applied = folding.fold_into_norm(
+    folded, applied = smoothing.fold_into_norm(
         weight, (4 * torch.randn(32)).exp(), Fold("norm", norm_offset=offset), dtype
     )
     assert folded.isfinite().all() and (applied > 0).all()
@@ -132,23 +132,26 @@ def test_the_margin_covers_the_true_mean_95_times_in_100():
 def test_the_first_token_stays_a_small_share_of_very_many_windows():
     inputs = torch.ones(8192, 64, 4)
     inputs[:, 0] = 0
-    assert summarize(inputs, batch=1024).energy.min() > 0.95
+    assert summarize(inputs, batch=1024).hessian_diag.min() > 0.95
 
 
 @pytest.mark.parametrize("offset", [0.0, 1.0])
 def test_openings_weigh_most_before_attention_and_only_behind_a_norm(offset):
     behind_a_norm = InputGroup(64, fold=Fold("norm", norm_offset=offset))
-    assert opening_weight(behind_a_norm, first=True) > opening_weight(behind_a_norm, first=False) > 0
-    for site in (InputGroup(64), InputGroup(64, fold=Fold("up_proj"))):
-        assert opening_weight(site, first=True) == opening_weight(site, first=False) == 0
+    assert first_token_weight(behind_a_norm, first=True) > first_token_weight(behind_a_norm, first=False) > 0
+    for group in (InputGroup(64), InputGroup(64, fold=Fold("up_proj"))):
+        assert first_token_weight(group, first=True) == first_token_weight(group, first=False) == 0
 
 
-@pytest.mark.parametrize("gram", [True, False])
+@pytest.mark.parametrize("hessian", [True, False])
 @pytest.mark.parametrize("sequences", [3, 200])
-def test_openings_weigh_the_same_however_many_windows_there_are(sequences, gram):
+def test_openings_weigh_the_same_however_many_windows_there_are(sequences, hessian):
     inputs = torch.ones(sequences, 64, 4)
     inputs[:, 0, 0] = 10
-    added = summarize(inputs, opening=0.5, gram=gram).energy - summarize(inputs, gram=gram).energy
+    added = (
+        summarize(inputs, first_token=0.5, hessian=hessian).hessian_diag
+        - summarize(inputs, hessian=hessian).hessian_diag
+    )
     torch.testing.assert_close(added, torch.tensor([50, 0.5, 0.5, 0.5]), atol=0.02, rtol=0)
 
 
@@ -169,12 +172,12 @@ def test_weighing_openings_spares_the_first_token_at_little_cost_to_others(schem
     weight = torch.randn(96, 128)
 
     def errors(opening):
-        summary = summarize(seen, opening=opening)
-        sensitivity = summary.energy * summary.compensation().uncompensated
+        summary = summarize(seen, first_token=opening)
+        sensitivity = summary.hessian_diag * summary.factorization().uncompensated
         factors = smoothing.search(weight, summary, sensitivity, scheme, (1, 1, -1))
-        smoothed, spread = weight * factors, summary.energy.sqrt() / factors
-        scale, _ = scales.weight_scale(smoothed, sensitivity / factors.square(), scheme, torch.float32)
-        codes = round_compensated(smoothed, scale, spread, summary.compensation(), GRIDS[scheme.weights])
+        smoothed, rms = weight * factors, summary.hessian_diag.sqrt() / factors
+        scale, _ = GRIDS[scheme.weights].weight_scale(smoothed, sensitivity / factors.square(), scheme, torch.float32)
+        codes = round_gptq(smoothed, scale, rms, summary.factorization(), GRIDS[scheme.weights])
         output = quantize_activations(unseen / factors, scheme, None) @ StoredLinear(codes, scale).dequantize().T
         squared = (output - unseen @ weight.T).square()
         return squared[:, 0].mean(), squared[:, 1:].mean()
@@ -189,4 +192,4 @@ def test_a_static_fp8_scale_spares_no_range_beside_a_massive_activation(seed):
     sample = torch.randn(256, 512, generator=torch.Generator().manual_seed(seed))
     sample[:, :16] *= 30
     maximum = torch.full((512,), 448.0 * 256)  # under a scale of 256, an input of 1 is two subnormal steps
-    assert scales.input_scale(maximum, sample, torch.ones(512), GRIDS["fp8"], torch.bfloat16) == 256
+    assert GRIDS["fp8"].input_scale(maximum, sample, torch.ones(512), torch.bfloat16) == 256

@@ -6,12 +6,11 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.host.compute import ComputeDevice
 from djl_neo.quantize.layer import LayerQuantizer
-from djl_neo.quantize.routing import FEWEST_TOKENS
-from djl_neo.quantize.simulation import simulated_layer
-from djl_neo.quantize.teams import team_up
+from djl_neo.quantize.moe import FEWEST_TOKENS, batch_experts
+from djl_neo.quantize.walk import layer_module
+from tests.from_ids import build_checkpoints
 from tests.tiny_models import RECIPES, make_model, random_sequences
 
 EXPERTS = 5
@@ -23,16 +22,16 @@ def model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("mixtral"), "mixtral", "float32", **sizes)
 
 
-@pytest.fixture(params=["run alone", "run in teams"])
+@pytest.fixture(params=["run alone", "run in batches"])
 def summaries(model, tmp_path, monkeypatch, request):
-    """For some windows: by expert, the maxima and the energy of its down projection's input."""
-    found, round_team = {}, LayerQuantizer.round_team
+    """For some sequences: by expert, the maxima and the mean squares of its down projection's input."""
+    found, round_experts = {}, LayerQuantizer.round_experts
 
-    def record(quantizer, team, inner):
+    def record(quantizer, batch, inner):
         (summary,) = inner.values()
-        stacks = (tensor.view(len(team), -1) for tensor in (summary.maximum, summary.energy))
-        found.update(zip(team, zip(*stacks, strict=True), strict=True))
-        return round_team(quantizer, team, inner)
+        stacks = (tensor.view(len(batch), -1) for tensor in (summary.maximum, summary.hessian_diag))
+        found.update(zip(batch, zip(*stacks, strict=True), strict=True))
+        return round_experts(quantizer, batch, inner)
 
     def summaries(sequences):
         build_checkpoints(model, [(RECIPES["fp8"], tmp_path)], sequences, random_sequences(0), batch_size=3)
@@ -40,15 +39,15 @@ def summaries(model, tmp_path, monkeypatch, request):
         return found
 
     compute = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False)
-    monkeypatch.setattr("djl_neo.quantize.loop.choose_arithmetic", lambda: compute)
-    monkeypatch.setattr(LayerQuantizer, "round_team", record)
-    if request.param == "run in teams":  # as on a GPU
+    monkeypatch.setattr("djl_neo.pipeline.quantize.choose_device", lambda: compute)
+    monkeypatch.setattr(LayerQuantizer, "round_experts", record)
+    if request.param == "run in batches":  # as on a GPU
 
-        def in_teams(*arguments):
-            team_up(module := simulated_layer(*arguments))
+        def batched(*arguments):
+            batch_experts(module := layer_module(*arguments))
             return module
 
-        monkeypatch.setattr("djl_neo.quantize.calibrate.simulated_layer", in_teams)
+        monkeypatch.setattr("djl_neo.quantize.walk.layer_module", batched)
     return summaries
 
 
@@ -87,7 +86,7 @@ def test_an_expert_that_is_sent_too_few_is_also_shown_the_layers_tokens(model, s
 
 
 def test_maxima_are_of_every_token_even_where_only_some_are_looked_at_again(model, summaries, monkeypatch):
-    monkeypatch.setattr("djl_neo.quantize.routing.settled_rows", lambda *_: FEWEST_TOKENS)
+    monkeypatch.setattr("djl_neo.quantize.moe.enough_rows", lambda *_: FEWEST_TOKENS)
     sequences = random_sequences(20)
     found = summaries(sequences)
     for number, (inner, sent) in enumerate(inner_activations(model, sequences)):

@@ -1,16 +1,17 @@
 """Which weights, channels and tokens the searches take to matter."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from djl_neo.formats.grids import GRIDS, quantize_activations
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS, quantize_activations
 from djl_neo.model.layer_graph import Fold, InputGroup
-from djl_neo.quantize import layer, scales, smoothing
-from djl_neo.quantize.alignment import align
-from djl_neo.quantize.outputs import OutputStatistics
-from djl_neo.quantize.ranks import ONE_RANK
-from djl_neo.quantize.rounding import Readers, sensitivity_of
+from djl_neo.quantize import layer, smoothing
+from djl_neo.quantize.distributed import ONE_RANK
+from djl_neo.quantize.rounding import SmoothedWeights, sensitivity_of
+from djl_neo.quantize.yaqa import FisherObserver
 from tests.made_up_inputs import correlated_inputs, summarize
 from tests.tiny_models import EVERY_RECIPE
 
@@ -22,10 +23,14 @@ def rounded(weight, factors, sensitivity, scheme):
     """To the nearest code, and with the factors taken out again."""
     moved = weight * factors
     if scheme.in_blocks:
-        scale = scales.block_scale(moved, scheme, torch.float32)[None]
+        scale = GRIDS[scheme.weights].block_scale(moved, scheme.group_size, torch.float32)[None]
     else:
-        scale, _ = scales.weight_scale(moved, sensitivity / factors.square(), scheme, torch.float32)
-    return GRIDS[scheme.weights].simulate(moved, scale.repeat_interleave(scheme.group_size, 1)) / factors
+        scale, _ = GRIDS[scheme.weights].weight_scale(moved, sensitivity / factors.square(), scheme, torch.float32)
+    return GRIDS[scheme.weights].fake_quantize(moved, scale.repeat_interleave(scheme.group_size, 1)) / factors
+
+
+def align(blocks, sensitivity, scheme, sharing):
+    return GRIDS[scheme.weights].align(blocks, sensitivity, scheme, partial(smoothing.tie, sharing))
 
 
 def loss(weight, factors, sensitivity, scheme):
@@ -33,10 +38,10 @@ def loss(weight, factors, sensitivity, scheme):
 
 
 def factors_of(weight, inputs, recipe, row_weights=None):
-    readers = Readers({"linear": StoredLinear(weight)}, {}, torch.ones(weight.shape[1]), {})
+    weights = SmoothedWeights({"linear": StoredLinear(weight)}, {}, torch.ones(weight.shape[1]), {})
     rows = {} if row_weights is None else {"linear": row_weights}
-    site = InputGroup(weight.shape[1], ("linear",), fold=Fold("norm"))
-    return layer._smoothing_factors(readers, site.readers, rows, recipe.scheme, inputs, site, recipe)
+    group = InputGroup(weight.shape[1], ("linear",), fold=Fold("norm"))
+    return layer._smoothing_factors(weights, group.linears, rows, recipe.scheme, inputs, group, recipe)
 
 
 @pytest.mark.parametrize(("name", "share"), [("fp8_block", 0.2), ("mxfp4", 0.85)])
@@ -58,10 +63,10 @@ def test_nvfp4_holds_a_huge_weight_on_a_loud_channel_exactly():
     weight[5, ::16] = 50 + 50 * torch.rand(16)
     summary, grid = summarize(inputs), GRIDS["nvfp4"]
     factors = factors_of(weight, summary, recipe)
-    moved, sensitivity = weight * factors, summary.energy / factors.square()
-    tensor_scale = scales.weight_tensor_scale(moved.abs().max(), grid)
-    scale, _ = scales.weight_scale(moved, sensitivity, recipe.scheme, torch.float32, tensor_scale)
-    torch.testing.assert_close(grid.simulate(moved[5, ::16], scale[5]), moved[5, ::16], rtol=1e-4, atol=0)
+    moved, sensitivity = weight * factors, summary.hessian_diag / factors.square()
+    global_scale = grid.global_scale([moved])
+    scale, _ = grid.weight_scale(moved, sensitivity, recipe.scheme, torch.float32, global_scale)
+    torch.testing.assert_close(grid.fake_quantize(moved[5, ::16], scale[5]), moved[5, ::16], rtol=1e-4, atol=0)
 
 
 def test_a_smaller_weight_is_not_taken_for_a_more_exact_one():
@@ -86,9 +91,11 @@ def test_block_fp8_is_smoothed_to_hold_its_large_weights_and_its_weightiest_inpu
 def test_each_channels_own_factor_beats_the_exponent_that_the_search_starts_from():
     summary = summarize(correlated_inputs(16, 256, seed=0))
     weight = torch.randn(256, 256) * (torch.randn(256, 256) * torch.rand(256) * 1.5).exp()  # tails of many lengths
-    start = (summary.energy / weight.square().mean(0)).pow(0.25)
-    found = smoothing.search(weight, summary, summary.energy, INT4.scheme, UNSHARED)
-    assert loss(weight, found, summary.energy, INT4.scheme) < 0.95 * loss(weight, start, summary.energy, INT4.scheme)
+    start = (summary.hessian_diag / weight.square().mean(0)).pow(0.25)
+    found = smoothing.search(weight, summary, summary.hessian_diag, INT4.scheme, UNSHARED)
+    assert loss(weight, found, summary.hessian_diag, INT4.scheme) < 0.95 * loss(
+        weight, start, summary.hessian_diag, INT4.scheme
+    )
 
 
 def test_rows_that_do_not_matter_have_no_say_in_the_factors():
@@ -103,21 +110,23 @@ def test_an_error_that_a_twin_channel_takes_up_costs_little():
     inputs = torch.randn(16, 64, 32)
     inputs[..., 0] = 2 * inputs[..., 1]
     summary = summarize(inputs)
-    shares = sensitivity_of(summary, INT4.scheme, INT4) / summary.energy
+    shares = sensitivity_of(summary, INT4.scheme, INT4) / summary.hessian_diag
     assert shares[0] < 0.1 and shares[1:].min() > 0.9
 
 
-def test_channels_that_are_large_together_in_openings_take_up_each_others_errors():
+def test_channels_that_are_large_together_in_first_tokens_take_up_each_others_errors():
     torch.manual_seed(0)
     inputs = torch.randn(8, 512, 32)
     inputs[:, 0, :2] = 10
-    plain, weighed = (summarize(inputs, opening=each).compensation().uncompensated[:2].min() for each in (0.0, 0.5))
+    plain, weighed = (
+        summarize(inputs, first_token=each).factorization().uncompensated[:2].min() for each in (0.0, 0.5)
+    )
     assert weighed < 0.1 and plain > 0.9
 
 
 def test_one_tokens_huge_gradient_does_not_pass_for_a_correlation():
     torch.manual_seed(0)
-    gradients, seen = torch.randn(1, 1024, 32), OutputStatistics([torch.ones(32, 8)])
+    gradients, seen = torch.randn(1, 1024, 32), FisherObserver([torch.ones(32, 8)])
     gradients[0, 5] = 100
     seen.add([gradients])
-    assert seen.summarize(ONE_RANK).bands[0].uncompensated.min() > 0.6
+    assert seen.finish(ONE_RANK).bands[0].uncompensated.min() > 0.6

@@ -9,14 +9,14 @@ FACTOR = 24
 def install(setattr, layer, methods=None):
     """`setattr` is monkeypatch's in a test, and the built-in one in a process of its own."""
     from djl_neo.quantize.layer import LayerQuantizer
-    from djl_neo.quantize.loop import LayerLoop
+    from djl_neo.quantize.sequential import SequentialQuantizer
 
-    quantize, finish, current = LayerLoop._quantize, LayerQuantizer.finish, {}
+    quantize, finish, current = SequentialQuantizer.quantize, LayerQuantizer.finish, {}
 
     @wraps(quantize)
-    def note_layer(loop, this_layer, *arguments, **keywords):
-        current["layer"] = this_layer.number
-        return quantize(loop, this_layer, *arguments, **keywords)
+    def note_layer(sequential, step, *arguments, **keywords):
+        current["layer"] = step.layer.number
+        return quantize(sequential, step, *arguments, **keywords)
 
     @wraps(finish)
     def spoil(quantizer, *arguments, **keywords):
@@ -26,7 +26,7 @@ def install(setattr, layer, methods=None):
             result.linears["mlp.down_proj"] = replace(linear, scale=linear.scale * FACTOR)
         return result
 
-    setattr(LayerLoop, "_quantize", note_layer)
+    setattr(SequentialQuantizer, "quantize", note_layer)
     setattr(LayerQuantizer, "finish", spoil)
 
 

@@ -7,8 +7,8 @@ from djl_neo.quantize import layer
 
 
 def install(monkeypatch):
-    def unrounded(readers, names, *_):
-        return {name: StoredLinear(readers.weight(name)) for name in names}
+    def unrounded(weights, names, *_):
+        return {name: StoredLinear(weights.weight(name)) for name in names}
 
     monkeypatch.setattr(layer, "round_fused", unrounded)
 

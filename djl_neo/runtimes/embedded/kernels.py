@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from djl_neo.formats.grids import GRIDS
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.compute import ComputeDevice
 from djl_neo.runtimes.embedded.linears import FEW_ROWS, QuantizedLinear
@@ -79,7 +79,7 @@ def choose_kernel(
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     own = scheme.weight_format
-    bytewise = not own.is_packed and not scheme.in_blocks  # a byte a code, and scales that can wait for the sum
+    bytewise = not own.is_packed and not scheme.group_size  # a byte a code, and scales that can wait for the sum
     both = bytewise and scheme.input_format is own
     narrow = dtype != torch.float32  # two kernels work in bfloat16, which whoever asks for float32 does not want
     packable = own.is_packed and own.is_integer and groups > 1 and scheme.group_size in (32, 64, 128, 256)

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.formats.catalog import Scales
+from djl_neo.formats.grids import GRIDS, quantize_activations
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS, codes_to_float, quantize_activations
+from djl_neo.formats.numbers import codes_to_float
 from djl_neo.formats.packing import pack, unpack
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.compute import ComputeDevice
@@ -115,11 +115,11 @@ def _split_scales(stored: StoredLinear, scheme: Scheme) -> tuple[Tensor | None, 
     assert stored.scale is not None
     if stored.scale.shape[1] == 1:
         return stored.scale[:, 0], None
-    if scheme.weight_format.scales is Scales.PLAIN:
+    if not scheme.weight_format.scale_dtype:
         return None, stored.scale
     # They were stored in a byte, so bfloat16 holds them, and they are too many to keep in float32.
-    own = stored.scale if stored.tensor_scale is None else stored.scale / stored.tensor_scale
-    return stored.tensor_scale, own.bfloat16()
+    own = stored.scale if stored.global_scale is None else stored.scale / stored.global_scale
+    return stored.global_scale, own.bfloat16()
 
 
 class SharedProduct:
@@ -153,7 +153,7 @@ def stack(linears: Sequence[StoredLinear]) -> StoredLinear | None:
     """One linear with the rows of all; None unless they are stored alike and round their input alike."""
 
     def kind(linear: StoredLinear) -> object:
-        scalars = [None if scale is None else scale.item() for scale in (linear.input_scale, linear.tensor_scale)]
+        scalars = [None if scale is None else scale.item() for scale in (linear.input_scale, linear.global_scale)]
         return linear.weight.dtype, linear.scale is None, linear.bias is None, linear.scheme, *scalars
 
     def joined(parts: list[Tensor | None]) -> Tensor | None:

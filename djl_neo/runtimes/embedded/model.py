@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from djl_neo.checkpoint.reader import Checkpoint
+from djl_neo.formats.grids import GRIDS, Grid
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS, Grid
 from djl_neo.host.compute import choose_device
 from djl_neo.model.attention import KVHook, set_kv_hook
 from djl_neo.model.config import ModelConfig
@@ -161,5 +161,5 @@ class Loader:
 
 
 def _round_kv(grid: Grid, key_scale: Tensor, value_scale: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    simulate = grid.simulate
+    simulate = grid.fake_quantize
     return simulate(key, key_scale).to(key.dtype), simulate(value, value_scale).to(value.dtype)

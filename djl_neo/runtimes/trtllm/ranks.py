@@ -13,8 +13,8 @@ from torch import Tensor
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.shards import TensorFileWriter
 from djl_neo.errors import InputError
+from djl_neo.formats.grids import GRIDS
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS
 from djl_neo.model.families import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from djl_neo.model.weights import checked_cast
 from djl_neo.runtimes.trtllm.algorithm import FP8, INT8_PER_TOKEN, quant_algo

@@ -14,7 +14,7 @@ def are_paired(plan: Plan) -> bool:
 
 def check(plan: Plan) -> None:
     plan.require_whole_experts("vLLM")
-    if any(each.has_range_to_spare for each in _paired_formats(plan)):
+    if any(not each.is_integer and not each.is_packed for each in _paired_formats(plan)):
         raise InputError(
             f"vLLM's FP8 experts have no biases, so it would drop those of {plan.config.architecture_name}."
         )

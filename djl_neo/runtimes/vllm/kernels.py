@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from djl_neo.errors import InputError
-from djl_neo.formats.catalog import Scales
+from djl_neo.formats.catalog import MXFP4
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability
 from djl_neo.runtimes.plan import Plan
@@ -103,7 +103,7 @@ def warnings(plan: Plan) -> Iterator[str]:
             f"{scheme.arithmetic} arithmetic, and runs them with 16-bit inputs, which saves memory alone; {native}."
         )
     for scheme in plan.schemes:
-        if scheme.weight_format.scales is Scales.EXPONENTS and capability and capability >= BLACKWELL:
+        if scheme.weight_format is MXFP4 and capability and capability >= BLACKWELL:
             yield (
                 f"On {plan.gpu}, vLLM with FlashInfer rounds the inputs to {scheme.weight_format} too, which loses "
                 "more than the report measures; option.quantize=nvfp4 is calibrated and scored with 4-bit inputs."

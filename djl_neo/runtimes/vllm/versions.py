@@ -1,6 +1,6 @@
 """What vLLM can do from which version. Releases were sampled, so a feature may be a little older than it says here."""
 
-from djl_neo.formats.catalog import Scales
+from djl_neo.formats.catalog import MXFP4, NVFP4, Format
 from djl_neo.host.packages import Version, version_of
 from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.plan import Plan
@@ -50,8 +50,8 @@ def _needs_padding(plan: Plan) -> bool:
     )
 
 
-def _has_scales(plan: Plan, scales: Scales) -> bool:
-    return any(scheme.weight_format.scales is scales for scheme in plan.schemes)
+def _has_format(plan: Plan, weights: Format) -> bool:
+    return any(scheme.weight_format is weights for scheme in plan.schemes)
 
 
 def _has_hooks_for_lmi(plan: Plan) -> bool:
@@ -61,8 +61,8 @@ def _has_hooks_for_lmi(plan: Plan) -> bool:
 
 NEEDS = (
     Need("call the functions in model.py", _has_hooks_for_lmi, "remove them", (0, 10)),
-    Need("run NVFP4", lambda plan: _has_scales(plan, Scales.TWO_LEVEL), "set option.quantize=awq", (0, 10)),
-    Need("run MXFP4", lambda plan: _has_scales(plan, Scales.EXPONENTS), "set option.quantize=awq", (0, 15)),
+    Need("run NVFP4", lambda plan: _has_format(plan, NVFP4), "set option.quantize=awq", (0, 10)),
+    Need("run MXFP4", lambda plan: _has_format(plan, MXFP4), "set option.quantize=awq", (0, 15)),
     Need(
         "mix formats", lambda plan: plan.overridden, "remove option.module_formats and option.bits_per_weight", (0, 10)
     ),

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from djl_neo.formats.grids import GRIDS, quantize_activations
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.numbers import GRIDS, quantize_activations
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.compute import ComputeDevice, choose_device
 from djl_neo.runtimes.embedded import kernels, linears
@@ -40,8 +40,8 @@ def random_linear(scheme, outputs=208, inputs=256, seed=0):
     zero = torch.randint(-8, 8, shape, dtype=torch.int8) if scheme.zero_point else None
     if zero is not None:
         codes -= zero.repeat_interleave(scheme.group_size, 1)
-    tensor_scale = torch.tensor([2.0**-7]) if scheme.weights == "nvfp4" else None
-    return StoredLinear(codes, scale, input_scale, torch.randn(outputs).bfloat16(), zero, tensor_scale)
+    global_scale = torch.tensor([2.0**-7]) if scheme.weights == "nvfp4" else None
+    return StoredLinear(codes, scale, input_scale, torch.randn(outputs).bfloat16(), zero, global_scale)
 
 
 def assert_computes_the_definition(scheme, compute, dtype, **shape):

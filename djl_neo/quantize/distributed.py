@@ -1,6 +1,7 @@
-"""The processes that calibrate together, one a device. With one rank, every operation here is a no-op."""
+"""Collective operations between the processes that calibrate together, one a device. With one rank they are no-ops."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from djl_neo.model.sample import Sample
+
 
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
     size: int = 1
 
-    def share(self, rows: Tensor) -> Tensor:
-        """This process's part of the rows."""
-        return rows.tensor_split(self.size)[self.rank]
+    def share(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        """This process's part of the samples."""
+        each, spare = divmod(len(samples), self.size)
+        start, end = (rank * each + min(rank, spare) for rank in (self.rank, self.rank + 1))
+        return samples[start:end]
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -31,14 +36,14 @@ class Ranks:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor
 
-    def agree_(self, tensor: Tensor) -> Tensor:
-        """The first process's value, for a choice that a last-bit difference between devices must not split."""
+    def broadcast_(self, tensor: Tensor) -> Tensor:
+        """Rank 0's value, for a choice that must not differ with the last bits of each device's arithmetic."""
         if self.size > 1:
             dist.broadcast(tensor, 0)
         return tensor
 
     def join(self, rows: Tensor) -> Tensor:
-        """Every process's rows, in order; the inverse of `share`."""
+        """Every process's rows, in order."""
         if self.size == 1:
             return rows
         counts = torch.zeros(self.size, dtype=torch.int64, device=rows.device)
@@ -51,8 +56,8 @@ class Ranks:
         dist.all_gather([part.view(torch.uint8) for part in parts], padded.view(torch.uint8))
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
-    def collect(self, tensors: Any) -> list[Any]:
-        """In the first process, every process's dicts and lists of tensors, on the CPU. Nothing in the others."""
+    def gather(self, tensors: Any) -> list[Any]:
+        """On rank 0, every process's dicts and lists of tensors, on the CPU. Nothing on the others."""
         message = io.BytesIO()
         torch.save(tensors, message)
         messages: list[Any] | None = [None] * self.size if self.rank == 0 else None

@@ -10,12 +10,11 @@ import psutil
 import pytest
 import torch
 
-from djl_neo.checkpoint import devices
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import NeoError
-from djl_neo.quantize.assignment import Budget
-from djl_neo.quantize.calibrate import Calibration
+from djl_neo.quantize import sequential, workers
 from djl_neo.quantize.layer import LayerQuantizer
+from djl_neo.quantize.recipe import Budget
 from tests.architectures import save_architecture
 from tests.tiny_models import EVERY_RECIPE, RECIPES, make_model, random_sequences, thorough, without_bfloat16
 
@@ -25,22 +24,22 @@ def use_two_processes(monkeypatch):
     monkeypatch.setenv("DJL_NEO_THREADS", "1")
     if torch.cuda.device_count() == 1:
         pytest.skip("with a GPU the ranks use NCCL, which needs two")
-    return lambda: monkeypatch.setattr(devices, "ranks_for", partial(devices.ranks_for, size=2))
+    return lambda: monkeypatch.setattr(workers, "ranks_for", partial(workers.ranks_for, size=2))
 
 
-def assistants():
-    return [child for child in psutil.Process().children() if devices.__name__ in child.cmdline()]
+def running_workers():
+    return [child for child in psutil.Process().children() if workers.__name__ in child.cmdline()]
 
 
 def test_two_processes_give_the_statistics_and_quality_of_one(tiny_model, build, use_two_processes, monkeypatch):
-    summaries, observe = [], Calibration.observe
+    summaries, observe = [], sequential.observe
 
-    def record(calibration, *arguments, **keywords):
-        sequences = sum(len(batch.ids) for batch in calibration.batches)
-        summaries.append((sequences, observe(calibration, *arguments, **keywords)))
+    def record(step, stream, *arguments, **keywords):
+        sequences = len(stream.samples)
+        summaries.append((sequences, observe(step, stream, *arguments, **keywords)))
         return summaries[-1][1]
 
-    monkeypatch.setattr(Calibration, "observe", record)
+    monkeypatch.setattr(sequential, "observe", record)
     recipes = RECIPES["awq_w4a16"], RECIPES["fp8"]
     options = {"sequences": random_sequences(33), "held_out": random_sequences(8, seed=1), "batch_size": 1}
     alone = build(tiny_model, *recipes, **options)
@@ -50,29 +49,29 @@ def test_two_processes_give_the_statistics_and_quality_of_one(tiny_model, build,
     assert [sequences for sequences, _ in summaries] == [33, 33, 17, 17]
     for (_, one), (_, two) in zip(summaries[:2], summaries[2:], strict=True):
         assert torch.equal(one.key_maximum, two.key_maximum)
-        for site, expected in one.inputs.items():
-            assert torch.equal(two.inputs[site].maximum, expected.maximum)
-            assert torch.equal(two.inputs[site].sample, expected.sample)
-            torch.testing.assert_close(two.inputs[site].energy, expected.energy, rtol=0.01, atol=0)
+        for group, expected in one.inputs.items():
+            assert torch.equal(two.inputs[group].maximum, expected.maximum)
+            assert torch.equal(two.inputs[group].sample, expected.sample)
+            torch.testing.assert_close(two.inputs[group].hessian_diag, expected.hessian_diag, rtol=0.01, atol=0)
     for one, two in zip(alone, together, strict=True):
         assert two["quality"]["kl"] == pytest.approx(one["quality"]["kl"], rel=0.1)
-    assert not assistants()
+    assert not running_workers()
 
 
 def test_each_process_solves_its_own_experts_to_the_result_of_one(tmp_path, build, use_two_processes, monkeypatch):
-    solved, round_team = [], LayerQuantizer.round_team
+    solved, round_experts = [], LayerQuantizer.round_experts
 
-    def record(quantizer, team, *arguments):
-        solved.extend(team)
-        return round_team(quantizer, team, *arguments)
+    def record(quantizer, batch, *arguments):
+        solved.extend(batch)
+        return round_experts(quantizer, batch, *arguments)
 
     without_bfloat16(monkeypatch)  # whose sums depend on how the rows are shared out
-    model = save_architecture(tmp_path / "model", "qwen3-moe", num_experts=5)  # in teams of two and three
+    model = save_architecture(tmp_path / "model", "qwen3-moe", num_experts=5)  # in batches of two and three
     recipes = [EVERY_RECIPE[name] for name in ("awq_zero_point", "fp8", "fp8_block", "nvfp4")]
     options = {"sequences": random_sequences(33), "held_out": random_sequences(8, seed=1), "batch_size": 1}
     alone = build(model, *recipes, **options)
     use_two_processes()
-    monkeypatch.setattr(LayerQuantizer, "round_team", record)
+    monkeypatch.setattr(LayerQuantizer, "round_experts", record)
     together = build(model, *recipes, **options)
 
     assert len(solved) == 2 * len(recipes) * len(Checkpoint(model).model.layers)
@@ -101,14 +100,14 @@ def test_two_processes_share_thorough_rounding_and_a_budget(tiny_model, build, u
 
 
 def test_the_build_fails_when_a_process_dies(tiny_model, build, use_two_processes):
-    def kill_the_assistant(*_):
-        (assistant,) = assistants()
-        assistant.kill()
+    def kill_the_worker(*_):
+        (worker,) = running_workers()
+        worker.kill()
 
     use_two_processes()
     with pytest.raises(NeoError, match="died"):
-        build(tiny_model, RECIPES["fp8"], on_layer=kill_the_assistant)
-    assert not assistants()
+        build(tiny_model, RECIPES["fp8"], on_layer=kill_the_worker)
+    assert not running_workers()
 
 
 def test_the_command_runs_under_torchrun(tiny_model, use_two_processes, monkeypatch):

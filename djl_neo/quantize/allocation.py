@@ -1,4 +1,4 @@
-"""Spending a recipe's budget of bits on the linears that gain most from a wider format. Imports no torch."""
+"""Mixed precision: spends a budget of bits on the linears that gain most from a wider format. Imports no torch."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.shape import ModelShape
-from djl_neo.quantize.assignment import units_of
-from djl_neo.quantize.recipe import Recipe
+from djl_neo.quantize.recipe import Recipe, units_of
 
 _PLAIN_BITS = {"float16": 16, "bfloat16": 16, "float32": 32}
 
@@ -25,20 +24,20 @@ class BitAllocator:
     def __init__(self, model_shape: ModelShape, recipe: Recipe) -> None:
         assert recipe.budget
         self._recipe, self._budget, self._model_shape = recipe, recipe.budget, model_shape
-        shapes, departures = model_shape.linears(), recipe.assignment(model_shape).overrides
+        shapes, overrides = model_shape.linears(), recipe.assignment(model_shape).overrides
 
         def bits(name: str, scheme: Scheme | None) -> int:
             plain = _PLAIN_BITS[recipe.dtype]
             return scheme.stored_bits(shapes[name], plain) if scheme else math.prod(shapes[name]) * plain
 
-        self.units = {  # by first linear. What the user gave a format keeps it
+        self.units = {  # by first linear. Linears with a format from the user keep it
             names[0]: Unit(number, names, sum(bits(n, self._budget.wider) - bits(n, recipe.scheme) for n in names))
             for number, layer in enumerate(model_shape.layers)
             for names in units_of(layer)
-            if departures.keys().isdisjoint(names)
+            if overrides.keys().isdisjoint(names)
         }
         weights = sum(map(math.prod, shapes.values()))
-        spent = sum(bits(name, departures.get(name, recipe.scheme)) for name in shapes)
+        spent = sum(bits(name, overrides.get(name, recipe.scheme)) for name in shapes)
         self._spare = self._budget.bits * weights - spent
         self.least = spent / weights
         self.most = self.least + sum(unit.extra_bits for unit in self.units.values()) / weights

@@ -3,15 +3,16 @@
 import pytest
 import torch
 
-from djl_neo.checkpoint.build import build_checkpoints
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.host.compute import ComputeDevice
 from djl_neo.model.layer_graph import expert_lists
-from djl_neo.quantize import teams
-from djl_neo.quantize.compensation import factorize
+from djl_neo.quantize import moe
+from djl_neo.quantize.fake_quant import as_served
+from djl_neo.quantize.gptq import factorize
 from djl_neo.quantize.layer import LayerQuantizer
-from djl_neo.quantize.simulation import as_served, simulated_layer
+from djl_neo.quantize.walk import layer_module
 from tests.architectures import save_architecture
+from tests.from_ids import build_checkpoints
 from tests.tiny_models import EVERY_RECIPE, make_model, random_sequences
 
 FLOAT32 = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False)
@@ -26,18 +27,22 @@ def build(model, parent, recipes):
     return {name: Checkpoint(parent / name) for name in recipes}
 
 
-def test_every_recipe_rounds_a_team_as_it_rounds_each_member(tmp_path, monkeypatch):
+def test_every_recipe_rounds_a_batch_as_it_rounds_each_member(tmp_path, monkeypatch):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_local_experts": 5}
-    model, sizes, round_team = make_model(tmp_path / "model", "mixtral", **sizes), set(), LayerQuantizer.round_team
+    model, sizes, round_experts = (
+        make_model(tmp_path / "model", "mixtral", **sizes),
+        set(),
+        LayerQuantizer.round_experts,
+    )
 
-    def record(quantizer, team, inner):
-        sizes.add(len(team))
-        return round_team(quantizer, team, inner)
+    def record(quantizer, batch, inner):
+        sizes.add(len(batch))
+        return round_experts(quantizer, batch, inner)
 
-    monkeypatch.setattr("djl_neo.quantize.loop.choose_arithmetic", lambda: FLOAT32)
-    monkeypatch.setattr(LayerQuantizer, "round_team", record)
+    monkeypatch.setattr("djl_neo.pipeline.quantize.choose_device", lambda: FLOAT32)
+    monkeypatch.setattr(LayerQuantizer, "round_experts", record)
     together = build(model, tmp_path / "together", RECIPES)
-    monkeypatch.setattr(teams, "TEAM_ELEMENTS", 1)
+    monkeypatch.setattr(moe, "_BATCH_ELEMENTS", 1)
     alone = build(model, tmp_path / "alone", RECIPES)
 
     assert sizes == {1, 5}
@@ -52,29 +57,29 @@ def test_every_recipe_rounds_a_team_as_it_rounds_each_member(tmp_path, monkeypat
 def test_only_the_member_that_cannot_be_factored_is_damped_further():
     torch.manual_seed(0)
     rows = torch.randn(2, 40, 8)
-    grams = rows.mT @ rows / 40
-    grams[1, 0, 1] = grams[1, 1, 0] = 2 * (grams[1, 0, 0] * grams[1, 1, 1]).sqrt()
-    energy = grams.diagonal(0, 1, 2).clone()
-    together = factorize(grams.clone(), energy, torch.tensor([[40], [20]]))
+    hessians = rows.mT @ rows / 40
+    hessians[1, 0, 1] = hessians[1, 1, 0] = 2 * (hessians[1, 0, 0] * hessians[1, 1, 1]).sqrt()
+    hessian_diag = hessians.diagonal(0, 1, 2).clone()
+    together = factorize(hessians.clone(), hessian_diag, torch.tensor([[40], [20]]))
     for member, tokens in enumerate((40, 20)):
-        alone = factorize(grams[member].clone(), energy[member], tokens)
+        alone = factorize(hessians[member].clone(), hessian_diag[member], tokens)
         torch.testing.assert_close(together.uncompensated[member], alone.uncompensated)
         torch.testing.assert_close(together.feedback[member].tril(-1), alone.feedback.tril(-1))
 
 
 @pytest.mark.transformers5
 @pytest.mark.parametrize("architecture", ["qwen3-moe", "gpt-oss"])
-def test_a_layer_gives_the_same_output_in_teams(architecture, tmp_path, monkeypatch):
-    monkeypatch.setattr(teams, "_ROUTED_ROWS", 100)  # several teams, of unlike sizes
+def test_a_layer_gives_the_same_output_in_batches(architecture, tmp_path, monkeypatch):
+    monkeypatch.setattr(moe, "_ROUTED_ROWS", 100)  # several batches, of unlike sizes
     model = save_architecture(tmp_path / "model", architecture)
     recipes = {name: RECIPES[name] for name in ("fp8", "nvfp4", "smoothquant_int8")}
     for checkpoint in build(model, tmp_path, recipes).values():
         layer, outputs = checkpoint.model.layers[-1], []
-        batch = checkpoint.model.runner(FLOAT32.device).start(random_sequences(2, 32), torch.float32)
-        for in_teams in (False, True):
-            module = as_served(simulated_layer(layer, checkpoint.layer(layer), checkpoint.scheme, FLOAT32), "float16")
-            if in_teams:
-                teams.team_up(module)
-                assert all(isinstance(experts, teams.TeamedExperts) for experts in expert_lists(module).values())
+        batch = checkpoint.model.runner(FLOAT32.device).start({"input_ids": random_sequences(2, 32)}, torch.float32)
+        for batched in (False, True):
+            module = as_served(layer_module(layer, checkpoint.layer(layer), checkpoint.scheme, FLOAT32), "float16")
+            if batched:
+                moe.batch_experts(module)
+                assert all(isinstance(experts, moe.BatchedExperts) for experts in expert_lists(module).values())
             outputs.append(batch.fork().run(layer.number, module, FLOAT32.device))
         assert (outputs[0] - outputs[1]).norm() < 1e-3 * outputs[0].norm()

@@ -1,4 +1,4 @@
-"""Reading the next layer and writing the last one while a GPU computes this one."""
+"""A background queue, to read the next layer and write the previous one while a GPU computes."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""What a report should say of a build beyond its figures."""
+"""The notes that a report makes on a build, beyond its figures."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,8 +7,8 @@ from djl_neo.formats.compressed_config import transformers_stacks
 from djl_neo.model.experts import RoutedExperts
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.leftovers import Leftovers, summarized
+from djl_neo.quantize.moe import FEWEST_TOKENS
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.routing import FEWEST_TOKENS
 
 _LAYERS_NAMED = 6
 

@@ -1,7 +1,9 @@
-"""Calibrating on several devices: the first process leads and writes, and one assistant a further device helps.
+"""The processes of a build on several GPUs. Rank 0 leads and writes, and a worker on each further GPU helps it.
 
-A build starts its own assistants, one for each further GPU that it sees. Under torchrun they are the ranks above 0.
+A build starts its own workers. Under torchrun they are the ranks above 0. Importing this module imports no torch.
 """
+
+from __future__ import annotations
 
 import os
 import subprocess
@@ -10,35 +12,25 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from djl_neo.errors import InputError, NeoError
-from djl_neo.quantize.recipe import Recipe
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from djl_neo.quantize.ranks import Ranks
+    from djl_neo.quantize.distributed import Ranks
+    from djl_neo.quantize.sequential import Job
 
 _STEP_TIMEOUT = timedelta(minutes=10)  # for a peer that hangs; one that dies is noticed at once
-_IDLE_TIMEOUT = timedelta(days=1)  # assistants wait through the leader's downloads and engine builds
-_LOST_ASSISTANT = (
+_IDLE_TIMEOUT = timedelta(days=1)  # workers wait through the leader's downloads and engine builds
+_LOST_WORKER = (
     "A process that calibrated on another device died or hung; its own error is above. "
     "To build on one GPU, set CUDA_VISIBLE_DEVICES."
 )
-
-
-@dataclass(frozen=True)
-class Job:
-    model_folder: Path
-    recipes: list[Recipe]
-    sequences: "Tensor"
-    batch_size: int | None
-    trust_remote_code: bool
 
 
 _announce: Callable[[Job | None], Job | None] | None = None  # set while this process is one of several ranks
@@ -49,7 +41,7 @@ def _under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
-def is_assistant() -> bool:
+def is_worker() -> bool:
     return _under_torchrun() and os.environ["RANK"] != "0"
 
 
@@ -68,20 +60,20 @@ def assist() -> None:
 
 
 @contextmanager
-def ranks_for(job: Job, size: int | None = None) -> Iterator["Ranks"]:
-    """The ranks that do `job`, with the assistants already at work on their shares."""
+def ranks_for(job: Job, size: int | None = None) -> Iterator[Ranks]:
+    """The ranks that do `job`, with the workers already at work on their shares."""
     import torch
     import torch.distributed as dist
 
-    from djl_neo.quantize.ranks import ONE_RANK, Ranks
+    from djl_neo.quantize.distributed import ONE_RANK, Ranks
 
-    size = size or min(torch.cuda.device_count() if torch.cuda.is_available() else 1, len(job.sequences))
+    size = size or min(torch.cuda.device_count() if torch.cuda.is_available() else 1, len(job.samples))
     if _announce is None and size <= 1:
         yield ONE_RANK
         return
     with ExitStack() as stack:
         if _announce is None:
-            stack.enter_context(_own_assistants(size))
+            stack.enter_context(_own_workers(size))
         assert _announce
         try:
             _announce(job)
@@ -89,47 +81,47 @@ def ranks_for(job: Job, size: int | None = None) -> Iterator["Ranks"]:
         except RuntimeError as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):
                 raise
-            raise NeoError(_LOST_ASSISTANT) from error
+            raise NeoError(_LOST_WORKER) from error
 
 
 @contextmanager
-def _own_assistants(size: int) -> Iterator[None]:
+def _own_workers(size: int) -> Iterator[None]:
     package_parent = str(Path(__file__).parents[2])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [package_parent, os.getenv("PYTHONPATH")]))}
     with tempfile.TemporaryDirectory(prefix="djl_neo-") as scratch, ExitStack() as stack:
-        address, assistants = f"file://{scratch}/rendezvous", []
+        address, workers = f"file://{scratch}/rendezvous", []
         for rank in range(1, size):
             command = [sys.executable, "-m", __name__, address, str(rank), str(size)]
-            assistant = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            stack.enter_context(assistant)
-            stack.callback(assistant.kill)
-            assistants.append(assistant)
-        # Joining a group waits blindly, so first hear from each assistant that it got as far as joining.
-        if not all(assistant.stdout and assistant.stdout.readline() for assistant in assistants):
+            worker = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            stack.enter_context(worker)
+            stack.callback(worker.kill)
+            workers.append(worker)
+        # Joining a group waits blindly, so first hear from each worker that it got as far as joining.
+        if not all(worker.stdout and worker.stdout.readline() for worker in workers):
             raise NeoError("A process for another GPU did not start; to build on one GPU, set CUDA_VISIBLE_DEVICES.")
-        with _membership(address, 0, size, 0), _watching(assistants):
+        with _membership(address, 0, size, 0), _watching(workers):
             yield
 
 
 @contextmanager
-def _watching(assistants: list[subprocess.Popen[bytes]]) -> Iterator[None]:
+def _watching(workers: list[subprocess.Popen[bytes]]) -> Iterator[None]:
     """gloo notices a dead peer's closed socket. NCCL has none, and would spin until its timeout unless aborted."""
     died, finished = threading.Event(), threading.Event()
 
-    def watch(assistant: subprocess.Popen[bytes]) -> None:
-        assistant.wait()
+    def watch(worker: subprocess.Popen[bytes]) -> None:
+        worker.wait()
         if not finished.is_set():
             died.set()
             _abort_nccl()
 
-    for assistant in assistants:
-        threading.Thread(target=watch, args=(assistant,), daemon=True).start()
+    for worker in workers:
+        threading.Thread(target=watch, args=(worker,), daemon=True).start()
     try:
         yield
     finally:
         finished.set()
         if died.is_set():  # even if nothing was raised: an aborted collective leaves garbage behind
-            raise NeoError(_LOST_ASSISTANT)
+            raise NeoError(_LOST_WORKER)
 
 
 def _abort_nccl() -> None:
@@ -170,8 +162,8 @@ def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator
             dist.destroy_process_group()
 
 
-def _broadcast_job(group: Any, has_job: "Tensor", job: Job | None) -> Job | None:
-    """The leader's job in every process, or None when it dismisses the assistants."""
+def _broadcast_job(group: Any, has_job: Tensor, job: Job | None) -> Job | None:
+    """The leader's job in every process, or None when it dismisses the workers."""
     import torch.distributed as dist
 
     message = [job]
@@ -182,10 +174,11 @@ def _broadcast_job(group: Any, has_job: "Tensor", job: Job | None) -> Job | None
 
 
 def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
-    from djl_neo.host.compute import using_the_hardware
+    from djl_neo.host.compute import choose_device, using_the_hardware
     from djl_neo.model.lazy import LazyModel
-    from djl_neo.quantize.loop import LayerLoop, Track
-    from djl_neo.quantize.ranks import Ranks
+    from djl_neo.quantize.distributed import Ranks
+    from djl_neo.quantize.sequential import SequentialQuantizer
+    from djl_neo.quantize.walk import walk
 
     with _membership(address, rank, size, local_rank), using_the_hardware():
         assert _announce
@@ -195,11 +188,12 @@ def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
                 job = _announce(None)
             if job is None:
                 return
-            tracks = [Track(recipe) for recipe in job.recipes]
             with suppress(InputError):  # the leader meets it at the same point, and reports it
-                loop = LayerLoop(LazyModel(job.model_folder, job.trust_remote_code), tracks, Ranks(rank, size))
-                with loop.prepared(job.sequences):
-                    loop.run(job.sequences, job.batch_size, lambda _: None)
+                model, compute = LazyModel(job.model_folder, job.trust_remote_code), choose_device()
+                quantizer = SequentialQuantizer(model, job, compute, Ranks(rank, size))
+                with quantizer.started():
+                    for step in walk(model, compute):
+                        quantizer.quantize(step, lambda number, layer: None)
 
 
 def _exit_with_the_leader() -> None:
@@ -208,7 +202,7 @@ def _exit_with_the_leader() -> None:
 
 
 if __name__ == "__main__":
-    import djl_neo.quantize.loop  # noqa: F401  (what can fail to import, before reporting in)
+    import djl_neo.quantize.sequential  # noqa: F401  (what can fail to import, before reporting in)
 
     threading.Thread(target=_exit_with_the_leader, daemon=True).start()
     print("ready", flush=True)

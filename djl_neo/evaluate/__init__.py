@@ -1,0 +1,1 @@
+"""Measuring a checkpoint: what it lost against the original, and the probes that check a runtime against it."""

@@ -1,0 +1,123 @@
+"""Quantizing a model one layer at a time, by several recipes from one calibration pass.
+
+Each layer is calibrated on the original model's hidden states, so no recipe depends on another's results.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from djl_neo.errors import InputError
+from djl_neo.formats.linear import StoredLayer, StoredLinear
+from djl_neo.host.compute import ComputeDevice, release_host_memory
+from djl_neo.host.offload import DiskOffload
+from djl_neo.model.lazy import LazyModel
+from djl_neo.model.sample import Sample
+from djl_neo.quantize.calibrate import LayerStats, observe
+from djl_neo.quantize.distributed import Ranks
+from djl_neo.quantize.gradients import backward_pass, gradient_samples
+from djl_neo.quantize.layer import LayerQuantizer
+from djl_neo.quantize.observers import StatsNeeded
+from djl_neo.quantize.recipe import Recipe
+from djl_neo.quantize.walk import Step, Stream
+from djl_neo.quantize.yaqa import Fisher, estimate_fisher
+
+Linears = dict[str, StoredLinear]
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that another process needs to do its share."""
+
+    model_folder: Path
+    recipes: Sequence[Recipe]
+    samples: Sequence[Sample]
+    batch_size: int | None
+    trust_remote_code: bool
+
+
+class SequentialQuantizer:
+    def __init__(self, model: LazyModel, job: Job, compute: ComputeDevice, ranks: Ranks) -> None:
+        self.starved: dict[int, dict[int, int]] = {}  # by layer and expert: the few tokens that it saw
+        self._model, self._job, self._compute, self._ranks = model, job, compute, ranks
+        self._overrides = [recipe.assignment(model.graph.shape).overrides for recipe in job.recipes]
+        self._samples = job.samples if any(recipe.needs_data for recipe in job.recipes) else []
+        self._fishers: dict[int, Callable[[], dict[str, Fisher]]] = {}
+
+    @contextmanager
+    def started(self, scratch: Path | None = None) -> Iterator[None]:
+        """For the length of the walk. YAQA first needs a backward pass, whose results wait in `scratch`."""
+        model, compute, ranks = self._model, self._compute, self._ranks
+        with DiskOffload(scratch, compute.device) as offload:
+            if any(recipe.is_thorough for recipe in self._job.recipes):
+                samples = ranks.share(gradient_samples(self._samples))
+                for step, gradients in backward_pass(model, samples, compute, offload):
+                    self._fishers[step.layer.number] = offload.put(estimate_fisher(step, gradients, ranks))
+            runner, samples = model.runner(compute.device), ranks.share(self._samples)
+            self._stream = Stream(runner, samples, compute, compute.dtype, self._job.batch_size, compute.batch_tokens)
+            self._stream.keep_on_gpu()
+            yield
+        del self._stream
+        release_host_memory()  # the head is read next, and may be as large as a layer
+
+    def quantize(self, step: Step, sink: Callable[[int, StoredLayer], None]) -> None:
+        """Gives `sink` each recipe's number and its layer, which is whole only on rank 0. Consumes `step.weights`."""
+        layer, original, recipes = step.layer, step.weights, self._job.recipes
+        stats = observe(step, self._stream, StatsNeeded.of(recipes), self._ranks, output_unused=step.is_last)
+        if stats.starved and self._samples:
+            self.starved[layer.number] = dict(stats.starved)
+        kept_wide = {name for name in original.tensors if self._model.is_kept_wide(layer.origins[name])}
+        fisher = self._fishers.pop(layer.number, dict)()
+        quantizers = []
+        for recipe, overrides in zip(recipes, self._overrides, strict=True):
+            _refuse_overflow(layer.number, stats, recipe)
+            schemes = {name: overrides.get(layer.stored_name(name), recipe.scheme) for name in original.linears}
+            quantizers.append(
+                LayerQuantizer(original, step.graph, stats, recipe, schemes, kept_wide, self._ranks, fisher)
+            )
+        experts = round_experts(stats, quantizers, self._ranks, free=original.linears)
+        for number in range(len(recipes)):
+            sink(number, quantizers.pop(0).finish(experts.pop(0)))
+
+
+def round_experts(
+    stats: LayerStats, quantizers: Sequence[LayerQuantizer], ranks: Ranks, free: Linears | None = None
+) -> list[Linears]:
+    """Quantizes the layer's experts under each recipe, and gathers them on rank 0. Originals leave `free` when done."""
+    experts: list[Linears] = [{} for _ in quantizers]
+    for batch in stats.experts(all(quantizer.batches_experts for quantizer in quantizers)):
+        rounded = [quantizer.round_experts(*batch) if batch else {} for quantizer in quantizers]
+        del batch  # with its factorizations, before the next batch's are made
+        if free is not None:
+            for name in rounded[0]:
+                del free[name]
+        for of_rank in _gathered(rounded, quantizers, ranks, stats.key_maximum.device):
+            for linears, more in zip(experts, of_rank, strict=True):
+                linears |= more
+    return experts
+
+
+def _gathered(
+    rounded: list[Linears], quantizers: Sequence[LayerQuantizer], ranks: Ranks, device: torch.device
+) -> list[list[Linears]]:
+    if ranks.size == 1:
+        return [rounded]
+
+    def received(linears: dict[str, dict[str, Tensor]], quantizer: LayerQuantizer) -> Linears:
+        return {name: StoredLinear(**each, scheme=quantizer.schemes[name]).to(device) for name, each in linears.items()}
+
+    message = [{name: linear.tensors() for name, linear in linears.items()} for linears in rounded]
+    return [list(map(received, sent, quantizers)) for sent in ranks.gather(message)]
+
+
+def _refuse_overflow(number: int, stats: LayerStats, recipe: Recipe) -> None:
+    """Calibration computes in a wider type. The quality check would see this too, but later, and only if it runs."""
+    peak = max(stats.output_maximum, stats.input_maximum if recipe.smoothing is None else 0)
+    if recipe.dtype == "float16" and peak > torch.finfo(torch.float16).max:
+        raise InputError(
+            f"Layer {number}'s activations reach {peak:.3g}, which overflows float16; set option.dtype=bf16."
+        )
