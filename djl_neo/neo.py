@@ -102,6 +102,7 @@ def _deliver(settings: Settings, output: Path) -> None:
     from djl_neo.pipeline.intact import check_destination
     from djl_neo.planning.planner import make_plan
     from djl_neo.runtimes.registry import BACKENDS
+    from djl_neo.store.output import filled
 
     check_destination(output, settings)
     if finished_deployment(settings):
@@ -110,11 +111,12 @@ def _deliver(settings: Settings, output: Path) -> None:
     plan = make_plan(settings)
     backend = BACKENDS[plan.runtime]
     if backend.serves_without_us:
-        pipeline.build(settings, output)
+        pipeline.build_plan(plan, settings, output)
     elif backend.builds_engine:
         _deliver_with_engine(plan, settings, backend, output)
     else:
-        pack.pack(settings, output, built=True)
+        with filled(output) as folder:
+            pack.fill(folder, plan, settings, built=True)
     if not plan.tensor_parallel_given:
         degrees = ", ".join(map(str, plan.valid_tensor_parallel_degrees))
         logger.info("The endpoint chooses option.tensor_parallel_degree; these will work: %s", degrees)

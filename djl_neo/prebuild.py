@@ -17,8 +17,10 @@ from typing import Any
 
 from djl_neo import logs, pipeline
 from djl_neo.errors import InputError
+from djl_neo.pipeline.finished import finished_deployment
 from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes import LMI_DTYPES
+from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.names import ALIASES, OURS
 from djl_neo.settings.sources import PREFIX, Settings, load_settings
 
@@ -54,14 +56,17 @@ def prebuild(matrix: Path, overrides: Mapping[str, str], dry_run: bool = False) 
     planned = []
     for number, entry in enumerate(entries, 1):
         with _recorded(entry, f"Entry {number} of {len(entries)}"):
-            planned.append((number, entry, _plan(entry, matrix.absolute().parent, overrides)))
+            planned.append((number, entry, *_plan(entry, matrix.absolute().parent, overrides)))
     for warning in dict.fromkeys(warning for entry in entries for warning in entry.warnings):
         logger.warning("%s", warning)
-    for number, entry, settings in [] if dry_run else planned:
+    for number, entry, plan, settings in [] if dry_run else planned:
         label = f"Entry {number} of {len(entries)}"
         logger.info("%s: %s %s", label, entry.model, json.dumps(entry.configuration))
         with _recorded(entry, label):
-            build = pipeline.build(settings, must_share=True)
+            if finished_deployment(settings):
+                build = pipeline.build(settings)
+            else:
+                build = pipeline.build_plan(plan, settings, must_share=True)
             entry.status = "cached" if all(build.cached.values()) else "built"
             entry.method, entry.deployment = build.report["method"], str(build.deployment)
     return {"entries": [asdict(entry) for entry in entries]}
@@ -100,7 +105,7 @@ def _merge_repeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _plan(entry: PrebuildItem, beside: Path, overrides: Mapping[str, str]) -> Settings:
+def _plan(entry: PrebuildItem, beside: Path, overrides: Mapping[str, str]) -> tuple[Plan, Settings]:
     shape = _options(entry)
     model = entry.model.strip()
     if model and os.path.isdir(beside / model):
@@ -119,7 +124,7 @@ def _plan(entry: PrebuildItem, beside: Path, overrides: Mapping[str, str]) -> Se
         entry.warnings.append(f"auto_cast_type {cast} has no effect: with option.dtype=fp8 the rest stays {plan.dtype}")
     entry.method = plan.method
     entry.warnings += plan.warnings
-    return settings
+    return plan, settings
 
 
 def _options(entry: PrebuildItem) -> dict[str, str]:

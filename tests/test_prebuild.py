@@ -89,14 +89,14 @@ def test_shapes_share_one_calibration_and_a_matching_start_is_a_hit(prebuild, mo
 
 
 def test_a_failed_build_does_not_stop_the_others(prebuild, model, monkeypatch):
-    build = pipeline.build
+    build = pipeline.build_plan
 
-    def out_of_memory_for_batch_8(settings, **how):
+    def out_of_memory_for_batch_8(plan, settings, **how):
         if settings.options.max_rolling_batch_size == 8:
             raise MemoryError
-        return build(settings, **how)
+        return build(plan, settings, **how)
 
-    monkeypatch.setattr(pipeline, "build", out_of_memory_for_batch_8)
+    monkeypatch.setattr(pipeline, "build_plan", out_of_memory_for_batch_8)
     status, result = prebuild({"model": [{"batch_size": 8}, {"batch_size": 1}]}, "-o", "quantize=none")
     assert (status, statuses(result)) == (1, ["failed", "built"])
     assert "MemoryError" in result["entries"][0]["reason"]

@@ -39,17 +39,22 @@ class Build:
         return {**paths, "cached": self.cached, "report": self.report, **self.extras}
 
 
-def build(settings: Settings, output: Path | None = None, engine: bool = True, must_share: bool = False) -> Build:
+def build(settings: Settings, output: Path | None = None, engine: bool = True) -> Build:
     """A folder that is ready to serve: in the cache, or copied to `output`."""
     folder = finished_deployment(settings)
     if output and not (folder and output.resolve() == folder.resolve()):
         check_destination(output, settings)
-    if folder:
-        report = check_deployment(folder, settings)
-        cached = {"checkpoint": True, "deployment": True}
-        return Build(None, folder, export(folder, report, output, settings) if output else folder, cached, report, {})
+    if not folder:
+        return build_plan(make_plan(settings), settings, output, engine)
+    report = check_deployment(folder, settings)
+    cached = {"checkpoint": True, "deployment": True}
+    return Build(None, folder, export(folder, report, output, settings) if output else folder, cached, report, {})
 
-    plan = make_plan(settings)
+
+def build_plan(
+    plan: Plan, settings: Settings, output: Path | None = None, engine: bool = True, must_share: bool = False
+) -> Build:
+    """`build`, for a caller that has planned already. With `must_share`, a failed upload to the bucket is an error."""
     for warning in plan.warnings:
         logger.warning("%s", warning)
     if not engine and not BACKENDS[plan.runtime].builds_engine:
@@ -85,7 +90,9 @@ def build_for_embedded(settings: Settings) -> Path:
     plan = make_plan(settings)
     if not plan.has_checkpoint:
         raise InputError(f"{settings.spell('quantizer')} makes no checkpoint to generate from; serve it on a GPU")
-    return build_checkpoint(plan, settings).folder if BACKENDS[plan.runtime].needs_gpu else build(settings).deployment
+    if BACKENDS[plan.runtime].needs_gpu:
+        return build_checkpoint(plan, settings).folder
+    return build_plan(plan, settings).deployment
 
 
 def discard(deployment: Path, settings: Settings) -> Path | None:

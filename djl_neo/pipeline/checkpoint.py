@@ -47,6 +47,13 @@ class BuiltCheckpoint:
         return self.report["verdict"] != gate.FAILED
 
 
+def from_entry(plan: Plan, entry: CacheEntry, cached: bool) -> BuiltCheckpoint:
+    """A stored checkpoint or rejection, judged by this plan's limits."""
+    report = _judged(read_report(entry.folder), plan)
+    plan = as_built(plan, report.get("budget", ()))
+    return BuiltCheckpoint(plan, entry.folder, entry.model_digests, report, cached, entry)
+
+
 def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The weights as they came: unquantized by request, already quantized, or left to the runtime's quantizer."""
     folder = plan.source.folder()
@@ -141,7 +148,7 @@ class _Request:
         for kind in (CHECKPOINTS, REJECTIONS):
             entry = cache.fetch(kind, self.key, self.is_sound) if locked else cache.local.find(kind, self.key)
             if entry and (locked or self.is_sound(entry)):
-                found = self.settle(entry, cached=True)
+                found = from_entry(self.plan, entry, cached=True)
                 if kind == CHECKPOINTS or not found.passed:
                     self.result = found
                     return
@@ -170,12 +177,7 @@ class _Request:
         write_report(staging, report)
         entry = cache.commit(staging, kind, self.inputs, known, reused)
         logger.info("Stored the %s %s in %s", self.plan.method, kind.removesuffix("s"), entry.folder)
-        self.result, self.is_new = self.settle(entry, cached=reused is not None), True
-
-    def settle(self, entry: CacheEntry, cached: bool) -> BuiltCheckpoint:
-        report = _judged(read_report(entry.folder), self.plan)
-        plan = as_built(self.plan, report.get("budget", ()))
-        return BuiltCheckpoint(plan, entry.folder, entry.model_digests, report, cached, entry)
+        self.result, self.is_new = from_entry(self.plan, entry, cached=reused is not None), True
 
 
 def _mention_gain(plan: Plan, entry: CacheEntry) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from djl_neo.errors import QualityError
-from djl_neo.pipeline.checkpoint import BuiltCheckpoint, from_source, keep_report, quantized
+from djl_neo.pipeline.checkpoint import BuiltCheckpoint, from_entry, from_source, keep_report, quantized
 from djl_neo.pipeline.reports import layer_names
 from djl_neo.planning.planner import is_possible
 from djl_neo.planning.shape_cache import cache_shape
@@ -14,6 +14,7 @@ from djl_neo.report import figures, gate
 from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.sources import Settings
 from djl_neo.store.cache import Cache
+from djl_neo.store.entry import CHECKPOINTS
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,7 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
     """The checkpoint of the plan, else of its first fallback that passes the gate."""
     cache_shape(plan.config, cache.local)
     failures: list[BuiltCheckpoint] = []
-    plans = plan, *plan.fallbacks
-    for attempt in plans:
+    for attempt in (plan, *plan.fallbacks):
         if failures:
             logger.warning("%s, so option.quantize=auto tries %s", _brief(failures[-1]), attempt.candidate)
             for warning in attempt.warnings:
@@ -31,7 +31,7 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
                     logger.warning("%s", warning)
         checkpoint = quantized([attempt], cache)[0] if attempt.recipe else from_source(attempt, cache)
         if checkpoint.passed:
-            checkpoint = _most_faithful(checkpoint, failures, plans, cache)
+            checkpoint = _most_accurate(checkpoint, failures, cache)
             _announce(checkpoint)
             return checkpoint
         failures.append(checkpoint)
@@ -41,28 +41,27 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
     if best.report["quality"] and best.plan.recipe:  # advise only what this runtime and GPU would take
         advice = gate.remedies(best.report, partial(is_possible, best.plan, settings), layer_names(best.plan)[0][0])
         best = replace(best, report=best.report | {"advice": advice})
-    explanation = gate.explain_failure(best.report)
-    raise QualityError(f"{others}{explanation}. The report is {keep_report(best, cache)}")
+    raise QualityError(f"{others}{gate.explain_failure(best.report)}. The report is {keep_report(best, cache)}")
 
 
-def _most_faithful(
-    passed: BuiltCheckpoint, failures: Sequence[BuiltCheckpoint], plans: Sequence[Plan], cache: Cache
-) -> BuiltCheckpoint:
-    """A candidate that passes a looser limit gives way to a rejected one that loses less."""
-    best = gate.most_faithful(passed.report, [failure.report for failure in failures], passed.plan.quality_limits)
-    if best is passed.report:
+def _most_accurate(passed: BuiltCheckpoint, failures: Sequence[BuiltCheckpoint], cache: Cache) -> BuiltCheckpoint:
+    """Prefers a rejected candidate that loses less than one that passed only because its limit is looser."""
+    report = gate.most_faithful(passed.report, [failure.report for failure in failures], passed.plan.quality_limits)
+    best = next((failure for failure in failures if failure.report is report), None)
+    if not best or not best.plan.candidate:
         return passed
-    plan = next(plan for plan, failure in zip(plans, failures, strict=False) if failure.report is best)
-    assert plan.candidate
-    limit = passed.plan.max_kl
-    reason = f"{passed.plan.candidate} passes only the looser limit of {limit:g}, and {plan.candidate} loses less."
+    limit, candidate = passed.plan.max_kl, best.plan.candidate
+    reason = f"{passed.plan.candidate} passes only the looser limit of {limit:g}, and {candidate} loses less."
     logger.warning("%s", reason)
-    plan = replace(plan, default_max_kl=limit, candidate=replace(plan.candidate, reason=reason))
-    chosen = quantized([plan], cache)[0]
-    if made := chosen.report.get("provenance"):  # by itself, the method has its own limit
+    plan = replace(best.plan, default_max_kl=limit, candidate=replace(candidate, reason=reason))
+    if best.entry and best.entry.kind == CHECKPOINTS:  # an earlier start accepted it
+        chosen = from_entry(plan, best.entry, cached=True)
+    else:  # this stores the rejection as a checkpoint, and builds it again if only its report was kept
+        chosen = quantized([plan], cache)[0]
+    if made := chosen.report.get("provenance"):  # without `auto`, the method would be held to its own limit
         made = made | {"command": f"{made['command']} -o max_kl={limit:g}"}
         chosen = replace(chosen, report=chosen.report | {"provenance": made})
-    return chosen if chosen.passed else passed  # where only its report was stored, it has been built again
+    return chosen if chosen.passed else passed
 
 
 def _announce(checkpoint: BuiltCheckpoint) -> None:

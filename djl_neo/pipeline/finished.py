@@ -1,15 +1,15 @@
 """A finished deployment outside the cache: writing one to `--output`, and checking one that is given as the model."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from djl_neo.errors import InputError, QualityError
 from djl_neo.model.files import read_json
 from djl_neo.pipeline.intact import digest_cache, vouched_report
 from djl_neo.pipeline.marker import MARKER, Marker, read_marker
 from djl_neo.pipeline.server_files import add_server_files
-from djl_neo.planning.methods import requested_method
+from djl_neo.planning.prequantized import conflicting_option
 from djl_neo.report import Report, gate
 from djl_neo.report.files import REPORT_HTML, REPORT_JSON, write_report
 from djl_neo.runtimes.registry import BACKENDS
@@ -58,16 +58,13 @@ def check_deployment(folder: Path, settings: Settings, weights: bool = True) -> 
         raise InputError(f"{folder} was made with --no-engine; run the command that was printed then, or build again")
     if options.runtime not in ("auto", marker.runtime):
         raise InputError(f"{settings.spell('runtime')} cannot serve {folder}, a {marker.runtime} deployment; {again}")
-    unchanged = (None, "auto", "compressed-tensors", marker.properties.get("option.quantize"))
-    if options.quantize not in unchanged and options.quantize != family_of(marker.method):
-        raise InputError(f"{settings.spell('quantize')} cannot change {folder}, a {marker.method} deployment; {again}")
+    if name := _conflicting_option(marker, report["settings"], settings):
+        raise InputError(f"{settings.spell(name)} cannot change {folder}, a {marker.method} deployment; {again}")
     built_in = ("tensor_parallel_degree", "pipeline_parallel_degree") if BACKENDS[marker.runtime].builds_engine else ()
     for name in built_in:
         built_for = marker.properties.get(f"option.{name}")
         if name in settings.written and str(getattr(options, name) or built_for) != built_for:
             raise InputError(f"{settings.spell(name)} cannot change {folder}, an engine for {built_for}; {again}")
-    for name in _contradicting(marker, report, settings):
-        raise InputError(f"{settings.spell(name)} cannot change {folder}, a {marker.method} deployment; {again}")
     _check_host(folder, marker, settings)
     judged = gate.judge(report | {"prequantized": True}, gate.QualityLimits.of(options))
     if judged["verdict"] == gate.FAILED:
@@ -78,38 +75,33 @@ def check_deployment(folder: Path, settings: Settings, weights: bool = True) -> 
     return report
 
 
-def _contradicting(marker: Marker, report: Report, settings: Settings) -> Iterator[str]:
-    """The options that ask for other weights than these. Those that made them may stay."""
-    options, made = settings.options, report["settings"]
-    if marker.method in METHODS and marker.method != "none":
-        asked = METHODS.get(requested_method(settings))
-        if asked and (asked.scheme.weights, asked.scheme.activations) != (made.get("weights"), made.get("activations")):
-            yield next(name for name in ("dtype", "q_format", "quantize") if name in settings.written)
-    elif options.dtype_is_a_format and marker.method == "none":
-        yield "dtype"
-    family = family_of(marker.method)
-    facts: dict[str, object] = (
-        {"kv_cache_quant_algo": made.get("kv_cache")} if "weights" in made or family == "none" else {}
-    )
+def _conflicting_option(marker: Marker, made: dict[str, Any], settings: Settings) -> str | None:
+    """`made` is the report's `settings`, from which this recovers the options of the build."""
+    options, family = settings.options, family_of(marker.method)
+    if options.quantize not in (None, "auto", "compressed-tensors", family, marker.properties.get("option.quantize")):
+        return "quantize"
+    if options.dtype_is_a_format and family == "none":
+        return "dtype"
+    stored: dict[str, object] = {}
+    if "weights" in made or family == "none":
+        stored["kv_cache_quant_algo"] = made.get("kv_cache")
     if made.get("group_size") and family in ("awq", "gptq"):
-        facts |= {"awq_block_size": made["group_size"], "awq_zero_point": bool(made.get("zero_point"))}
+        stored |= {"awq_block_size": made["group_size"], "awq_zero_point": bool(made.get("zero_point"))}
     if family == "smoothquant" and "per_token" in made:
-        facts |= {
-            "smoothquant_per_token": made["per_token"],
-            "smoothquant_per_channel": made["granularity"] == "channel",
-        }
+        stored["smoothquant_per_token"] = made["per_token"]
+        stored["smoothquant_per_channel"] = made["granularity"] == "channel"
     if options.fp8_scheme in members(family):
-        facts["fp8_scheme"] = marker.method
-    if "rounding" in made:
-        facts |= {"rounding": made["rounding"], "bits_per_weight": made.get("bits_per_weight")}
-        wanted = [f"{glob}:{name}" for glob, name in options.module_formats]
-        if wanted and wanted != made.get("module_formats"):
-            yield "module_formats"
+        stored["fp8_scheme"] = marker.method
+    if "rounding" in made:  # our own quantizer made it
+        stored |= {"rounding": made["rounding"], "bits_per_weight": made.get("bits_per_weight")}
+        if family == "smoothquant" and options.smoothquant_alpha is not None:
+            stored["smoothquant_alpha"] = made["smoothing"]
+        if options.module_formats and list(map(":".join, options.module_formats)) != made.get("module_formats"):
+            return "module_formats"
         if options.exclude_modules and set(options.exclude_modules) != set(made.get("exclude_modules", ())):
-            yield "exclude_modules"
-        if family == "smoothquant" and isinstance(options.smoothquant_alpha, float):
-            facts["smoothquant_alpha"] = made["smoothing"]
-    yield from (name for name, fact in facts.items() if name in settings.written and getattr(options, name) != fact)
+            return "exclude_modules"
+    formats = {(made.get("weights"), made.get("activations"))} if marker.method in METHODS else None
+    return conflicting_option(settings, formats, stored)
 
 
 def _check_host(folder: Path, marker: Marker, settings: Settings) -> None:

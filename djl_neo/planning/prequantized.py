@@ -1,5 +1,6 @@
 """The plan for a model that is already quantized. It is served as it is."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from djl_neo.checkpoint.schema import is_fp8_source, read_manifest, stored_schemes
@@ -11,7 +12,7 @@ from djl_neo.planning.checks import refusal
 from djl_neo.planning.methods import method_of, requested_method
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
-from djl_neo.settings.methods import METHODS
+from djl_neo.settings.methods import METHODS, family_of, members
 from djl_neo.settings.sources import Settings
 
 
@@ -70,27 +71,47 @@ def _plan_hand_over(base: Plan, settings: Settings, unreadable: UnsupportedSchem
     )
 
 
+def conflicting_option(
+    settings: Settings, formats: Collection[tuple[str | None, ...]] | None, stored: Mapping[str, object]
+) -> str | None:
+    """The first option that asks for other weights than those that exist. Those that made them may stay in place.
+
+    `formats` are their pairs of weight and activation formats, or None to accept any method. `stored` has the values
+    of further options that are known.
+    """
+
+    def has_formats(method: str) -> bool:
+        return formats is None or (METHODS[method].scheme.weights, METHODS[method].scheme.activations) in formats
+
+    if (asked := requested_method(settings)) in METHODS and not has_formats(asked):
+        # Where the family agrees, it is `dtype` or `q_format` that selects another of its methods.
+        same_family = any(map(has_formats, members(family_of(asked))))
+        selectors = ("dtype", "q_format", "quantize") if same_family else ("quantize", "q_format", "dtype")
+        return next(name for name in selectors if name in settings.written)
+    given = settings.options.model_dump(include=settings.written.keys() & stored.keys())
+    return next((name for name in stored if name in given and given[name] != stored[name]), None)
+
+
 def _check_agreement(plan: Plan, settings: Settings) -> None:
-    """The options that made a checkpoint may stay in place. Options that ask for something else may not."""
-    stored_as = plan.scheme or plan.foreign
-    remedy = "Nothing is quantized twice: remove that option, or set option.model_id to the original model."
-    if is_fp8_source(plan.config):
-        remedy += " It can be taken to 4 bits, though, as with option.quantize=awq."
-    asked = requested_method(settings)
-    # Smoothing and granularity leave no choice at serving time, so a request is compared by its number formats alone.
-    usual = METHODS[asked].scheme if asked in METHODS else None
-    same_tool = plan.foreign and plan.foreign.quant_method == settings.options.quantize
-    if usual and not same_tool and (usual.weights, usual.activations) not in _number_formats(plan):
-        given = settings.spell(next(name for name in ("quantize", "q_format", "dtype") if name in settings.written))
-        raise InputError(f"{given} asks for {asked}, but the model is already quantized as {plan.method}. {remedy}")
-    cache = stored_as and stored_as.kv_cache
-    for field, stored in (("kv_cache_quant_algo", cache), ("awq_block_size", plan.group_size)):
-        wanted = getattr(settings.options, field)
-        if wanted and wanted != stored and (field == "kv_cache_quant_algo" or stored):
-            raise InputError(
-                f"{settings.spell(field)} cannot be honoured: the model is already quantized, with "
-                f"{stored or 'none'}. {remedy}"
-            )
+    # Smoothing and granularity leave no choice at serving time, so only number formats and group sizes are compared.
+    options, stored_as = settings.options, plan.scheme or plan.foreign
+    stored: dict[str, object] = {}
+    if options.kv_cache_quant_algo:
+        stored["kv_cache_quant_algo"] = stored_as and stored_as.kv_cache
+    if plan.group_size:
+        stored["awq_block_size"] = plan.group_size
+    same_tool = plan.foreign and plan.foreign.quant_method == options.quantize
+    if not (option := conflicting_option(settings, None if same_tool else _number_formats(plan), stored)):
+        return
+    if option in stored:
+        problem = f"cannot be honoured: the model is already quantized, with {stored[option] or 'none'}"
+    else:
+        problem = f"asks for {requested_method(settings)}, but the model is already quantized as {plan.method}"
+    hint = " It can be taken to 4 bits, though, as with option.quantize=awq." if is_fp8_source(plan.config) else ""
+    raise InputError(
+        f"{settings.spell(option)} {problem}. Nothing is quantized twice: remove that option, or set option.model_id "
+        f"to the original model.{hint}"
+    )
 
 
 def _number_formats(plan: Plan) -> set[tuple[str | None, ...]]:

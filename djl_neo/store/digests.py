@@ -39,9 +39,9 @@ def _is_settled(changed_ns: int) -> bool:
 
 
 class Digests:
-    """The digests that this host has computed, saved in `file`. Losing them costs only the time to hash again."""
+    """The digests that this host has computed, saved in `file` if there is one. Losing them costs only time."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path | None = None) -> None:
         self.file = file
         self.learned: dict[str, list] = {}
         self._known = self._read()
@@ -59,6 +59,7 @@ class Digests:
 
     def save(self, temporary: Path) -> None:
         """Merges the new digests with those that other processes have saved, and drops those of deleted files."""
+        assert self.file
         files = {path: known for path, known in (self._read() | self.learned).items() if os.path.exists(path)}
         temporary.write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}), encoding="ascii")
         temporary.replace(self.file)
@@ -84,7 +85,7 @@ class Digests:
 
     def _read(self) -> dict[str, list]:
         try:
-            saved = json.loads(self.file.read_bytes())
+            saved = json.loads(self.file.read_bytes()) if self.file else None
         except (OSError, ValueError):
             return {}
         match saved:

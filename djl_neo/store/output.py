@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from djl_neo.errors import InputError
+from djl_neo.store.digests import Digests
 from djl_neo.store.files import delete, list_files
 from djl_neo.store.inventory import INVENTORY, Listing, differences, read_inventory, write_inventory
 from djl_neo.store.location import FOLDER_NAME, is_writable
 
 PARTIAL = ".djl_neo-partial"
 UNMOVED = {PARTIAL, "lost+found"}  # a folder that holds nothing else is empty
+# An earlier output is checked before the build and again before it is replaced. Only what changed is hashed twice.
+_DIGESTS = Digests()
 
 
 def check_output(output: Path) -> None:
@@ -25,7 +28,7 @@ def check_output(output: Path) -> None:
     made = read_inventory(output)
     if made is None:
         raise InputError(f"--output {output} holds files that djl_neo did not put there; name a new or empty folder")
-    changed = {*differences(output, made), *_may_be_edited(output, made)}
+    changed = {*differences(output, made, _DIGESTS.of), *_may_be_edited(output, made)}
     for name in list_files(output):
         if not _is_disposable(name) and (name not in made or name in changed):
             raise InputError(

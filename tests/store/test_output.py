@@ -3,7 +3,8 @@ import os
 import pytest
 
 from djl_neo.errors import InputError
-from djl_neo.store.output import filled
+from djl_neo.store import digests
+from djl_neo.store.output import check_output, filled
 from tests.command_line import contents
 
 
@@ -73,3 +74,14 @@ def test_a_link_to_a_folder_stays_a_link(tmp_path):
     fill(tmp_path / "link", a="1")
 
     assert (tmp_path / "link").is_symlink() and (tmp_path / "disk" / "a").read_text() == "1"
+
+
+def test_an_earlier_output_is_hashed_once(output, monkeypatch):
+    fill(output, a="1")
+    hashed, real = [], digests.hash_file
+    monkeypatch.setattr(digests, "hash_file", lambda path: hashed.append(path) or real(path))
+    monkeypatch.setattr(digests, "_is_settled", lambda changed: True)
+    check_output(output)
+    fill(output, a="2")
+
+    assert hashed == [output / "a"]
