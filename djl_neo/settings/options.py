@@ -12,7 +12,7 @@ from djl_neo.errors import InputError
 from djl_neo.formats.catalog import FORMATS
 from djl_neo.host.gpus import FAMILIES, GPUS, INSTANCES
 from djl_neo.host.packages import parse_version
-from djl_neo.settings.methods import MODULE_FORMATS
+from djl_neo.settings.methods import METHODS, MODULE_FORMATS
 
 _DTYPE_SPELLINGS = {
     "float16": "fp16",
@@ -99,9 +99,8 @@ _List = _parsed(split_list, lower=False)
 _Dtype = _parsed(lambda text: _DTYPE_SPELLINGS.get(text, text))
 _InstanceType = _parsed(lambda text: _one_of(INSTANCES, "ml." + text.removeprefix("ml.")))
 _Gpu = _parsed(lambda text: _one_of(GPUS, re.sub(r"[ _]", "-", text).removeprefix("nvidia-")))
-_Quantize = Literal[
-    "fp8", "smoothquant", "int8", "awq", "gptq", "nvfp4", "nvfp4a16", "mxfp4", "auto", "none", "compressed-tensors"
-]
+_QUANTIZE = (*dict.fromkeys(method.family for method in METHODS.values()), "auto", "none")
+_Quantize = Literal[(*_QUANTIZE, "compressed-tensors")]  # type: ignore[valid-type]
 
 
 class Options(BaseModel):
@@ -109,9 +108,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
-    quantize: Annotated[_Quantize | None, Keyword] = Field(
-        None, description="fp8, smoothquant, int8, awq, gptq, nvfp4, nvfp4a16, mxfp4, auto or none"
-    )
+    quantize: Annotated[_Quantize | None, Keyword] = Field(None, description=f"{', '.join(_QUANTIZE[:-1])} or none")
     dtype: Annotated[Literal["auto", "fp16", "bf16", "fp32", "fp8"], _Dtype] = Field(
         "auto", description="auto, fp16, bf16, fp32 or fp8 (INT8 and INT4 are option.quantize=smoothquant and awq)"
     )
