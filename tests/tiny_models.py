@@ -34,6 +34,7 @@ FURTHER_RECIPES = {
     "awq_w4a8_per_token": replace(RECIPES["awq_w4a8"], scheme=Scheme("int4", "group", 128, "fp8", per_token=True)),
     "nvfp4": Recipe("nvfp4", Scheme("nvfp4", "group", 16, "nvfp4"), "bfloat16", "search"),
     "nvfp4a16": Recipe("nvfp4a16", Scheme("nvfp4", "group", 16), "bfloat16", "search"),
+    "mxfp8": Recipe("mxfp8", Scheme("mxfp8", "group", 32, "mxfp8", per_token=True), "bfloat16", "search"),
     "mxfp4": Recipe("mxfp4", Scheme("mxfp4", "group", 32), "bfloat16", "search"),
 }
 FURTHER_RECIPES["mixed_int"] = replace(

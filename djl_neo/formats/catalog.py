@@ -57,5 +57,15 @@ NVFP4 = replace(
     _E2M1, name="nvfp4", storage="nvfp4-pack-quantized", group_size=16, scale_dtype="float8_e4m3fn", global_scale=True
 )
 MXFP4 = replace(_E2M1, name="mxfp4", storage="mxfp4-pack-quantized", group_size=32, scale_dtype="uint8")
+MXFP8 = replace(
+    FP8,
+    name="mxfp8",
+    native_from=(10, 0),
+    storage="mxfp8-quantized",
+    granularities=("group",),
+    group_size=32,
+    scale_dtype="uint8",
+    smoothing="columns",
+)
 
-FORMATS = {each.name: each for each in (FP8, INT8, INT4, NVFP4, MXFP4)}
+FORMATS = {each.name: each for each in (FP8, INT8, INT4, NVFP4, MXFP4, MXFP8)}

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.formats.catalog import FP8, INT4, INT8, MXFP4, NVFP4, Format
+from djl_neo.formats.catalog import FP8, INT4, INT8, MXFP4, MXFP8, NVFP4, Format
 from djl_neo.formats.numbers import EXPONENT_BITS, column_maximum, constant, power_of_two_above, storable_scale
 from djl_neo.formats.scheme import Scheme
 
@@ -251,8 +251,13 @@ class MxGrid(Grid):
         return power_of_two_above(cover) * _leading((1.0, 0.5), cover)
 
 
+class Mxfp8Grid(Fp8Grid, MxGrid):
+    """Microscaling's scales, with FP8's alignment."""
+
+
 _FP8 = Fp8Grid(FP8)
-GRIDS = {grid.format.name: grid for grid in (_FP8, Grid(INT8), Grid(INT4), Nvfp4Grid(NVFP4), MxGrid(MXFP4))}
+_GRIDS = _FP8, Grid(INT8), Grid(INT4), Nvfp4Grid(NVFP4), MxGrid(MXFP4), Mxfp8Grid(MXFP8)
+GRIDS = {grid.format.name: grid for grid in _GRIDS}
 
 
 def fp8_scale(scale: Tensor, global_scale: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from djl_neo.formats.catalog import FORMATS, FP8, INT4, INT8, MXFP4, NVFP4, Format, Smoothing
+from djl_neo.formats.catalog import FORMATS, FP8, INT4, INT8, MXFP4, MXFP8, NVFP4, Format, Smoothing
 
 Granularity = Literal["tensor", "channel", "group", "block"]
 
@@ -126,3 +126,4 @@ INT4_WITH_FP8 = replace(INT4_WEIGHTS, activations=FP8.name)
 NVFP4_WEIGHTS = Scheme(NVFP4.name, "group", NVFP4.group_size)
 NVFP4_BOTH = replace(NVFP4_WEIGHTS, activations=NVFP4.name)
 MXFP4_WEIGHTS = Scheme(MXFP4.name, "group", MXFP4.group_size)
+MXFP8_BOTH = Scheme(MXFP8.name, "group", MXFP8.group_size, MXFP8.name, per_token=True)

@@ -37,6 +37,7 @@ METHODS = {
     "nvfp4": Method("nvfp4", schemes.NVFP4_BOTH, Smoothing.UNLESS_ADAPTERS),
     "nvfp4a16": Method("nvfp4a16", schemes.NVFP4_WEIGHTS, Smoothing.UNLESS_ADAPTERS),
     "mxfp4": Method("mxfp4", schemes.MXFP4_WEIGHTS, Smoothing.UNLESS_ADAPTERS),
+    "mxfp8": Method("mxfp8", schemes.MXFP8_BOTH, Smoothing.UNLESS_ADAPTERS),
 }
 # In option.module_formats, a format stands for the scheme of this family.
 MODULE_FORMATS = {"none": None, "int8": "int8", "fp8": "fp8", "int4": "gptq", "nvfp4": "nvfp4"}

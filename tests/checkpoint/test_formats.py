@@ -55,7 +55,10 @@ def dense(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sparse(tmp_path_factory):
-    recipes = {name: FURTHER_RECIPES[name] for name in ("fp8_block", "awq_zero_point", "nvfp4", "mxfp4", "mixed_float")}
+    recipes = {
+        name: FURTHER_RECIPES[name]
+        for name in ("fp8_block", "awq_zero_point", "nvfp4", "mxfp4", "mxfp8", "mixed_float")
+    }
     return build_all(tmp_path_factory.mktemp("sparse"), "mixtral", recipes)
 
 
@@ -114,6 +117,7 @@ def test_fused_linears_share_their_global_scales(dense, sparse):
         ("nvfp4", "weight_packed uint8 256 384, weight_scale float8_e4m3fn 256 48, weight_global_scale float32 1, "
          "input_global_scale float32 1"),
         ("mxfp4", "weight_packed uint8 256 384, weight_scale uint8 256 24"),
+        ("mxfp8", "weight float8_e4m3fn 256 768, weight_scale uint8 256 24"),
         ("fp8_block", "weight float8_e4m3fn 256 768, weight_scale bfloat16 2 6"),
         ("awq_zero_point", "weight_packed int32 256 96, weight_scale bfloat16 256 6, weight_shape int64 2, "
          "weight_zero_point int32 32 6"),

@@ -36,6 +36,7 @@ def test_every_scheme_round_trips(cache, scheme_of):
         ("NVFP4", "nvfp4-pack-quantized", "nvfp4"),
         ("NVFP4A16", "nvfp4-pack-quantized", "nvfp4a16"),
         ("MXFP4A16", "mxfp4-pack-quantized", "mxfp4"),
+        ("MXFP8", "mxfp8-quantized", "mxfp8"),
     ],
 )
 def test_the_librarys_own_presets_are_read(preset, storage, name, scheme_of):

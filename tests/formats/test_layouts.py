@@ -23,6 +23,7 @@ seeds = st.integers(0, 2**31)
 SCHEMES = {
     "nvfp4": schemes.NVFP4_WEIGHTS,
     "mxfp4": schemes.MXFP4_WEIGHTS,
+    "mxfp8": schemes.MXFP8_BOTH,
     "zero points": Scheme("int4", "group", 32, zero_point=True),
     "int4": Scheme("int4", "group", 32),
     "blocks": Scheme("fp8", "block", 8, "fp8", per_token=True),

@@ -261,7 +261,7 @@ def test_compare_plans_every_method_whatever_the_gpu(host):
         "awq_w4a16": ["A10G", "A100", "L4", "L40S", "H100", "H200"],
         "awq_w4a8": ["L4", "L40S", "H100", "H200"],
         **{name: ["A10G", "A100", "L4", "L40S", "H100", "H200"] for name in ("int8", "gptq_w4a16")},
-        **{name: [] for name in ("fp8_block", "nvfp4", "nvfp4a16", "mxfp4")},
+        **{name: [] for name in ("fp8_block", "nvfp4", "nvfp4a16", "mxfp4", "mxfp8")},
     }
     assert {plan.data.label for plan in plans} == {"calibration.jsonl"}
 

@@ -111,6 +111,7 @@ def test_the_further_formats_that_a_cpu_can_run_agree(source, tmp_path, name, op
     [
         ({"quantize": "nvfp4"}, (10, 0), "W4A4Fp4", None),
         ({"quantize": "nvfp4a16"}, (8, 0), "W4A4Fp4 use_a16", None),
+        ({"quantize": "mxfp8"}, (10, 0), "W8A8Mxfp8", None),
         ({"quantize": "mxfp4"}, (8, 0), "W4A4Mxfp4", None),
         ({"quantize": "awq", "dtype": "fp8"}, (9, 0), "W4A8Fp8", None),
         ({"quantize": "fp8", "fp8_scheme": "FP8_BLOCK"}, (9, 0), "W8A8Fp8", None),

@@ -40,7 +40,7 @@ def test_values_as_people_type_them(host, line, field, value):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("option.quantize=gguf", "mxfp4, auto or none"),
+        ("option.quantize=gguf", "mxfp8, auto or none"),
         ("option.smoothquant_alpha=3", "a number from 0 to 1"),
         ("option.smoothquant_val=nan", "a number from 0 to 1"),
         ("option.smoothquant_alpha=0,8", "a number from 0 to 1"),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from djl_neo.errors import InputError
-from djl_neo.formats.catalog import MXFP4
+from djl_neo.formats.catalog import FP8, MXFP4, MXFP8
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability
 from djl_neo.runtimes.plan import Plan
@@ -26,6 +26,8 @@ def check(plan: Plan) -> None:
         if scheme.chooses_group_size and scheme.group_size not in GROUP_SIZES:
             sizes = " or ".join(map(str, GROUP_SIZES))
             raise InputError(f"vLLM has no INT4 kernel for groups of {scheme.group_size}, only {sizes}.")
+        if scheme.weight_format is MXFP8 and plan.dtype != "bfloat16":
+            raise InputError("vLLM runs MXFP8 in bfloat16 alone; set option.dtype=bf16.")
         if scheme.widens_weights:
             _check_w4a8(plan, scheme)
         elif scheme.activations and not scheme.group_size and plan.expert_shapes(scheme):
@@ -96,8 +98,8 @@ def warnings(plan: Plan) -> Iterator[str]:
         native = "INT8 (option.quantize=smoothquant without option.dtype=fp8) runs natively there"
         if scheme.is_4_bit:
             native = "option.quantize=nvfp4a16 is calibrated and scored for that"
-        elif capability and capability >= scheme.weight_format.native_from:
-            native = "option.fp8_scheme=FP8_DYNAMIC runs natively there"
+        elif capability and capability >= FP8.native_from:
+            native = "option.quantize=fp8 with option.fp8_scheme=FP8_DYNAMIC runs natively there"
         yield (
             f"On {plan.gpu}, vLLM keeps {scheme.weight_format} weights but computes in 16 bits: it has no "
             f"{scheme.arithmetic} arithmetic, and runs them with 16-bit inputs, which saves memory alone; {native}."

@@ -1,6 +1,6 @@
 """What vLLM can do from which version. Releases were sampled, so a feature may be a little older than it says here."""
 
-from djl_neo.formats.catalog import MXFP4, NVFP4, Format
+from djl_neo.formats.catalog import MXFP4, MXFP8, NVFP4, Format
 from djl_neo.host.packages import Version, version_of
 from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.plan import Plan
@@ -63,6 +63,7 @@ NEEDS = (
     Need("call the functions in model.py", _has_hooks_for_lmi, "remove them", (0, 10)),
     Need("run NVFP4", lambda plan: _has_format(plan, NVFP4), "set option.quantize=awq", (0, 10)),
     Need("run MXFP4", lambda plan: _has_format(plan, MXFP4), "set option.quantize=awq", (0, 15)),
+    Need("run MXFP8", lambda plan: _has_format(plan, MXFP8), "set option.quantize=fp8", (0, 23)),
     Need(
         "mix formats", lambda plan: plan.overridden, "remove option.module_formats and option.bits_per_weight", (0, 10)
     ),

@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 AVX2 = ComputeDevice(CPU, torch.float32, fast_int8=False)
 VNNI = ComputeDevice(CPU, torch.bfloat16, fast_int8=True)
 SCHEMES = {name: recipe.scheme for name, recipe in RECIPES.items()} | {
-    **{name: EVERY_RECIPE[name].scheme for name in ("fp8_block", "awq_zero_point", "nvfp4", "mxfp4")},
+    **{name: EVERY_RECIPE[name].scheme for name in ("fp8_block", "awq_zero_point", "nvfp4", "mxfp4", "mxfp8")},
     "w8a16": Scheme("int8", "channel"),
     "fp8 weights": Scheme("fp8", "channel"),
     "int4, one group": Scheme("int4", "group", 256),
@@ -76,7 +76,7 @@ def test_cuda_products_compute_the_definition(name, dtype, caplog):
 
 
 @pytest.mark.parametrize(
-    ("name", "arithmetic", "dtype", "kernel"),
+    ("name", "compute", "dtype", "kernel"),
     [
         ("smoothquant_int8", VNNI, torch.float32, kernels.Int8Product),
         ("smoothquant_int8", AVX2, torch.bfloat16, kernels.Int8Weights),

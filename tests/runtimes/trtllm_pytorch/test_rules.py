@@ -35,6 +35,7 @@ def test_each_format_has_its_gpus(host, options, runs, fails):
     [
         ("llama-8b", "quantize=int8", "no kernel for INT8"),
         ("llama-8b", "quantize=mxfp4", "no kernel for MXFP4"),
+        ("llama-8b", "quantize=mxfp8", "no kernel for MXFP8"),
         ("llama-8b", "quantize=nvfp4a16", "no kernel for NVFP4"),
         ("llama-8b", "quantize=awq awq_zero_point=true", "zero points"),
         ("llama-8b", "quantize=awq awq_block_size=32", "only 64 or 128"),

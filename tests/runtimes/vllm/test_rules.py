@@ -61,6 +61,7 @@ def test_fp8_on_an_a10g_runs_on_weights_only(host):
         ("gemma", "quantize=fp8 kv_cache_quant_algo=fp8", "0.23.1", "0.26", "Gemma's KV cache"),
         ("tinyllama", "quantize=nvfp4", "0.8.4", "0.10.2", "NVFP4"),
         ("tinyllama", "quantize=mxfp4", "0.10.2", "0.15.1", "MXFP4"),
+        ("tinyllama", "quantize=mxfp8", "0.20.1", "0.23.0", "MXFP8"),
         ("tinyllama", "quantize=fp8 fp8_scheme=FP8_BLOCK", "0.10.2", "0.15.1", "block FP8"),
     ],
 )
