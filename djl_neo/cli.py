@@ -1,4 +1,4 @@
-"""The command line: what it accepts, where its output goes, and how it ends. `commands` does the work."""
+"""Parses the command line, runs one of `commands`, prints its result and returns the exit status."""
 
 import argparse
 import contextlib

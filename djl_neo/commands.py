@@ -1,4 +1,4 @@
-"""What each command does. A docstring here is the command's help.
+"""Implements the commands. Each function's docstring is its help text.
 
 Each imports what it needs itself: `check` must stay quick, and `neo` must report even a failed import.
 """

@@ -1,4 +1,4 @@
-"""`compare`: every method on the user's text, from one calibration pass, and which of them to take."""
+"""Measures every method on the user's text, from one calibration pass, and recommends one (`djl-neo compare`)."""
 
 import logging
 from collections.abc import Callable
@@ -59,7 +59,7 @@ def compare(settings: Settings) -> dict[str, Any]:
 
 
 def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> tuple[str | None, str]:
-    """The most faithful method that passes and runs here, then the best for each need that it does not meet."""
+    """The most accurate method that passes and runs here, then the best for each need that it does not meet."""
     if all(report["quality"] is None for report in methods):
         return None, "There is too little text to measure on; add more, or set option.eval_dataset."
     gpu = serving_gpu(settings, local_gpu())
@@ -72,7 +72,7 @@ def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> 
     def spelled(report: Report) -> str:
         return f"{report['method']} ({spell_method(report['method'], settings)})"
 
-    best = gate.most_faithful(usable[0], runs, plans[0].quality_limits)
+    best = gate.most_accurate(usable[0], runs, plans[0].quality_limits)
     if best is usable[0]:
         sentences = [f"Take {spelled(best)}: of the methods that meet their limit{where}, it loses least."]
     else:

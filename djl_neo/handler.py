@@ -1,4 +1,4 @@
-"""The door from DJL Serving. The first call loads the model, and every later call is a request.
+"""Answers DJL Serving's calls. The first loads the model, and every later one is a request.
 
 The worker calls a function in plain mode and awaits one in async mode, so inside an event loop we return a coroutine.
 """

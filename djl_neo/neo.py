@@ -1,4 +1,4 @@
-"""The ahead-of-time doors of LMI's images: the SageMaker Neo job, and the `partition` command.
+"""Builds ahead of time for LMI's images: the SageMaker Neo job, and the `partition` command.
 
 Everything that could fail to import is imported inside the job, where its failure reaches the error file.
 """
@@ -98,8 +98,7 @@ def _job(source: Path, output: Path) -> None:
 
 def _deliver(settings: Settings, output: Path) -> None:
     from djl_neo import pack, pipeline
-    from djl_neo.pipeline.finished import finished_deployment
-    from djl_neo.pipeline.intact import check_destination
+    from djl_neo.pipeline.finished import check_destination, finished_deployment
     from djl_neo.planning.planner import make_plan
     from djl_neo.runtimes.registry import BACKENDS
     from djl_neo.store.output import filled
@@ -123,7 +122,7 @@ def _deliver(settings: Settings, output: Path) -> None:
 
 
 def _deliver_with_engine(plan: Plan, settings: Settings, backend: Backend, output: Path) -> None:
-    """An engine fits one degree, GPU and library, so it ships as a cache entry beside what any endpoint can build."""
+    """An engine fits one degree, GPU and library, so it ships as a cache entry. Other endpoints build their own."""
     from djl_neo import pack
     from djl_neo.settings.methods import family_of
     from djl_neo.store.output import filled

@@ -1,4 +1,4 @@
-"""`djl-neo pack`: a folder that an LMI container serves with no install and no network."""
+"""Writes a folder that an LMI container serves with no install and no network (`djl-neo pack`)."""
 
 from __future__ import annotations
 
@@ -14,11 +14,18 @@ from typing import Any
 from djl_neo import pipeline
 from djl_neo.calibration.source import DataSource
 from djl_neo.errors import InputError
-from djl_neo.pipeline.finished import check_deployment, disclose_edits, finished_deployment
+from djl_neo.pipeline.checkpoint import SAGEMAKER_LIMIT
+from djl_neo.pipeline.finished import (
+    check_deployment,
+    check_destination,
+    digest_cache,
+    disclose_edits,
+    finished_deployment,
+)
 from djl_neo.pipeline.inputs import model_files
-from djl_neo.pipeline.intact import check_destination, digest_cache, vouched_report
+from djl_neo.pipeline.integrity import verified_report
 from djl_neo.pipeline.marker import read_marker
-from djl_neo.pipeline.server_files import NEVER_COPIED, PACKAGE, add_server_files, copy_tree
+from djl_neo.pipeline.user_files import NEVER_COPIED, PACKAGE, add_server_files, copy_tree
 from djl_neo.planning.planner import make_plan
 from djl_neo.report.files import write_report
 from djl_neo.runtimes import checkpoint_lines
@@ -34,7 +41,6 @@ logger = logging.getLogger(__name__)
 
 # Of our own options, those that still mean something once the model is quantized.
 SERVING_OPTIONS = ("runtime", "build_cache_dir", "bucket_size", "bucket_internal")
-LOADING_SECONDS = 3600  # the longest that SageMaker waits for a start
 
 Properties = dict[str, str]
 
@@ -95,7 +101,7 @@ def _add_checkpoint(folder: Path, plan: Plan, settings: Settings) -> tuple[Plan,
 
 def _add_source(folder: Path, plan: Plan, settings: Settings) -> Properties:
     weights = settings.source.folder()
-    report = vouched_report(weights, digest_cache(settings)) if plan.prequantized else None
+    report = verified_report(weights, digest_cache(settings)) if plan.prequantized else None
     place_files(weights, model_files(weights), folder)
     if report:
         write_report(folder, report)
@@ -160,7 +166,7 @@ def _finish(folder: Path, settings: Settings, properties: Properties, runtime: s
 def _with_image_lines(properties: Properties, runtime: str) -> Properties:
     """The lines with which the server hands the untouched model to our handler, in a protocol that it speaks."""
     required = {"engine": "Python", "option.entryPoint": "djl_neo", "option.rolling_batch": "disable"}
-    defaults = {"option.model_loading_timeout": str(LOADING_SECONDS)}
+    defaults = {"option.model_loading_timeout": str(SAGEMAKER_LIMIT)}
     if runtime == "auto":
         required |= ANY_IMAGE_LINES
     else:

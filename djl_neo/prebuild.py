@@ -1,4 +1,4 @@
-"""`djl-neo prebuild`: fills the cache from a list in optimum-neuron's cache-config format.
+"""Fills the cache from a list in optimum-neuron's cache-config format (`djl-neo prebuild`).
 
 {"<Hub id or folder>": [{"batch_size": 4, "sequence_length": 4096, "num_cores": 2, "auto_cast_type": "fp16"}]}
 """
@@ -51,7 +51,7 @@ class PrebuildItem:
 
 
 def prebuild(matrix: Path, overrides: Mapping[str, str], dry_run: bool = False) -> dict[str, Any]:
-    """Plans every entry, then builds those that can be. Entries that differ only in shape meet in one checkpoint."""
+    """Plans every entry, then builds those that can be. Entries that differ only in shape share one checkpoint."""
     entries = read_matrix(matrix)
     planned = []
     for number, entry in enumerate(entries, 1):
@@ -73,7 +73,7 @@ def prebuild(matrix: Path, overrides: Mapping[str, str], dry_run: bool = False) 
 
 
 def read_matrix(path: Path) -> list[PrebuildItem]:
-    """A fault in the file's frame is raised. One inside a configuration is left to refuse that entry alone."""
+    """An error in the file's structure is raised. One inside a configuration later refuses only that entry."""
     try:
         matrix = json.loads(path.read_bytes(), object_pairs_hook=_merge_repeated)
     except OSError as error:

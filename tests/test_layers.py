@@ -88,7 +88,7 @@ def test_settings_stop_at_the_planner():
     """Below it, code reads the plan. Of the pipeline, only the steps that open the user's folders or plan see them."""
     users_options = {"djl_neo.settings.sources", "djl_neo.settings.options"}
     below = (module for module in MODULES if package(module) in ("pipeline", "runtimes"))
-    steps = {f"djl_neo.pipeline{name}" for name in ("", ".choice", ".finished", ".intact", ".server_files")}
+    steps = {f"djl_neo.pipeline{name}" for name in ("", ".choice", ".finished", ".user_files")}
     assert {module for module in below if imports(module) & users_options} <= steps
 
 

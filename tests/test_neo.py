@@ -182,7 +182,7 @@ def test_nvidias_quantizer_needs_a_degree_and_ships_its_source(job, monkeypatch,
 
 
 def test_a_missing_builder_is_found_before_the_calibration(job, monkeypatch, tmp_path):
-    monkeypatch.setattr("djl_neo.runtimes.trtllm.engine.BUILDER", "absent-builder")
+    monkeypatch.setattr("djl_neo.runtimes.trtllm.builder.BUILDER", "absent-builder")
     monkeypatch.setenv("SM_NEO_CACHE_DIR", str(tmp_path / "cold"))
     job.configure(f"option.runtime=trtllm\n{DEGREE}=1\n")
     assert cli.main(["neo"]) == 1

@@ -1,4 +1,4 @@
-"""The one way through, behind the handler, the Neo job and the commands: settings, plan, checkpoint, deployment.
+"""Runs a build for the handler, the Neo job and the commands: settings, plan, checkpoint, deployment.
 
 A warm start passes through here without importing torch or transformers.
 """
@@ -12,8 +12,7 @@ from djl_neo.errors import InputError
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint
 from djl_neo.pipeline.choice import first_that_passes
 from djl_neo.pipeline.deployment import deployed
-from djl_neo.pipeline.finished import check_deployment, export, finished_deployment
-from djl_neo.pipeline.intact import check_destination
+from djl_neo.pipeline.finished import check_deployment, check_destination, export, finished_deployment
 from djl_neo.pipeline.marker import HERE, read_marker, reroot
 from djl_neo.planning.planner import make_plan
 from djl_neo.report import Report

@@ -1,10 +1,11 @@
-"""The checkpoint step: find the quantized weights in the cache, or calibrate, and judge them either way."""
+"""Finds a plan's checkpoint in the cache or quantizes the model, and judges the result by the quality limits."""
 
 import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,8 @@ from djl_neo.checkpoint.plain_copy import needs_rewriting, write_plain_copy
 from djl_neo.errors import InputError, NeoError
 from djl_neo.model.files import MERGE_IT, adapter_files, companion_files
 from djl_neo.pipeline import reuse
-from djl_neo.pipeline.forecast import forecaster
 from djl_neo.pipeline.inputs import ModelFiles, checkpoint_inputs, code_inputs, text_inputs
-from djl_neo.pipeline.intact import vouched_report
+from djl_neo.pipeline.integrity import verified_report
 from djl_neo.pipeline.known_faults import known_fault
 from djl_neo.pipeline.reports import measured_report, source_report, with_layer_numbers
 from djl_neo.pipeline.text import scored_text, sequences_for
@@ -32,10 +32,13 @@ from djl_neo.store.files import place_files
 logger = logging.getLogger(__name__)
 
 
+SAGEMAKER_LIMIT = 3600  # the most that ContainerStartupHealthCheckTimeoutInSeconds can be
+
+
 @dataclass(frozen=True)
 class BuiltCheckpoint:
     plan: Plan
-    folder: Path  # the user's own where there was nothing to quantize or merge
+    folder: Path  # the user's own folder where there was nothing to quantize or merge
     files: dict[str, str]  # the digests of the model's files in it, which leaves out the reports
     report: Report
     cached: bool  # nothing had to be calibrated
@@ -58,7 +61,7 @@ def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The weights as they came: unquantized by request, already quantized, or left to the runtime's quantizer."""
     folder = plan.source.folder()
     source = ModelFiles.of(folder, cache.local)
-    carried = vouched_report(folder, cache.local) if plan.prequantized else None
+    carried = verified_report(folder, cache.local) if plan.prequantized else None
     if plan.prequantized and adapter_files(folder):
         raise InputError(f"The adapter in {folder} cannot be merged into quantized weights; {MERGE_IT}")
     entry = _plain_copy(plan, source, cache) if not plan.prequantized and needs_rewriting(folder) else None
@@ -91,7 +94,7 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
     started = time.monotonic()
     text = text_inputs(plans[0], cache.local)  # first: data that cannot be reached should not wait for a download
     source = ModelFiles.of(plans[0].source.folder(), cache.local)
-    requests = [_Request(plan, checkpoint_inputs(plan, source.digests, text)) for plan in plans]
+    requests = [_Lookup(plan, checkpoint_inputs(plan, source.digests, text)) for plan in plans]
     for request in requests:
         request.look_up(cache, locked=False)
     with ExitStack() as locks:
@@ -113,7 +116,7 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
 
 
 def keep_report(checkpoint: BuiltCheckpoint, cache: Cache) -> Path:
-    """The page of a checkpoint that failed the gate. One that came from the cache has been judged anew."""
+    """Stores a failed checkpoint's report, with this start's limits and advice, and returns the path of its page."""
     inputs = checkpoint.entry.inputs if checkpoint.entry else {"model": checkpoint.files}
     key = make_key(inputs)
     with cache.building(key):
@@ -129,7 +132,9 @@ def keep_report(checkpoint: BuiltCheckpoint, cache: Cache) -> Path:
     return entry.folder / REPORT_HTML
 
 
-class _Request:
+class _Lookup:
+    """One plan's search for its checkpoint."""
+
     def __init__(self, plan: Plan, inputs: dict[str, Any]) -> None:
         self.plan = plan
         self.inputs = inputs
@@ -144,7 +149,7 @@ class _Request:
         return fault is None
 
     def look_up(self, cache: Cache, locked: bool) -> None:
-        """A rejection answers too while its figures miss the limits: measuring again would not change them."""
+        """A stored rejection is also a hit while it misses the limits, since measuring again would change nothing."""
         for kind in (CHECKPOINTS, REJECTIONS):
             entry = cache.fetch(kind, self.key, self.is_sound) if locked else cache.local.find(kind, self.key)
             if entry and (locked or self.is_sound(entry)):
@@ -154,7 +159,7 @@ class _Request:
                     return
 
     def reuse_weights(self, source: ModelFiles, cache: Cache) -> None:
-        """Those of an entry that differs only in its prose, its verdict or the text that it was scored on."""
+        """Reuses an entry that differs only in files such as a README, in its verdict, or in its held-out text."""
         for relative in reuse.relatives(self.inputs, cache, self.is_sound):
             if report := reuse.report_for(self.plan, self.inputs, relative):
                 with cache.local.staged(self.key) as staging:
@@ -207,7 +212,7 @@ def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None
     )
 
 
-def _calibrate(requests: list[_Request], source: ModelFiles, cache: Cache, started: float) -> None:
+def _calibrate(requests: list[_Lookup], source: ModelFiles, cache: Cache, started: float) -> None:
     for request in requests:
         plan, level = request.plan, logging.WARNING if request.fault else logging.INFO
         reason = request.fault or cache.explain_miss(CHECKPOINTS, request.inputs, plan.build.require_cached)
@@ -248,7 +253,27 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         held_out,
         probe_prompts(tokenizer),
         calib_config.batch_size,
-        forecaster(plan.build.timeout_seconds, started, BACKENDS[plan.runtime].builds_engine),
+        partial(_forecast, plan, started),
         plan.source.trust_remote_code,
     )
     return [measured_report(plan, text, evaluation, result) for plan, result in zip(plans, results, strict=True)]
+
+
+def _forecast(plan: Plan, started: float, done: int, total: int, seconds: float) -> None:
+    """After the first layer, logs how long the build will take, and warns if the server will time out first."""
+    if done != 1:
+        return
+    projected = time.monotonic() - started + seconds * (total - 1)
+    then = ", and then the engine is built" if BACKENDS[plan.runtime].builds_engine else ""
+    if projected <= plan.build.timeout_seconds:
+        logger.info("The checkpoint should take about %.0f s in all%s", projected, then)
+        return
+    logger.warning(
+        "The checkpoint will take about %.0f s%s, which passes option.model_loading_timeout (%d s): a server that "
+        "builds at startup gives up first. Raise it, and on SageMaker ContainerStartupHealthCheckTimeoutInSeconds "
+        "too, whose limit is %d s; or build ahead of time with djl-neo pack --built",
+        projected,
+        then,
+        plan.build.timeout_seconds,
+        SAGEMAKER_LIMIT,
+    )

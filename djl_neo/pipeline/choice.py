@@ -1,4 +1,4 @@
-"""Holding checkpoints to the quality limit, and `option.quantize=auto`, which takes the first that meets it."""
+"""Returns the first of a plan's candidates that passes the quality gate, or explains why none does."""
 
 import logging
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
 
 def _most_accurate(passed: BuiltCheckpoint, failures: Sequence[BuiltCheckpoint], cache: Cache) -> BuiltCheckpoint:
     """Prefers a rejected candidate that loses less than one that passed only because its limit is looser."""
-    report = gate.most_faithful(passed.report, [failure.report for failure in failures], passed.plan.quality_limits)
+    report = gate.most_accurate(passed.report, [failure.report for failure in failures], passed.plan.quality_limits)
     best = next((failure for failure in failures if failure.report is report), None)
     if not best or not best.plan.candidate:
         return passed

@@ -1,4 +1,4 @@
-"""The deployment step: the checkpoint laid out for one runtime, with its properties and its report."""
+"""Lays out a checkpoint for one runtime, with its properties and report, or finds that folder in the cache."""
 
 import logging
 import resource
@@ -13,10 +13,9 @@ from djl_neo.pipeline import marker as marker_format
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint, refuse_calibration
 from djl_neo.pipeline.inputs import code_inputs, text_inputs
 from djl_neo.pipeline.known_faults import known_fault
-from djl_neo.pipeline.left_behind import mention_left_behind
 from djl_neo.pipeline.marker import HERE, MARKER, Marker, read_marker, reroot
-from djl_neo.pipeline.provenance import provenance, runtime_version
-from djl_neo.pipeline.reports import deployment_report
+from djl_neo.pipeline.reports import deployment_report, provenance, runtime_version
+from djl_neo.pipeline.user_files import mention_left_behind
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
 from djl_neo.report import Report
@@ -46,7 +45,7 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
     plan = checkpoint.plan
     inputs = _inputs(checkpoint, cache, engine)
     key = make_key(inputs)
-    # Only an engine is worth a transfer. Any other deployment is the checkpoint's files under a second name.
+    # Only an engine is worth a transfer. Any other deployment is quickly made again from the checkpoint.
     shared = BACKENDS[plan.runtime].builds_engine and engine
 
     def is_sound(entry: CacheEntry | None) -> bool:
@@ -63,7 +62,7 @@ def deployed(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> Deploym
                 if will_refuse:
                     refuse_calibration(plan, "engine", reason, cache)
                 logger.info("No cached %s deployment: %s", plan.runtime, reason)
-                entry, cached = _lay_out(checkpoint, inputs, cache, engine), False
+                entry, cached = _build(checkpoint, inputs, cache, engine), False
     if shared:
         cache.share(entry, fresh=not cached)
 
@@ -94,10 +93,10 @@ def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str
     return inputs
 
 
-def _lay_out(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, engine: bool) -> CacheEntry:
+def _build(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, engine: bool) -> CacheEntry:
     plan, started = checkpoint.plan, time.monotonic()
     mention_left_behind(plan, plan.source.folder())
-    # Rank files and engine stand side by side. Only files in our own cache are linked to, which takes no room.
+    # Rank files and engine are on disk together. Files in our own cache are hard-linked, which takes no room.
     linked = checkpoint.folder.is_relative_to(cache.local.folder) and checkpoint.entry is not None
     backend = BACKENDS[plan.runtime]
     copies = 1 + engine if backend.builds_engine else int(backend.rewrites_weights(plan) or not linked)
@@ -164,7 +163,7 @@ def _write_metadata(folder: Path, properties: dict[str, str], report: Report) ->
 
 
 def _probes(plan: Plan, folder: Path) -> list[dict[str, Any]]:
-    """For weights that we did not quantize. The embedded runtime would only be compared with itself."""
+    """Self-test probes for weights that we did not quantize. The embedded runtime would only test itself."""
     readable = plan.config.shape.obstacle is None and (plan.scheme is not None or not plan.prequantized)
     if not BACKENDS[plan.runtime].needs_gpu or not readable:
         return []

@@ -1,14 +1,15 @@
-"""A finished deployment outside the cache: writing one to `--output`, and checking one that is given as the model."""
+"""Copies a finished deployment to `--output`, and checks one that is given as the model."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError, QualityError
 from djl_neo.model.files import read_json
-from djl_neo.pipeline.intact import digest_cache, vouched_report
+from djl_neo.pipeline.integrity import verified_report
 from djl_neo.pipeline.marker import MARKER, Marker, read_marker
-from djl_neo.pipeline.server_files import add_server_files
+from djl_neo.pipeline.user_files import add_server_files
 from djl_neo.planning.prequantized import conflicting_option
 from djl_neo.report import Report, gate
 from djl_neo.report.files import REPORT_HTML, REPORT_JSON, write_report
@@ -18,7 +19,9 @@ from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import MANIFEST
 from djl_neo.store.files import delete, list_files, place_files
 from djl_neo.store.inventory import INVENTORY
-from djl_neo.store.output import filled
+from djl_neo.store.local import LocalCache
+from djl_neo.store.location import locate
+from djl_neo.store.output import check_output, filled
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +33,7 @@ def finished_deployment(settings: Settings) -> Path | None:
 
 
 def export(deployment: Path, report: Report, output: Path, settings: Settings) -> Path:
-    """Copies, not links: the folder is the user's to edit."""
+    """Copies the files, since the user may edit them, which through a link would change the cache."""
     if output.resolve() != deployment.resolve():
         names = [name for name in list_files(deployment) if name not in (MANIFEST, INVENTORY)]
         with filled(output) as staging:
@@ -49,8 +52,8 @@ def disclose_edits(copy: Path, report: Report) -> None:
 
 
 def check_deployment(folder: Path, settings: Settings, weights: bool = True) -> Report:
-    """Check that a deployment is what the settings ask for. Nothing is built: its weights are past changing."""
-    marker, report = read_marker(folder), vouched_report(folder, digest_cache(settings), weights=weights)
+    """Check that a deployment is what the settings ask for. Nothing is built."""
+    marker, report = read_marker(folder), verified_report(folder, digest_cache(settings), weights=weights)
     assert report
     options = settings.options
     again = "run the command on the original model instead"
@@ -105,7 +108,7 @@ def _conflicting_option(marker: Marker, made: dict[str, Any], settings: Settings
 
 
 def _check_host(folder: Path, marker: Marker, settings: Settings) -> None:
-    """An engine loads only where it could have been built. What either side does not know is not held against it."""
+    """An engine loads only where it could have been built. Facts that either side lacks are not compared."""
     backend = BACKENDS[marker.runtime]
     if not backend.builds_engine or not (folder / "rank0.engine").exists():
         return
@@ -121,3 +124,31 @@ def _check_host(folder: Path, marker: Marker, settings: Settings) -> None:
         if settings.under_server:
             raise InputError(message)
         logger.warning("%s", message)
+
+
+def digest_cache(settings: Settings) -> LocalCache:
+    """Where to remember digests when nothing is built: by default, outside the model's folder."""
+    cache_dir = settings.options.build_cache_dir
+    return LocalCache(locate(cache_dir, settings.home if cache_dir else None))
+
+
+def check_destination(output: Path, settings: Settings) -> None:
+    """Compares folders by identity, so that no link or mount hides that the output holds an input."""
+    if output.is_dir():
+        destination = output.stat()
+        for path in _inputs(settings):
+            places = (place for spelt in (path.absolute(), path.resolve()) for place in (spelt, *spelt.parents))
+            if any(place.exists() and os.path.samestat(place.stat(), destination) for place in places):
+                raise InputError(
+                    f"--output {output} holds {path}, which this command reads and would destroy; name another folder"
+                )
+    check_output(output)
+
+
+def _inputs(settings: Settings) -> list[Path]:
+    options, base = settings.options, settings.home or Path.cwd()
+    named = (options.calib_dataset, options.eval_dataset, options.build_cache_dir)
+    roots = [settings.home, settings.source.local]
+    roots += [base / os.path.expanduser(name.removeprefix("file://")) for name in named if name]
+    existing = [Path(os.path.normpath(root)) for root in dict.fromkeys(roots) if root and os.path.exists(root)]
+    return existing + [path for root in existing for path in root.rglob("*") if path.is_symlink() and path.exists()]

@@ -1,4 +1,4 @@
-"""What a cache key is made from: content and settings, and never a path, a host's name or a file's time."""
+"""Collects the inputs of cache keys: contents and options, and never a path, a host name or a file's time."""
 
 from dataclasses import dataclass
 from importlib import metadata
@@ -27,7 +27,7 @@ INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_mode
 
 
 def model_files(folder: Path) -> list[str]:
-    """Everything in a folder that belongs to the model, and so not its old weights, its data or its reports."""
+    """The files of a folder that belong to the model. Unused weights, datasets and reports do not."""
     weights = weight_files(folder)
     paths = [folder / "config.json", *weights, *adapter_files(folder), *companion_files(folder)]
     stored = read_config(folder).quantization
@@ -56,7 +56,7 @@ class ModelFiles:
         return cls(folder, before, {name: digests[path] for name, path in paths.items()})
 
     def require_unchanged(self, cache: LocalCache) -> None:
-        """A result made from other bytes than its key names would be a wrong hit for ever after."""
+        """A result built from other bytes than those in its key would be a wrong cache hit from then on."""
         now = ModelFiles.of(self.folder, cache)
         for name in sorted(now.digests.keys() | self.digests.keys()):
             path = self.folder / name
@@ -65,7 +65,7 @@ class ModelFiles:
 
 
 def checkpoint_inputs(plan: Plan, model: dict[str, str], text: dict[str, Any]) -> dict[str, Any]:
-    """Not the runtime, the GPU, the degrees or the limits: one checkpoint serves them all."""
+    """The runtime, the GPU, the parallelism and the limits are left out, since one checkpoint serves them all."""
     assert plan.recipe
     return {"model": model, "recipe": plan.recipe.key(), **code_inputs(plan), **text}
 

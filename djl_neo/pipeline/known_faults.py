@@ -1,6 +1,6 @@
-"""What earlier releases are known to have built wrongly. An entry that is on this list is a miss.
+"""Recognizes cache entries that an earlier release built wrongly, so that they count as misses.
 
-A warm start judges it, from the source's config.json and headers and without importing torch.
+A warm start runs these checks, from the source's config.json and headers and without importing torch.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class Fault(NamedTuple):
 
 
 def known_fault(plan: Plan, entry: CacheEntry) -> str | None:
-    """Why this entry, whose key fits the plan, is not what the plan asks for."""
+    """The known fault of an entry whose key matches the plan, if it has one."""
     faults = [fault for fault in KNOWN_FAULTS if entry.release in fault.releases]
     # A runtime's quantizer reads the source itself, and a checkpoint of ours was written for our own reader.
     if not faults or not plan.has_checkpoint or (plan.source.folder() / MANIFEST).exists():

@@ -1,4 +1,4 @@
-"""djl_neo_deployment.json, which marks a folder as a finished deployment and tells the handler how to serve it."""
+"""Reads and writes djl_neo_deployment.json, which marks a finished deployment and says how to serve it."""
 
 import json
 from dataclasses import asdict, dataclass, field

@@ -1,17 +1,20 @@
-"""What a report says. It names the calibration text by its digest and never quotes it."""
+"""Assembles the reports of checkpoints and deployments. They name the user's text by digest, and never quote it."""
 
 import re
+import shlex
 from dataclasses import asdict
+from datetime import datetime, timezone
 from typing import Any
 
+from djl_neo.host.packages import release_of
 from djl_neo.pipeline.marker import Marker
-from djl_neo.pipeline.provenance import provenance
 from djl_neo.planning.budget import as_built
 from djl_neo.planning.estimates import bits_per_weight, format_shares
 from djl_neo.report import Report
 from djl_neo.report.files import FORMAT_VERSION, plain
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
+from djl_neo.version import __version__
 
 # Beyond the keys that every report has.
 CARRIED_TOO = (
@@ -138,3 +141,27 @@ def _settings(plan: Plan) -> dict[str, Any]:
             f"{glob}:{other.weights if other else 'none'}" for glob, other in plan.recipe.overrides
         ]
     return settings
+
+
+def provenance(plan: Plan) -> dict[str, Any]:
+    """Which model was built, when, with which versions, and the command that repeats it. It holds no path."""
+    folder, local = plan.source.folder(), plan.source.local
+    # The Hub's cache names a folder after its commit, under `models--OWNER--NAME/snapshots`.
+    from_hub = folder.parent.name == "snapshots"
+    cached_as = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
+    name = (cached_as if from_hub else folder.absolute().name) if local else plan.source.location
+    revision = folder.name if from_hub else None
+    options = {**plan.build.command_options, **({"revision": revision} if revision else {})}
+    flags = [part for option, value in sorted(options.items()) for part in ("-o", f"{option}={value}")]
+    return {
+        "model_id": name,
+        "revision": revision,
+        "date": datetime.now(timezone.utc).date().isoformat(),
+        "versions": {"djl_neo": __version__} | {package: release_of(package) for package in ("torch", "transformers")},
+        "command": shlex.join(["djl-neo", "build", name, *flags]),
+    }
+
+
+def runtime_version(plan: Plan) -> dict[str, str | None]:
+    package = BACKENDS[plan.runtime].package
+    return {package: release_of(package)} if package else {}

@@ -1,1 +1,1 @@
-"""From settings, config.json and the GPU to a checked plan, without importing torch or reading a weight."""
+"""Makes a checked plan from settings, config.json and the GPU, without importing torch or reading a weight."""

@@ -1,9 +1,9 @@
-"""Warnings: options that do nothing in this combination, and plans that work but may surprise."""
+"""Collects a plan's warnings: options that have no effect, and results that may surprise."""
 
 from collections.abc import Iterator
 
 from djl_neo.host.gpus import local_gpu
-from djl_neo.planning.checks import listed, serving_memory, unheeded, unmet_needs, usable_bytes
+from djl_neo.planning.checks import ignored_settings, listed, serving_memory, unmet_needs, usable_bytes
 from djl_neo.planning.estimates import estimated_seconds, gpu_bytes
 from djl_neo.planning.image import lacking_lines
 from djl_neo.planning.target import spell_target
@@ -36,7 +36,7 @@ def collect_warnings(plan: Plan, settings: Settings) -> tuple[str, ...]:
         *_without_effect(plan, settings),
         *_surprises(plan, settings),
         # These are refusals, unless `runtime=auto` found no GPU runtime, as on a laptop that packs for a GPU.
-        *(f"No server will start on this host: {problem}" for problem in unheeded(settings, backend)),
+        *(f"No server will start on this host: {problem}" for problem in ignored_settings(settings, backend)),
         *backend.warnings(plan),
         *plan.data_warnings,
     ]
@@ -111,7 +111,7 @@ def _surprises(plan: Plan, settings: Settings) -> Iterator[str]:
     seq_length = plan.calib_config.seq_length
     if plan.data and "calib_max_seq_length" in settings.written and seq_length < options.calib_max_seq_length:
         given = settings.spell("calib_max_seq_length")
-        yield f"{given} passes the model's context, so windows have {seq_length} tokens."
+        yield f"{given} passes the model's context, so sequences have {seq_length} tokens."
     if plan.limits.max_seq_len > (context := BACKENDS[plan.runtime].context(plan)):
         yield (
             f"{plan.spell_length()} needs {plan.limits.max_seq_len} positions, and the model knows "
@@ -130,7 +130,7 @@ def _surprises(plan: Plan, settings: Settings) -> Iterator[str]:
 
 
 def _slowness(plan: Plan, settings: Settings) -> Iterator[str]:
-    """Other builds say so themselves, after their first layer. These have done much of their work by then."""
+    """Other builds forecast their time after the first layer. These run a backward pass before they get there."""
     if not plan.recipe or not (plan.recipe.is_thorough or plan.recipe.budget) or plan.candidate or settings.neo_job:
         return
     seconds, timeout = estimated_seconds(plan), plan.build.timeout_seconds

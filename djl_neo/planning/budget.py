@@ -1,4 +1,4 @@
-"""Plans with option.bits_per_weight, whose wider linears are known only once they are built."""
+"""Applies option.bits_per_weight to a plan. Which linears get the wider format is known only after the build."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from djl_neo.runtimes.plan import Plan
 
 
 def with_recipe(plan: Plan, recipe: Recipe) -> Plan:
-    """A budget is spent on an example, so that sizes are right and the runtime's rules see both formats."""
+    """With a budget, example linears are widened, so that sizes are right and the runtime's rules see both formats."""
     plan = replace(plan, recipe=recipe)
     if not recipe.budget:
         return _assigned(plan, recipe)

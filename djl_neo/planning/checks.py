@@ -1,4 +1,4 @@
-"""The refusals that all runtimes share. Each says what cannot work and, having tried it, what can."""
+"""Refuses plans that cannot work, by the rules that all runtimes share. Each error names what would work."""
 
 import os
 import shutil
@@ -21,13 +21,13 @@ from djl_neo.settings.readers import SHAPE_REPLIES
 from djl_neo.settings.sources import Settings
 
 HIGHEST_DEGREE = 128
-# A GPU without room for this many tokens beside the weights serves nobody, whatever the limits are set to.
+# A GPU without room for this many tokens beside the weights is useless, whatever the limits are set to.
 SHORTEST_USEFUL_SEQUENCE = 2048
 _NAMING_MEMORY = {"target_gpu_memory_gb", "target_gpu", "target_instance_type"}
 
 
 def refusal(check: Callable[..., Any], *arguments: Any) -> str | None:
-    """What a check objects to, if anything."""
+    """The message of the InputError that a check raises, if any."""
     try:
         check(*arguments)
     except InputError as error:
@@ -97,8 +97,8 @@ def check_plan(plan: Plan) -> None:
     _check_memory(plan)
 
 
-def refuse_unheeded(settings: Settings, backend: Backend) -> None:
-    for problem in unheeded(settings, backend):
+def refuse_ignored(settings: Settings, backend: Backend) -> None:
+    for problem in ignored_settings(settings, backend):
         raise InputError(problem)
     if settings.options.enable_lora and not backend.serves_adapters:
         able = " or ".join(name for name, other in BACKENDS.items() if other.serves_adapters)
@@ -107,7 +107,7 @@ def refuse_unheeded(settings: Settings, backend: Backend) -> None:
         )
 
 
-def unheeded(settings: Settings, backend: Backend) -> Iterator[str]:
+def ignored_settings(settings: Settings, backend: Backend) -> Iterator[str]:
     """A refusal for each option or hook of model.py that would change the replies, and that the runtime ignores."""
     for key, value in settings.passthrough.items():
         name = key.removeprefix(PREFIX)
@@ -139,7 +139,7 @@ def valid_degrees(plan: Plan) -> tuple[int, ...]:
 def gpus_that_run(plan: Plan) -> list[str]:
     """The known GPUs that compute in the plan's formats, and that can hold the model in one host.
 
-    The embedded runtime is a rehearsal, so its plans are judged by what either GPU runtime would make of them.
+    A plan for the embedded runtime counts as running wherever one of the GPU runtimes would run it.
     """
     own = BACKENDS[plan.runtime]
     names = set()
@@ -242,7 +242,7 @@ def _check_memory(plan: Plan) -> None:
 
 
 def serving_memory(plan: Plan) -> int | None:
-    """The memory of one serving GPU. The embedded runtime needs none, unless it rehearses for a named one."""
+    """The memory of one serving GPU. The embedded runtime needs none, unless the user names a target."""
     matters = BACKENDS[plan.runtime].needs_gpu or plan.spellings.keys() & _NAMING_MEMORY
     return plan.gpu.memory_bytes if plan.gpu and matters else None
 

@@ -1,4 +1,4 @@
-"""What the surrounding LMI image decides: which runtime is there, and whether the model reached us untouched."""
+"""Detects the surrounding LMI image: its runtime, and whether its server built an engine before calling us."""
 
 import os
 import re

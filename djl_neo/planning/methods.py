@@ -1,4 +1,4 @@
-"""The options that select each method, and the recipe that it becomes for a given model."""
+"""Maps options to a method and back, and makes a method's recipe for a given model."""
 
 from dataclasses import replace
 from typing import Literal
@@ -49,7 +49,7 @@ def spell_method(method: str, settings: Settings | None = None) -> str:
 
 
 def method_options(method: str, settings: Settings | None = None) -> dict[str, str]:
-    """The options that select a method, with those that it takes to overrule the user's present ones."""
+    """The options that select a method, and those needed to override the user's conflicting ones."""
     options, kind = settings.options if settings else Options.model_construct(), METHODS[method]
     lines = {"quantize": kind.family, **kind.selected_by}
     if options.fp8_scheme != method and options.fp8_scheme in members(kind.family):
@@ -88,9 +88,9 @@ def method_of(scheme: Scheme) -> str:
 
 
 def make_recipes(method: str, base: Plan, settings: Settings, prefer_static: bool) -> list[Recipe]:
-    """One; or with a budget, one for each wider format that it could buy, the best first.
+    """One recipe; or with a bit budget, one for each wider format that it could use, the best first.
 
-    `prefer_static` says that the runtime cannot run this model per token, which decides what the user left unset.
+    `prefer_static` makes static activation scales the default, for a runtime that cannot run this model per token.
     """
     options, scheme = settings.options, _scheme(method, settings, prefer_static)
     if scheme.widens_weights:
@@ -104,7 +104,10 @@ def make_recipes(method: str, base: Plan, settings: Settings, prefer_static: boo
     overrides = tuple((glob, scheme_for(name)) for glob, name in options.module_formats)
     smoothing = _smoothing(method, options.smoothquant_alpha, base.has_adapters)
     recipe = Recipe(method, scheme, base.dtype, smoothing, options.rounding, options.exclude_modules, overrides)
-    fitted = {each: _fitted(each, widths, settings) for each, widths in _quantized_widths(recipe, base.config).items()}
+    fitted = {
+        each: _with_group_size(each, widths, settings)
+        for each, widths in _quantized_widths(recipe, base.config).items()
+    }
     overrides = tuple((glob, other and fitted.get(other, other)) for glob, other in overrides)
     recipe = replace(recipe, scheme=fitted.get(scheme, scheme), overrides=overrides)
     if options.bits_per_weight is None:
@@ -144,16 +147,16 @@ def _scheme(method: str, settings: Settings, prefer_static: bool) -> Scheme:
 def _quantized_widths(recipe: Recipe, config: ModelConfig) -> dict[Scheme, dict[int, str]]:
     """By scheme: the input widths of its linears, each with an example. Globs that match nothing are refused here."""
     model_shape = config.shape
-    departures = {} if model_shape.obstacle else recipe.assignment(model_shape).overrides
+    overrides = {} if model_shape.obstacle else recipe.assignment(model_shape).overrides
     widths: dict[Scheme, dict[int, str]] = {}
     for name, (_, width) in model_shape.linears().items():
-        if scheme := departures.get(name, recipe.scheme):
+        if scheme := overrides.get(name, recipe.scheme):
             widths.setdefault(scheme, {}).setdefault(width, name)
     return widths
 
 
-def _fitted(scheme: Scheme, widths: dict[int, str], settings: Settings) -> Scheme:
-    """With a group size that divides these widths."""
+def _with_group_size(scheme: Scheme, widths: dict[int, str], settings: Settings) -> Scheme:
+    """The scheme with a group size that divides these widths."""
     if scheme.granularity != "group":
         return scheme
     size = scheme.weight_format.group_size

@@ -13,7 +13,7 @@ from djl_neo.model.files import MERGE_IT, adapter_files
 from djl_neo.planning.advice import collect_warnings
 from djl_neo.planning.auto import plan_candidates
 from djl_neo.planning.budget import with_recipe
-from djl_neo.planning.checks import check_plan, check_request, refusal, refuse_unheeded, valid_degrees
+from djl_neo.planning.checks import check_plan, check_request, refusal, refuse_ignored, valid_degrees
 from djl_neo.planning.image import choose_backend, refuse_engine
 from djl_neo.planning.methods import command_options, make_recipes, method_options, requested_method, spell_method
 from djl_neo.planning.prequantized import plan_checkpoint
@@ -105,7 +105,7 @@ def _unquantized_plan(settings: Settings) -> Plan:
     if settings.unread_lines:
         raise InputError(settings.unread_lines[0])
     if backend.needs_gpu or options.runtime != "auto":  # otherwise another host's runtime may be the one to serve
-        refuse_unheeded(settings, backend)
+        refuse_ignored(settings, backend)
     config = with_cached_shape(settings.source.config(), settings)
     refuse_unrun_code(config, stated="trust_remote_code" in settings.written)
     serving = serving_options(settings)

@@ -1,4 +1,4 @@
-"""The plan for a model that is already quantized. It is served as it is."""
+"""Plans for a model that is already quantized, which is served as it is."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Outlines kept in the build cache, since surveying a model means importing torch, which a warm start must not."""
+"""Keeps model shapes in the build cache, since inspecting a model imports torch, which a warm start must not."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +20,7 @@ _FOLDER = "outlines"
 def with_cached_shape(config: ModelConfig, settings: Settings) -> ModelConfig:
     if _is_worth_keeping(config):
         for folder in LocalCache(locate(settings.options.build_cache_dir, settings.home)).searched:
-            with suppress(OSError, ValidationError):  # a missing or damaged one only costs a survey
+            with suppress(OSError, ValidationError):  # a missing or damaged one only costs an inspection
                 stored = (folder / _FOLDER / _file_name(config)).read_bytes()
                 return replace(config, known_shape=TypeAdapter(ModelShape).validate_json(stored))
     return config
@@ -35,7 +35,7 @@ def cache_shape(config: ModelConfig, cache: LocalCache) -> None:
 
 
 def _is_worth_keeping(config: ModelConfig) -> bool:
-    """Not for a family of the table, nor where code outside the key may have built the model."""
+    """A known family's shape needs no inspection, and a model's own code is no part of the file's key."""
     return config.family is None and not (config.trust_remote_code and "auto_map" in config.raw)
 
 

@@ -1,4 +1,4 @@
-"""A plan as `djl-neo check` shows it, to programs and to people."""
+"""Formats a plan for `djl-neo check`, as JSON and as text."""
 
 from dataclasses import asdict
 from typing import Any
@@ -67,7 +67,8 @@ def as_text(plan: Plan) -> str:
         "Then": ", ".join(str(each.candidate) for each in plan.fallbacks),
         "Mixed": _budget(budget) if budget else plan.overridden and _mixture(plan),
         "Excluded": excluded and f"{len(excluded)} linears, such as {excluded[0]}",
-        "Calibration": plan.data and f"{plan.data.label}, up to {text.calib_size} windows of {text.seq_length} tokens",
+        "Calibration": plan.data
+        and f"{plan.data.label}, up to {text.calib_size} sequences of {text.seq_length} tokens",
         "Quality": plan.recipe and _quality_check(plan),
         "Runtime": plan.runtime + (f", on {plan.gpu}" if plan.gpu else ", no GPU known"),
         "Parallelism": f"TP {plan.tensor_parallel} (valid: {degrees}), PP {plan.pipeline_parallel}",
@@ -84,7 +85,7 @@ def as_text(plan: Plan) -> str:
 
 
 def _excluded(plan: Plan) -> list[str]:
-    """The user's own. Which linears a budget leaves unquantized is known only to its build."""
+    """The linears that the user excluded. Which linears a budget leaves unquantized is known only to its build."""
     if plan.recipe and plan.recipe.budget:
         return plan.recipe.assignment(plan.config.shape).excluded
     return list(plan.excluded)
@@ -102,10 +103,9 @@ def _mixture(plan: Plan) -> str:
 
 
 def _quality_check(plan: Plan) -> str:
-    sequences = plan.calib_config.eval_size
-    if not sequences:
+    if not (count := plan.calib_config.eval_size):
         return "not checked"
     text = f"KL at most {plan.max_kl:g}"
     if plan.max_perplexity_increase is not None:
         text += f", perplexity up by at most {plan.max_perplexity_increase:g}%"
-    return f"{text}, on {sequences} " + (f"windows of {plan.eval_data.label}" if plan.eval_data else "held-out windows")
+    return f"{text}, on {count} " + (f"sequences of {plan.eval_data.label}" if plan.eval_data else "held-out sequences")

@@ -1,4 +1,4 @@
-"""The GPU and the runtime's version that will serve, which need not be this host's."""
+"""Determines the GPU and the runtime version that will serve, which need not be this host's."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ _HARDWARE = ("target_compute_capability", "target_gpu", "target_instance_type", 
 
 
 def serving_gpu(settings: Settings, local: Gpu | None) -> Gpu | None:
-    """The named GPU, or else the local one, but for what the finer target options say."""
+    """The named GPU, or else the local one. A stated capability or memory size overrides either's."""
     options, named = settings.options, _named_gpu(settings)
     capability, memory_gb = options.target_compute_capability, options.target_gpu_memory_gb
     if named:
@@ -52,6 +52,6 @@ def spell_target(settings: Settings) -> str | None:
 
 
 def stated_version(settings: Settings, backend: Backend) -> Version | None:
-    """A worker knows better than an option, which a packed folder may have brought from elsewhere."""
+    """Under the server the installed version wins, since a packed folder's option may be meant for another image."""
     stated, installed = settings.options.target_runtime_version, backend.installed_version()
     return (installed or stated) if settings.under_server else (stated or installed)

@@ -1,4 +1,4 @@
-"""The quality gate. Limits are no part of a cache key, so every start judges the stored figures by its own."""
+"""Judges a report by the quality limits. Those are no part of a cache key, so each start applies its own."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,14 +40,14 @@ def judge(report: Report, limits: QualityLimits, defaults: Mapping[str, float | 
     if report["method"] == "none":
         verdict = UNQUANTIZED
     elif report["quality"] is None:
-        # A default limit yields where nothing was measured. The user's own does not, unless they turned the check off.
+        # Unmeasured quality fails only under a limit that the user set, and only if the check is on.
         verdict = FAILED if limits.given and limits.is_measured else UNMEASURED
     else:
         verdict = FAILED if exceeded(report) else PASSED
     return report | {"verdict": verdict}
 
 
-def most_faithful(passed: Report, rejected: Sequence[Report], limits: QualityLimits) -> Report:
+def most_accurate(passed: Report, rejected: Sequence[Report], limits: QualityLimits) -> Report:
     """A default limit is looser for 4 bits than for 8, so a result may pass that loses more than a rejected one.
 
     Returns whichever loses least of those that meet the limits of `passed`.
@@ -57,7 +57,7 @@ def most_faithful(passed: Report, rejected: Sequence[Report], limits: QualityLim
 
 
 def exceeded(report: Report) -> list[str]:
-    """The limits that the figures pass. A figure that was not finite passes every limit."""
+    """The limits that the figures exceed. A figure that was not finite exceeds every limit."""
     return [
         f"option.{name}={limit:g}"
         for name, limit in report["quality_limits"].items()

@@ -1,4 +1,4 @@
-"""The runtimes. Each is a folder that defines a `Backend`, which `registry` lists."""
+"""Adapts a checkpoint to each runtime. Every folder here defines a `Backend`, which `registry` lists."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,6 @@ class Layout:
 
 
 def checkpoint_lines(compressed: bool, dtype: str, otherwise: str = "none") -> dict[str, str]:
-    """A folder's weights, stated and not left out: the server fills a gap from OPTION_QUANTIZE or OPTION_DTYPE."""
+    """The lines that describe a folder's weights. Left out, they would come from OPTION_QUANTIZE and OPTION_DTYPE."""
     quantize = "compressed-tensors" if compressed else otherwise
     return {"option.quantize": quantize, "option.dtype": LMI_DTYPES[dtype]}

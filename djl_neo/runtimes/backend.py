@@ -1,4 +1,4 @@
-"""All that the rest of the package knows of a runtime."""
+"""Defines `Backend`, the interface through which the rest of the package uses a runtime."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -50,16 +50,16 @@ class Backend:
     package: str | None  # what an image must carry for it
     installed_version: Callable[[], Version | None] = lambda: None
     default_version: Version = (0, 0)  # the default image's
-    newest_version: Version | None = None  # with a later one installed, `auto` passes it over
+    newest_version: Version | None = None  # with a later one installed, `runtime=auto` skips it
 
     # What it can run. A check raises InputError; that of a split or a GPU gives a clause for a longer message.
-    needs_gpu: bool  # one that does not is a rehearsal in one process, with our own code and torch
+    needs_gpu: bool  # otherwise it runs our own code on torch, in one process
     serves_adapters: bool = False
     batches_requests: bool = True
     uses_buckets: bool = False  # of KV cache lengths, where others have paged attention
-    own_options: frozenset[str] = frozenset()  # passed through to it, and read
+    own_options: frozenset[str] = frozenset()  # the passed-through options that it reads
     reads: frozenset[str] = frozenset()  # other tools' layouts that it takes as they are, each by its `quant_method`
-    default_length: Callable[[ModelConfig], int]
+    default_length: Callable[[ModelConfig], int] = context_length  # of a sequence, where the user sets no limit
     w4a8_per_token: bool = False  # its kernel for INT4 weights takes FP8 inputs by token, and not under a stored scale
     runs_per_token: Callable[[ModelConfig, Scheme], bool] = lambda config, scheme: True
     needs: tuple[Need, ...] = ()
@@ -68,12 +68,12 @@ class Backend:
     usable_memory: Callable[[Plan], float] = lambda plan: 0.9
     # An option of its own that asks for a quantized KV cache, and that cache's format.
     implied_kv_cache: Callable[[Plan], tuple[str, str] | None] = lambda plan: None
-    check: Callable[[Plan], None]
+    check: Callable[[Plan], None] = lambda plan: None
     check_split: Callable[[Plan, int], None]
-    check_gpu: Callable[[Plan, Capability], None]
+    check_gpu: Callable[[Plan, Capability], None] = lambda plan, capability: None
     warnings: Callable[[Plan], Iterable[str]]
 
-    # Its folder.
+    # Its deployment.
     quantizer: Quantizer | None = None
     builds_engine: bool = False  # which is slow to make, and fits one kind of GPU and one degree of parallelism
     this_host: Callable[[], Mapping[str, str | None]] = dict  # what an engine built here is tied to

@@ -1,4 +1,4 @@
-"""The limits that a runtime serves under, and the context that a model allows."""
+"""Computes the request limits that a runtime serves under, and a model's context length."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ class Limits:
 
 
 def rope_settings(config: ModelConfig) -> dict[str, Any]:
-    """Under the name that transformers 4 gives them, or that of version 5."""
+    """`rope_scaling` in transformers 4, and `rope_parameters` in 5."""
     rope = config.text.get("rope_scaling") or config.text.get("rope_parameters")
     return rope if isinstance(rope, dict) else {}
 
@@ -34,7 +34,7 @@ def rope_type(config: ModelConfig) -> object:
 
 
 def context_length(config: ModelConfig) -> int:
-    """How many positions the model knows. Only these kinds of RoPE scaling leave their factor out of that count."""
+    """The model's context. With linear, dynamic and YaRN scaling, max_position_embeddings may lack the factor."""
     rope = rope_settings(config)
     if rope_type(config) not in ("linear", "dynamic", "yarn"):
         return config.shape.max_positions

@@ -1,4 +1,4 @@
-"""The plan of a build: every decision about one model, method and runtime.
+"""Defines `Plan`, which holds every decision about one model, method and runtime.
 
 `planning` makes it from the user's settings and checks it. The pipeline and the runtimes only read it.
 """
@@ -166,7 +166,7 @@ class Plan:
 
     @property
     def schemes(self) -> list[Scheme]:
-        """Every one that some linear has."""
+        """Every scheme that some linear has."""
         return list(filter(None, self.linears_by_scheme if self.overridden else [self.scheme]))
 
     @property
@@ -175,7 +175,7 @@ class Plan:
         return self.foreign.quant_method == compressed_config.QUANT_METHOD if self.foreign else self.method != "none"
 
     def expert_shapes(self, scheme: Scheme) -> list[tuple[int, int]]:
-        """Of the experts' linears that have this scheme. The first expert speaks for all."""
+        """The shapes of the experts' linears that have this scheme. The first expert stands for all."""
         linears = self.linears_by_scheme.get(scheme, {})
         names = (name for layer in self.config.shape.layers for name in layer.of_first_expert())
         return [linears[name] for name in names if name in linears]

@@ -1,11 +1,13 @@
-"""Replies in the forms that DJL Serving reads. `djl_python` exists only inside a worker, so it is imported late."""
+"""Builds the replies that DJL Serving reads. `djl_python` exists only inside a worker, so it is imported late."""
 
+import fcntl
 import json
 import socket
+import termios
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
-
-from djl_neo.runtimes.stream_end import wait_until_read
 
 Input = Any  # djl_python.Input
 Output = Any  # djl_python.Output
@@ -13,6 +15,8 @@ Output = Any  # djl_python.Output
 FAILED = 424  # LMI's status for a bad request and for a failed one
 BUSY = 503
 JSON = "application/json"
+
+PAUSE_SECONDS = 0.001
 
 
 def _output(content_type: str, code: int = 200, message: str = "OK") -> Output:
@@ -82,3 +86,16 @@ def error_frame(code: int, message: str) -> Output:
     """A failure in async mode. The status travels inside the frame: with any other than 200 the body is dropped."""
     output = _output(JSON)
     return output.add(output.binary_encode({"data": "", "last": True, "code": code, "error": _reason(message)}))
+
+
+def wait_until_read(connection: socket.socket) -> None:
+    """Returns once the other end of a Unix socket has read all that was sent, or has closed.
+
+    This avoids a bug of DJL Serving. The worker ends a stream with a marker of five bytes. If one of the server's reads
+    stops inside it, the server takes it for the start of a new reply, and never answers again. A read can stop there
+    only if earlier bytes have filled its buffer, so the marker is held back until those have been read.
+    """
+    with suppress(OSError):  # a system that cannot tell is left with the pause below
+        while any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4))):
+            time.sleep(PAUSE_SECONDS)
+    time.sleep(PAUSE_SECONDS)  # the read that took the last byte may still be looking for more

@@ -1,4 +1,4 @@
-"""The runtimes that there are."""
+"""Lists the backends."""
 
 from djl_neo.runtimes.embedded.backend import EMBEDDED
 from djl_neo.runtimes.trtllm.backend import TRTLLM

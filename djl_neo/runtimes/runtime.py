@@ -1,4 +1,4 @@
-"""What the handler asks of a loaded runtime, and the part of it that LMI's own handlers share."""
+"""Defines `Runtime`, a loaded model that answers requests, and its base class for LMI's own handlers."""
 
 import importlib
 import logging

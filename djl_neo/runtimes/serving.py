@@ -1,4 +1,4 @@
-"""The options that a runtime serves under. Both a plan and the loading of a finished deployment need them."""
+"""Defines the options that a runtime serves under, for a plan and for loading a finished deployment."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

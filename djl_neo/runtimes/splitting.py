@@ -1,4 +1,4 @@
-"""How a model divides among tensor-parallel ranks, on every runtime. Each error is a clause for a longer message."""
+"""Checks that a model splits among tensor-parallel ranks. Each error is a clause for a longer message."""
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
@@ -27,17 +27,12 @@ def check_groups(plan: Plan, degree: int) -> None:
 
 
 def check_row_shares(plan: Plan, scheme: Scheme, degree: int) -> None:
-    """For kernels whose tiles are as high as a group is wide."""
-    model_shape, tile = plan.config.shape, scheme.group_size or 1
-    rows, keys = (
-        {rows for rows, _ in plan.linears_by_scheme[scheme].values()},
-        model_shape.kv_heads * model_shape.head_size,
-    )
-    # A rank gets its share of what the next linear reads, and at least one KV head.
-    shares = {
-        width // degree for width in rows.intersection(model_shape.split_widths) if width != model_shape.hidden_size
-    }
-    shares |= {max(keys // degree, model_shape.head_size)} if keys in rows and scheme.in_blocks else set()
+    """For kernels that need each rank's output rows in multiples of the group size."""
+    shape, tile = plan.config.shape, scheme.group_size or 1
+    rows, keys = {rows for rows, _ in plan.linears_by_scheme[scheme].values()}, shape.kv_heads * shape.head_size
+    # A rank's output rows are its share of the next linear's input width, and at least one KV head.
+    shares = {width // degree for width in rows.intersection(shape.split_widths) if width != shape.hidden_size}
+    shares |= {max(keys // degree, shape.head_size)} if keys in rows and scheme.in_blocks else set()
     if odd := sorted(share for share in shares if share % tile):
         raise InputError(f"a rank would get {odd[0]} rows of a linear, and the kernel needs multiples of {tile}")
 

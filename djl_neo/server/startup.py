@@ -14,7 +14,7 @@ from djl_neo.host.processes import RANK_VARIABLE, leave_mpi_job
 from djl_neo.pipeline.finished import finished_deployment
 from djl_neo.pipeline.marker import Marker, read_marker
 from djl_neo.planning import image
-from djl_neo.planning.checks import refuse_unheeded
+from djl_neo.planning.checks import refuse_ignored
 from djl_neo.planning.planner import serving_options
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.registry import BACKENDS
@@ -46,7 +46,7 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> Started:
     settings = _read_settings(properties)
     backend = choose_backend(settings)
     check_mode(properties, backend, async_mode)
-    refuse_unheeded(settings, backend)
+    refuse_ignored(settings, backend)
     entry_point = str(properties.get("entryPoint") or os.environ.get("DJL_ENTRY_POINT")).strip()
     users_handle = load_users_handle(settings.home, async_mode) if entry_point == "djl_neo" else None
     for warning in settings.warnings if finished_deployment(settings) else ():  # a build logs them itself

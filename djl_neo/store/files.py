@@ -1,4 +1,4 @@
-"""Putting files in place cheaply, without tying the user's files to ours."""
+"""Copies, links, lists and deletes files. Copies share blocks where the file system can."""
 
 import contextlib
 import fcntl

@@ -1,15 +1,14 @@
-"""djl_neo_output.json, which lists what we put into a user's folder, and how a folder differs from its list."""
+"""Lists our files in an output folder (djl_neo_output.json), and finds how a folder differs from its list."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
 from djl_neo.model.files import COMPANION_PATTERNS, PROSE, is_named
-from djl_neo.store.digests import hash_file
+from djl_neo.store.digests import Digests
 from djl_neo.store.entry import DamagedEntry, is_inside, read_entry
 from djl_neo.store.files import list_files
 
@@ -34,9 +33,8 @@ class _Inventory(BaseModel):
 
 
 def hash_files(paths: Iterable[Path]) -> dict[Path, str]:
-    paths = list(paths)
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(paths, pool.map(hash_file, paths), strict=True))
+    """Reads every file, and takes no digest from this host's memory."""
+    return Digests().of(paths)
 
 
 def write_inventory(folder: Path) -> None:
@@ -79,11 +77,8 @@ def differences(folder: Path, listing: Listing, hasher: Hasher = hash_files) -> 
     """By name: `missing`, `changed` or `added`."""
     present = {name: folder / name for name in listing if (folder / name).is_file()}
     digests = hasher(path for name, path in present.items() if isinstance(listing[name], str))
+    actual = {name: digests.get(path) or path.stat().st_size for name, path in present.items()}
     found = dict.fromkeys(listing.keys() - present.keys(), "missing")
-    found |= {name: "changed" for name, path in present.items() if listing[name] != (digests.get(path) or _size(path))}
+    found |= {name: "changed" for name in present if listing[name] != actual[name]}
     found |= dict.fromkeys(additions(folder, listing), "added")
     return dict(sorted(found.items()))
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size

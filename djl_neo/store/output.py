@@ -1,4 +1,4 @@
-"""Filling a folder that the user named, all at once and never over their own files."""
+"""Fills the user's `--output` folder atomically, and never overwrites files of their own."""
 
 import contextlib
 import os

@@ -215,7 +215,7 @@ def test_a_recipe_without_data_does_not_depend_on_it(run, model):
 )
 def test_vllm_gets_properties_in_its_own_words(model, options, expected):
     from djl_neo.planning.planner import make_plan
-    from djl_neo.runtimes.vllm.deploy import deploy
+    from djl_neo.runtimes.vllm.backend import deploy
     from djl_neo.settings.sources import load_settings
 
     settings = load_settings(str(model), {"runtime": "vllm", **options})

@@ -246,9 +246,9 @@ def test_options_without_effect_say_so(host, options, idle):
     assert host.warning(f"{options} {idle}").startswith(f"option.{idle} (the command line) has no effect: ")
 
 
-def test_windows_stay_within_the_context(host):
+def test_sequences_stay_within_the_context(host):
     assert host.plan("quantize=fp8 calib_max_seq_length=4096").calib_config.seq_length == 2048
-    assert "windows have 2048 tokens" in host.warning("quantize=fp8 calib_max_seq_length=4096")
+    assert "sequences have 2048 tokens" in host.warning("quantize=fp8 calib_max_seq_length=4096")
 
 
 def test_compare_plans_every_method_whatever_the_gpu(host):

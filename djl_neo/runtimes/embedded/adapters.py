@@ -1,4 +1,4 @@
-"""LoRA adapters, added to the linears' outputs for one request at a time. The quantized weights stay as they are."""
+"""Applies LoRA adapters to the linears' outputs, one request at a time. The quantized weights do not change."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""One sequence's keys and values, allocated ahead and attended to in buckets, as optimum-habana does."""
+"""Holds one sequence's KV cache, preallocated and attended to in buckets, as optimum-habana does."""
 
 import inspect
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Requests in, replies out. One thread runs the model, so requests take turns and callers are never held up."""
+"""Queues requests for the one thread that runs the model, and streams each reply to its reader."""
 
 import asyncio
 import contextlib
@@ -74,24 +74,24 @@ class Reply:
 class Endpoint:
     def __init__(self, folder: Path, options: ServingOptions) -> None:
         self.worker = ThreadPoolExecutor(1, thread_name_prefix="embedded")
-        # Loaded where it will run: every thread that computes gets a team of OpenMP threads, and two teams compete.
+        # Loaded where it will run: every thread that computes gets its own OpenMP pool, and two pools compete.
         self.engine = self.worker.submit(Engine, folder, options).result()
-        self.places = options.max_rolling_batch_size or DEFAULT_BATCH_SIZE
-        self.free_places = threading.BoundedSemaphore(self.places)
+        self.capacity = options.max_rolling_batch_size or DEFAULT_BATCH_SIZE
+        self.free_slots = threading.BoundedSemaphore(self.capacity)
         self.closed = False
 
     def submit(self, request: bytes | Envelope) -> Reply:
         """Checks a request and queues it, without waiting for the model."""
         writer = (request if isinstance(request, Envelope) else Envelope(request)).accept(self.engine)
-        if not self.free_places.acquire(blocking=False):
+        if not self.free_slots.acquire(blocking=False):
             raise RequestError(
-                BUSY, f"The queue is full with {self.places} requests; retry, or raise option.max_rolling_batch_size"
+                BUSY, f"The queue is full with {self.capacity} requests; retry, or raise option.max_rolling_batch_size"
             )
         reply = Reply(writer)
         try:
             self.worker.submit(self._answer, writer, reply)
         except RuntimeError:  # how an executor says that it was shut down
-            self.free_places.release()
+            self.free_slots.release()
             raise closing() from None
         return reply
 
@@ -119,7 +119,7 @@ class Endpoint:
         except Exception as error:
             logger.error("Generation failed: %s", error, exc_info=not isinstance(error, NeoError))
             failure = RequestError(FAILED, f"Generation failed: {error}")
-        self.free_places.release()  # first, so that a client who sends again at once finds the place
+        self.free_slots.release()  # first, so that a client who sends again at once finds the slot free
         reply.end(failure)
 
     def _tokens(self, job: Job, reply: Reply) -> Iterator[Token]:

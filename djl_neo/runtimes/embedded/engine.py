@@ -1,4 +1,4 @@
-"""A model, its tokenizer and its KV cache, generating for one job at a time."""
+"""Generates tokens for one job at a time, with a model, its tokenizer and its KV cache."""
 
 import logging
 import math
@@ -13,8 +13,8 @@ from djl_neo.errors import InputError, NeoError
 from djl_neo.host.cores import allowed_cores
 from djl_neo.model.weights import is_finite
 from djl_neo.runtimes import TORCH_DTYPES
+from djl_neo.runtimes.embedded import LONGEST_DEFAULT_SEQUENCE
 from djl_neo.runtimes.embedded.model import load_model
-from djl_neo.runtimes.embedded.rules import default_length
 from djl_neo.runtimes.embedded.sampling import Sampler
 from djl_neo.runtimes.limits import context_length, rope_settings, rope_type, sequence_length
 from djl_neo.runtimes.requests.job import Job, Score, Token
@@ -36,7 +36,8 @@ class Engine(ServedModel):
         self.model = model = load_model(folder, dtype, trust_remote_code=options.trust_remote_code)
 
         self.vocab_size = model.config.shape.vocab_size
-        self.max_seq_len = sequence_length(options, default_length(model.config), context_length(model.config))
+        context = context_length(model.config)
+        self.max_seq_len = sequence_length(options, min(context, LONGEST_DEFAULT_SEQUENCE), context)
         self.max_input_len = options.max_input_len or max(self.max_seq_len - (options.max_output_len or 1), 1)
         cache_bytes = self.max_seq_len * model.config.shape.kv_values * model.dtype.itemsize
         logger.info("The KV cache holds %d tokens in %.1f MiB.", self.max_seq_len, cache_bytes / 2**20)
@@ -48,7 +49,7 @@ class Engine(ServedModel):
                 "lower option.max_seq_len."
             ) from error
 
-        # Under these kinds of RoPE, how a position is turned depends on the length of the whole sequence.
+        # Under these kinds of RoPE, a position's rotation depends on the length of the whole sequence.
         rope = rope_settings(model.config)
         self._short_rope_length = None
         if "long_factor" in rope:

@@ -1,4 +1,4 @@
-"""Greedy text for the `generate` command."""
+"""Generates greedy text for `djl-neo generate` and `build --samples`."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""One growing sequence of tokens, and what the model remembers of it between steps."""
+"""Extends a sequence token by token, with the fastest kind of cache that the model runs correctly."""
 
 import inspect
 import logging
@@ -87,7 +87,7 @@ def new_sequence(
     rounding: Mapping[int, KVHook],
     attentions: Mapping[int, Any],
 ) -> Sequence:
-    """The quickest kind with which the mock-up gives the logits that it gives without a cache.
+    """The quickest kind with which the dummy model gives the logits that it gives without a cache.
 
     `like` has the cache's type and device. `rounding` and `attentions`, by layer, are for a quantized cache.
     """

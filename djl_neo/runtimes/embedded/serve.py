@@ -1,4 +1,4 @@
-"""The embedded endpoint behind DJL Serving's plain and async protocols."""
+"""Connects the embedded endpoint to DJL Serving's plain and async protocols."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator

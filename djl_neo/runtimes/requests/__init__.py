@@ -1,1 +1,1 @@
-"""Requests and replies in LMI's schemas, for the runtimes that have no handler of LMI's. Imports no torch."""
+"""Implements LMI's requests and replies, for runtimes that have no handler of LMI's. Imports no torch."""

@@ -1,4 +1,4 @@
-"""The request fields of LMI, OpenAI, vLLM, TGI and TensorRT-LLM that none of our schemas has.
+"""Lists the request fields of LMI, OpenAI, vLLM, TGI and TensorRT-LLM that our schemas do not support.
 
 Left out are those that only label a request or tune a cache, such as `user`: no reply depends on them.
 """

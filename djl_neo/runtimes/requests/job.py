@@ -1,4 +1,4 @@
-"""What a runtime is asked to generate, and the tokens that it answers with."""
+"""Defines what a runtime is asked to generate, and the tokens that it answers with."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

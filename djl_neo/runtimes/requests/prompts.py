@@ -1,11 +1,10 @@
-"""From a request in any schema to a job, within the served model's limits."""
+"""Turns a request of any schema into a job, within the served model's limits."""
 
 import json
 from dataclasses import fields
 from typing import Any
 
 from djl_neo.model.mistral_chat import chat_ids, formats_chats_itself
-from djl_neo.runtimes.requests.defaults import SamplingFields
 from djl_neo.runtimes.requests.job import Job, Sampling
 from djl_neo.runtimes.requests.schemas import (
     DEFAULT_MODEL,
@@ -14,6 +13,7 @@ from djl_neo.runtimes.requests.schemas import (
     InputsRequest,
     Parameters,
     Request,
+    SamplingFields,
     bad_input,
 )
 from djl_neo.runtimes.requests.served import ServedModel

@@ -1,4 +1,4 @@
-"""Replies in the dialect of LMI's async handlers: one JSON object, or a stream of them."""
+"""Writes replies as LMI's async handlers do: one JSON object, or a stream of them."""
 
 import json
 import time

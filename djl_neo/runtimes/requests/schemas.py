@@ -1,4 +1,4 @@
-"""LMI's three request schemas: `inputs`, `messages` and `prompt`. A known field is obeyed or refused by name."""
+"""Parses LMI's three request schemas: `inputs`, `messages` and `prompt`. A known field is obeyed or refused."""
 
 import codecs
 from functools import cache
@@ -9,7 +9,6 @@ from pydantic_core import from_json
 
 from djl_neo.errors import NeoError
 from djl_neo.runtimes.protocol import FAILED
-from djl_neo.runtimes.requests.defaults import SamplingFields
 from djl_neo.runtimes.requests.fields import UNSUPPORTED
 
 DEFAULT_MODEL = "lmi"
@@ -18,6 +17,18 @@ MAX_NESTING = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 EMPTY: tuple[object, ...] = (None, "", [], {})
+
+
+class SamplingFields(BaseModel):
+    """The fields that vLLM takes from the model where a request leaves them out."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, gt=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
 
 
 class RequestError(NeoError):

@@ -1,15 +1,39 @@
-"""A loaded model, as requests see it."""
+"""Describes a loaded model to requests: its names, tokenizer, limits and generation defaults."""
 
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from djl_neo.errors import InputError
+from djl_neo.model.files import read_json
 from djl_neo.model.source import ModelSource
-from djl_neo.runtimes.requests.defaults import read_defaults
-from djl_neo.runtimes.requests.schemas import DEFAULT_MODEL
+from djl_neo.runtimes.requests.schemas import DEFAULT_MODEL, SamplingFields
 from djl_neo.runtimes.serving import ServingOptions
 
 # What clients send for a server's only model: LMI's name, SageMaker's, TGI's, and other placeholders.
 USUAL_NAMES = (DEFAULT_MODEL, "model", "tgi", "default", "base", "")
+
+
+class GenerationConfig(SamplingFields):
+    eos_token_id: int | list[int] | None = None
+
+    @property
+    def eos_ids(self) -> list[int]:
+        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
+
+
+def read_defaults(folder: Path) -> GenerationConfig:
+    """An older model has these fields in its config.json."""
+    path = folder / "generation_config.json"
+    path = path if path.is_file() else folder / "config.json"
+    try:
+        return GenerationConfig.model_validate(read_json(path))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(
+            f"{path} gives {fault['loc'][0]} as {fault['input']!r:.80} ({fault['msg']}); correct it, or remove it."
+        ) from None
 
 
 class ServedModel:

@@ -1,4 +1,4 @@
-"""From token ids to text that can be sent at once: whole characters only, and nothing of a stop sequence."""
+"""Detokenizes incrementally, into text that can be sent at once: whole characters, and no part of a stop string."""
 
 from collections.abc import Sequence
 from typing import Any

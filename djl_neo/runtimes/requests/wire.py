@@ -1,4 +1,4 @@
-"""A request out of the worker's `Input`, and a reply's lines into the frames of async mode."""
+"""Reads a request from the worker's `Input`, and frames a reply's lines for async mode."""
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterable, Iterator

@@ -1,8 +1,8 @@
-"""TensorRT-LLM as a backend."""
+"""Defines the backend for TensorRT-LLM engines."""
 
 from djl_neo.runtimes import ASYNC_LINES
 from djl_neo.runtimes.backend import Backend
-from djl_neo.runtimes.trtllm import deploy, engine, quantizer, rules, serve, version
+from djl_neo.runtimes.trtllm import builder, deploy, quantizer, rules, serve, version
 from djl_neo.settings.names import FOR_TRTLLM
 
 TRTLLM = Backend(
@@ -24,7 +24,7 @@ TRTLLM = Backend(
     quantizer=quantizer.QUANTIZER,
     builds_engine=True,
     this_host=deploy.this_host,
-    require_builder=engine.find_builder,
+    require_builder=builder.find_builder,
     key_inputs=deploy.key_inputs,
     deploy=deploy.deploy,
     # `backend=pytorch` is the only way past the server's own engine build.

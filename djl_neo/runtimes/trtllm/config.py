@@ -1,18 +1,22 @@
-"""The config.json beside the rank files. TensorRT-LLM's defaults are wrong for most models, so all of it is stated."""
+"""Translates a model and a scheme into TensorRT-LLM's config.json, in full, since its defaults suit few models."""
 
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.formats.quant_algo import FP8, FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, W4A8, W4A16, algorithm_of
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
+from djl_neo.model.families import FAMILIES, Family, read_size
 from djl_neo.runtimes.limits import context_length
-from djl_neo.runtimes.trtllm.algorithm import kv_cache_quant_algo, quant_algo
-from djl_neo.runtimes.trtllm.family import engine_family, inner_size, is_gemma, model_type, sliding_window
 
 # TensorRT-LLM's gelu is the tanh form.
 _ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(("gelu", "gelu_new", "gelu_pytorch_tanh"), "gelu")
 _ROPE_TYPES = ("linear", "dynamic", "llama3", "yarn")
 _LONG_ROPE_TYPES = ("longrope", "su", "yarn")  # three generations of Phi-3 configs, all meaning the same
+
+# Where an engine's layout wants a scale for each row, a per-tensor scale is repeated.
+ENGINE_ALGORITHMS = (FP8, FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, W4A16, W4A8)
+GROUP_SIZES = {W4A16: (64, 128), W4A8: (128,)}
 
 
 def engine_config(
@@ -55,8 +59,8 @@ def family_fields(config: ModelConfig) -> dict[str, Any]:
         "hidden_act": _activation(config),
         "norm_epsilon": raw.get("rms_norm_eps", 1e-5 if family in ("phi3", "mixtral") else 1e-6),
         "attn_bias": family == "qwen2"
-        or (family in ("llama", "qwen3", "gemma", "gemma2") and _is_on(raw, "attention")),
-        "mlp_bias": family == "llama" and _is_on(raw, "mlp"),
+        or (family in ("llama", "qwen3", "gemma", "gemma2") and bool(raw.get("attention_bias"))),
+        "mlp_bias": family == "llama" and bool(raw.get("mlp_bias")),
         **_rotary_fields(config),
     }
     if family == "qwen3" and fields["attn_bias"]:
@@ -90,10 +94,6 @@ def attention_windows(config: ModelConfig, max_seq_len: int) -> list[int] | None
     windows = [window if sliding else max_seq_len for sliding in slides]
     period = next(size for size in range(1, len(windows) + 1) if windows[size:] == windows[:-size])
     return windows[:period]
-
-
-def _is_on(raw: dict[str, Any], block: str) -> bool:
-    return bool(raw.get(f"{block}_bias"))
 
 
 def _activation(config: ModelConfig) -> str:
@@ -149,3 +149,69 @@ def _unsupported(config: ModelConfig, setting: str) -> InputError:
         f"config.json has {setting}, which TensorRT-LLM's {config.architecture_name} cannot reproduce; "
         "set option.runtime=vllm."
     )
+
+
+def engine_family(config: ModelConfig) -> Family:
+    if config.family is None:
+        raise InputError(
+            f"djl_neo builds TensorRT-LLM engines for {', '.join(FAMILIES)}, and this model is a "
+            f"{config.architecture_name}; set option.runtime=vllm, in the vLLM image, or "
+            "option.runtime=trtllm_pytorch, if TensorRT-LLM knows the model. NVIDIA's own quantizer "
+            "(option.quantizer=tensorrt_llm) takes a few older families."
+        )
+    return config.family
+
+
+def model_type(config: ModelConfig) -> str | None:
+    return config.family.model_type if config.family else None
+
+
+def is_gemma(config: ModelConfig) -> bool:
+    """Its embeddings are scaled, and its norms multiply by one plus their weight."""
+    return model_type(config) in ("gemma", "gemma2")
+
+
+def is_tied(config: ModelConfig) -> bool:
+    return bool(config.raw.get("tie_word_embeddings", is_gemma(config)))
+
+
+def inner_size(config: ModelConfig) -> int:
+    return config.shape.split_widths[0]
+
+
+def sliding_window(config: ModelConfig) -> int | None:
+    raw = config.text
+    slides = raw.get("sliding_window") and raw.get("use_sliding_window", model_type(config) not in ("qwen2", "qwen3"))
+    return read_size(raw, str(config.path), "sliding_window") if slides else None
+
+
+def quant_algo(scheme: Scheme | None) -> str | None:
+    """None for an unquantized model. Raises InputError for a scheme that no engine can hold."""
+    if scheme is None:
+        return None
+    algorithm = algorithm_of(scheme)
+    if algorithm and algorithm not in ENGINE_ALGORITHMS:
+        raise InputError(f"A TensorRT-LLM engine cannot hold {scheme}; set option.runtime=trtllm_pytorch or vllm.")
+    if scheme.zero_point:
+        raise InputError("TensorRT-LLM takes no zero points; set option.awq_zero_point=false, or option.runtime=vllm.")
+    if algorithm is None:
+        # Its 8-bit weight-only modes take float weights and round them again.
+        timing = "per-token" if scheme.per_token else "static"
+        inputs = f"{timing} {scheme.activations.upper()}" if scheme.activations else "unquantized"
+        raise InputError(
+            f"TensorRT-LLM cannot load {scheme.weights.upper()} weights with {inputs} activations; "
+            "serve this checkpoint with option.runtime=vllm, or quantize the original model."
+        )
+    if algorithm == FP8 and scheme.granularity != "tensor":
+        raise InputError(
+            "TensorRT-LLM cannot run per-channel FP8 weights with static activations; quantize with "
+            "option.smoothquant_per_channel=false or option.smoothquant_per_token=true, or set option.runtime=vllm."
+        )
+    if algorithm in GROUP_SIZES and scheme.group_size not in GROUP_SIZES[algorithm]:
+        sizes = " or ".join(map(str, GROUP_SIZES[algorithm]))
+        raise InputError(f"TensorRT-LLM's {algorithm} has no kernel for groups of {scheme.group_size}, only {sizes}.")
+    return algorithm
+
+
+def kv_cache_quant_algo(scheme: Scheme | None) -> str | None:
+    return scheme.kv_cache.upper() if scheme and scheme.kv_cache else None

@@ -1,5 +1,6 @@
-"""A TensorRT-LLM deployment: rank files, the engine built from them, and the tokenizer beside it."""
+"""Writes a TensorRT-LLM deployment: the engine, the tokenizer, and the properties under which LMI loads them."""
 
+import json
 import logging
 import platform
 import shutil
@@ -11,20 +12,31 @@ from djl_neo.errors import InputError
 from djl_neo.host.gpus import Gpu, dotted, local_gpu
 from djl_neo.model.files import companion_files
 from djl_neo.runtimes import Layout
+from djl_neo.runtimes.limits import Limits
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.trtllm import quantizer
-from djl_neo.runtimes.trtllm.engine import BUILDER, build_command, find_builder, verify_engine
-from djl_neo.runtimes.trtllm.flags import WITHOUT_EFFECT, user_flags
+from djl_neo.runtimes.trtllm import STOCK_HANDLER, quantizer
+from djl_neo.runtimes.trtllm.builder import (
+    BUILDER,
+    WITHOUT_EFFECT,
+    build_command,
+    find_builder,
+    user_flags,
+    verify_engine,
+)
+from djl_neo.runtimes.trtllm.config import attention_windows
 from djl_neo.runtimes.trtllm.process import run_tool
-from djl_neo.runtimes.trtllm.properties import default_windows, engine_properties, needs_us_for_users_handle
 from djl_neo.runtimes.trtllm.version import installed_release, installed_version, tensorrt_release
+from djl_neo.settings.model_py import has_own_handle
 from djl_neo.store.files import place_files
 
 logger = logging.getLogger(__name__)
 
+
 # Part of every engine's cache key. Raise it when the rank files or the default flags change.
 LAYOUT_VERSION = 1
 RANK_FOLDER = "trtllm_checkpoint"
+
+_FIRST_IN_LMI_036 = (1, 0)
 
 
 def key_inputs(plan: Plan) -> dict[str, Any]:
@@ -32,7 +44,7 @@ def key_inputs(plan: Plan) -> dict[str, Any]:
     gpu = local_gpu() or plan.gpu
     return {
         **({"for_version": plan.runtime_version} if _is_for_another_version(plan) else {}),
-        **({"entry_point": "djl_neo"} if needs_us_for_users_handle(plan) else {}),
+        **({"entry_point": "djl_neo"} if _needs_us_for_users_handle(plan) else {}),
         "layout_version": LAYOUT_VERSION,
         "tensorrt_llm": installed_release(),
         "tensorrt": tensorrt_release(),
@@ -43,7 +55,7 @@ def key_inputs(plan: Plan) -> dict[str, Any]:
         "tensor_parallel_degree": plan.tensor_parallel,
         "pipeline_parallel_degree": plan.pipeline_parallel,
         **asdict(plan.limits),
-        "attention_windows": default_windows(plan),
+        "attention_windows": _default_windows(plan),
         "build_flags": {name: value for name, value in user_flags(plan.serving).items() if name not in WITHOUT_EFFECT},
     }
 
@@ -112,3 +124,52 @@ def _write_ranks(plan: Plan, checkpoint: Path, ranks: Path) -> tuple[dict[str, A
     logger.info("Writing rank files for TP %d and PP %d", plan.tensor_parallel, plan.pipeline_parallel)
     with using_threads(allowed_cores()):
         return write_rank_files(checkpoint, ranks, plan.dtype, plan.tensor_parallel, plan.pipeline_parallel), {}
+
+
+def engine_properties(plan: Plan, limits: Limits) -> dict[str, str | None]:
+    options: dict[str, object] = {
+        **_entry_point(plan),
+        "rolling_batch": "disable",
+        "async_mode": "true",
+        "mpi_mode": None,  # the handler starts its own ranks
+        "model_id": None,
+        # Stated, because the environment fills any gap: an endpoint's OPTION_DTYPE=fp8 would reach the handler.
+        "quantize": "none",
+        "dtype": "auto",
+        "tensor_parallel_degree": plan.tensor_parallel,
+        "pipeline_parallel_degree": plan.pipeline_parallel,  # for the server
+        "pipeline_parallel_size": plan.pipeline_parallel,  # for the handler
+        "max_rolling_batch_size": limits.max_batch_size,
+        "max_input_len": limits.max_input_len,
+        "max_seq_len": limits.max_seq_len,
+        "max_num_tokens": limits.max_num_tokens,
+    }
+    if windows := _default_windows(plan):
+        options["max_attention_window"] = json.dumps(windows)
+    return {"engine": "Python"} | {
+        f"option.{name}": None if value is None else str(value) for name, value in options.items()
+    }
+
+
+def _default_windows(plan: Plan) -> list[int] | None:
+    """The model's sliding windows, unless the user gave the handler their own."""
+    if "option.max_attention_window" in plan.serving.passthrough:
+        return None
+    return attention_windows(plan.config, plan.limits.max_seq_len)
+
+
+def _needs_us_for_users_handle(plan: Plan) -> bool:
+    """LMI's own handler could serve the engine, but would not call the `handle` in model.py."""
+    return _stock_handler_starts(plan) and has_own_handle(plan.serving.home)
+
+
+def _stock_handler_starts(plan: Plan) -> bool:
+    return not plan.version_assumed and plan.runtime_version < _FIRST_IN_LMI_036
+
+
+def _entry_point(plan: Plan) -> dict[str, str | None]:
+    if _stock_handler_starts(plan) and not _needs_us_for_users_handle(plan):
+        # The server sees an engine and builds nothing. The handler would take `backend` for a runtime without engines.
+        return {"entryPoint": STOCK_HANDLER, "backend": None}
+    # LMI 0.36's handler cannot start by itself, and without `backend` its server forces the wrong protocol.
+    return {"entryPoint": "djl_neo", "backend": "pytorch"}

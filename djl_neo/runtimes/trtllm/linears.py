@@ -1,4 +1,4 @@
-"""Stored linears as the tensors of one engine module. Values are only cut, stacked and repacked, never rounded again.
+"""Converts stored linears to an engine module's tensors. Values are sliced, stacked and repacked, never rounded.
 
 All smoothing is already folded into the weights, so wherever a layout requires a smoothing tensor it gets ones.
 """

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's tools run as child processes, whose output joins our log and whose GPU memory ends with them."""
+"""Runs TensorRT-LLM's tools as child processes, whose output joins our log and whose GPU memory ends with them."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""`option.quantizer=tensorrt_llm`: what NVIDIA's quantizer can do, and running it on the user's own data."""
+"""Checks and runs NVIDIA's own quantizer (`option.quantizer=tensorrt_llm`), calibrating on the user's data."""
 
 import json
 import os
@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError, NeoError
+from djl_neo.formats.quant_algo import FP8_PER_TOKEN, INT8, INT8_PER_TOKEN
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.runtimes.backend import Quantizer
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.trtllm.algorithm import FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, kv_cache_quant_algo, quant_algo
+from djl_neo.runtimes.trtllm.config import kv_cache_quant_algo, quant_algo
 from djl_neo.runtimes.trtllm.process import run_tool
 
 QUANTIZER = Quantizer(
@@ -62,7 +63,7 @@ def write_rank_files(
     """Fills `folder`. Returns the config found there, and the report's `calibration` if any data was read."""
     quantization, report = _quantization(recipe), None
     # NVIDIA's loaders switch on words anywhere in a path: "mpt" (as in "prompts", or a random folder's name), "vila",
-    # "lambada" and more. So they get short relative paths, and hear "mpt" only of a model that is one.
+    # "lambada" and more. So they get short relative paths, which contain "mpt" only for an MPT model.
     request = {
         "model": "mpt" if plan.config.raw.get("model_type") == "mpt" else "model",
         "output": str(folder.absolute()),

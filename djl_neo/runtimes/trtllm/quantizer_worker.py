@@ -1,4 +1,4 @@
-"""The child process that runs NVIDIA's quantizer. It calls what `tensorrt_llm.LLM` does, up to the rank files."""
+"""Runs NVIDIA's quantizer in a child process, with the calls of `tensorrt_llm.LLM` up to the rank files."""
 
 import json
 import sys

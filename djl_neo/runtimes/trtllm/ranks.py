@@ -1,4 +1,4 @@
-"""A checkpoint as TensorRT-LLM's config.json and rank files, streamed one module at a time."""
+"""Writes a checkpoint as TensorRT-LLM's config.json and rank files, one module at a time."""
 
 import json
 from collections.abc import Iterator
@@ -15,14 +15,12 @@ from djl_neo.checkpoint.shards import TensorFileWriter
 from djl_neo.errors import InputError
 from djl_neo.formats.grids import GRIDS
 from djl_neo.formats.linear import StoredLinear
+from djl_neo.formats.quant_algo import FP8, INT8_PER_TOKEN
 from djl_neo.model.families import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from djl_neo.model.weights import checked_cast
-from djl_neo.runtimes.trtllm.algorithm import FP8, INT8_PER_TOKEN, quant_algo
-from djl_neo.runtimes.trtllm.config import engine_config
-from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
-from djl_neo.runtimes.trtllm.family import engine_family, is_gemma, is_tied
+from djl_neo.runtimes.trtllm.config import engine_config, engine_family, is_gemma, is_tied, quant_algo
 from djl_neo.runtimes.trtllm.linears import module_tensors, require_equal_scales
-from djl_neo.runtimes.trtllm.modules import Module, engine_layer_prefix, layer_modules, layer_norms
+from djl_neo.runtimes.trtllm.modules import Module, engine_exclusions, engine_layer_prefix, layer_modules, layer_norms
 
 _TENSORS_PER_LAYER = 64  # an upper bound, for the room that a file's header needs
 _TABLE_BLOCK_ROWS = 4096

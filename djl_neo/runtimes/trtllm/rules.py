@@ -1,19 +1,27 @@
-"""What a TensorRT-LLM engine can run. It drops most of what it cannot with a warning at best, so we refuse first."""
+"""Refuses what a TensorRT-LLM engine cannot run. Its builder would drop most of that, with a warning at best."""
 
 from collections.abc import Iterator
 
 from djl_neo.errors import InputError
+from djl_neo.formats.quant_algo import FP8, FP8_PER_TOKEN, INT8, INT8_PER_TOKEN, W4A8, W4A16
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.limits import context_length, rope_settings, rope_type
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.trtllm import algorithm, quantizer, version
-from djl_neo.runtimes.trtllm.config import attention_windows, family_fields
-from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
-from djl_neo.runtimes.trtllm.family import engine_family, inner_size, model_type, sliding_window
-from djl_neo.runtimes.trtllm.flags import check_flags
+from djl_neo.runtimes.trtllm import quantizer, version
+from djl_neo.runtimes.trtllm.builder import check_flags
+from djl_neo.runtimes.trtllm.config import (
+    attention_windows,
+    engine_family,
+    family_fields,
+    inner_size,
+    model_type,
+    quant_algo,
+    sliding_window,
+)
+from djl_neo.runtimes.trtllm.modules import engine_exclusions
 
 # An engine sets aside memory for its longest prompt, so a context of 128,000 has to be asked for.
 LONGEST_DEFAULT_SEQUENCE = 8192
@@ -22,12 +30,12 @@ SCHEDULER_POLICIES = ("max_utilization", "guaranteed_no_evict", "static_batch")
 _NEWEST_GPU = (99, 9)
 # The least and the greatest compute capability, by quant_algo and by format of the KV cache.
 _CAPABILITIES = {
-    algorithm.FP8: ((8, 9), _NEWEST_GPU),
-    algorithm.FP8_PER_TOKEN: ((8, 9), (9, 0)),
-    algorithm.INT8: ((8, 0), (9, 0)),
-    algorithm.INT8_PER_TOKEN: ((8, 0), (9, 0)),
-    algorithm.W4A16: ((8, 0), (9, 0)),
-    algorithm.W4A8: ((8, 9), (9, 0)),
+    FP8: ((8, 9), _NEWEST_GPU),
+    FP8_PER_TOKEN: ((8, 9), (9, 0)),
+    INT8: ((8, 0), (9, 0)),
+    INT8_PER_TOKEN: ((8, 0), (9, 0)),
+    W4A16: ((8, 0), (9, 0)),
+    W4A8: ((8, 9), (9, 0)),
     "an FP8 KV cache": ((8, 9), _NEWEST_GPU),
     "an INT8 KV cache": ((8, 0), (9, 0)),
     "an engine": ((8, 0), _NEWEST_GPU),
@@ -100,7 +108,7 @@ def check(plan: Plan) -> None:
     if plan.has_checkpoint:
         family_fields(plan.config)
         if plan.scheme and plan.excluded:
-            engine_exclusions(plan.config, plan.excluded, algorithm.quant_algo(plan.scheme), plan.pipeline_parallel)
+            engine_exclusions(plan.config, plan.excluded, quant_algo(plan.scheme), plan.pipeline_parallel)
 
 
 def _check_shapes(plan: Plan) -> None:
@@ -128,7 +136,7 @@ def _check_shapes(plan: Plan) -> None:
 def _check_scheme(scheme: Scheme, config: ModelConfig) -> None:
     if config.experts and scheme.input_format and scheme.input_format.is_integer:
         raise InputError("TensorRT-LLM has no INT8 SmoothQuant for Mixtral's experts, as vLLM has.")
-    if algorithm.quant_algo(scheme) == algorithm.W4A8 and config.experts:
+    if quant_algo(scheme) == W4A8 and config.experts:
         raise InputError("TensorRT-LLM cannot load Mixtral's experts as INT4 with FP8 activations.")
     if scheme.per_token and (lost := _lost_per_token(config, scheme)):
         raise InputError(
@@ -148,7 +156,7 @@ def check_split(plan: Plan, degree: int) -> None:
         raise InputError("TensorRT-LLM misreads Qwen3 where a rank has as many KV heads as query heads")
     if plan.scheme is None or plan.scheme.group_size is None:
         return
-    algorithm.quant_algo(plan.scheme)  # refuses a group size that has no kernel
+    quant_algo(plan.scheme)  # refuses a group size that has no kernel
     # Its 4-bit layers pad any other size, on both axes, and then reject the checkpoint's shapes.
     queries = config.shape.heads * config.shape.head_size
     qkv = queries + 2 * max(config.shape.kv_heads, degree) * config.shape.head_size
@@ -160,7 +168,7 @@ def check_split(plan: Plan, degree: int) -> None:
 def check_gpu(plan: Plan, capability: Capability) -> None:
     needs = ["an engine"]
     if plan.scheme:
-        needs = [str(algorithm.quant_algo(plan.scheme))]
+        needs = [str(quant_algo(plan.scheme))]
         needs += [f"an {plan.scheme.kv_cache.upper()} KV cache"] if plan.scheme.kv_cache else []
     for need in needs:
         least, greatest = _CAPABILITIES[need]

@@ -1,4 +1,4 @@
-"""Hand the engine to LMI's TensorRT-LLM handler."""
+"""Loads the engine in LMI's TensorRT-LLM handler."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Which TensorRT-LLM is installed, read from package metadata: importing it takes seconds and needs a GPU."""
+"""Reads TensorRT-LLM's version from package metadata, since importing it takes seconds and needs a GPU."""
 
 from djl_neo.host.packages import Version, parse_version, release_of
 

@@ -1,1 +1,1 @@
-"""TensorRT-LLM without an engine: its PyTorch backend loads the checkpoint in NVIDIA's unified layout."""
+"""Serves with TensorRT-LLM's PyTorch backend, which needs no engine and loads NVIDIA's unified layout."""

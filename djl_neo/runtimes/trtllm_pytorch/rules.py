@@ -1,4 +1,4 @@
-"""What TensorRT-LLM's PyTorch backend can run."""
+"""Refuses what TensorRT-LLM's PyTorch backend cannot run."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path

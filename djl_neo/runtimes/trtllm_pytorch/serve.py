@@ -1,4 +1,4 @@
-"""A service around `tensorrt_llm.LLM`. Neither of LMI's handlers can start its PyTorch backend."""
+"""Answers requests with `tensorrt_llm.LLM`. Neither of LMI's handlers can start its PyTorch backend."""
 
 import asyncio
 import logging

@@ -1,3 +1,3 @@
-"""The runtime that hands the checkpoint to LMI's vLLM handler."""
+"""Serves a checkpoint with LMI's vLLM handler."""
 
 STOCK_HANDLER = "djl_python.lmi_vllm.vllm_async_service"

@@ -1,4 +1,4 @@
-"""Those of vLLM's own options that bear on the plan. They reach vLLM as the user wrote them."""
+"""Reads those of vLLM's own options that affect the plan. They reach vLLM as the user wrote them."""
 
 import json
 import os

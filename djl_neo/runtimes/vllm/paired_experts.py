@@ -1,4 +1,4 @@
-"""A checkpoint rewritten for vLLM's loader of gpt-oss, which passes over experts in the usual form without a word.
+"""Rewrites a checkpoint for vLLM's gpt-oss loader, which silently skips experts in the usual layout.
 
 It takes each expert's gate and up as one tensor with alternating rows, under the names of its own parameters.
 """

@@ -1,21 +1,15 @@
-"""What vLLM, behind LMI's handler, can run of a compressed-tensors checkpoint."""
+"""Refuses what vLLM, behind LMI's handler, cannot run."""
 
 from collections.abc import Iterator
 
 from djl_neo.errors import InputError
 from djl_neo.formats.unified_config import QUANT_METHOD as MODELOPT
 from djl_neo.host.gpus import Capability
-from djl_neo.model.config import ModelConfig
-from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_groups
 from djl_neo.runtimes.vllm import experts, kernels, options, versions
 
 VOCABULARY_PADDING = 64
-
-
-def default_length(config: ModelConfig) -> int:
-    return context_length(config)
 
 
 def check(plan: Plan) -> None:

@@ -1,4 +1,4 @@
-"""Hand the checkpoint to LMI's vLLM handler."""
+"""Loads the checkpoint in LMI's vLLM handler."""
 
 import uuid
 from pathlib import Path

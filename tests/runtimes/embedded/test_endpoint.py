@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from djl_neo.runtimes.embedded.endpoint import Endpoint, RequestError
-from djl_neo.runtimes.requests.defaults import GenerationConfig
 from djl_neo.runtimes.requests.prompts import encode, make_job
 from djl_neo.runtimes.requests.schemas import MAX_NESTING, MAX_REQUEST_BYTES, Parameters, parse_request
+from djl_neo.runtimes.requests.served import GenerationConfig
 from djl_neo.runtimes.serving import ServingOptions
 
 CHAT = [{"role": "user", "content": "Hi"}]

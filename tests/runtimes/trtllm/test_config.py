@@ -5,9 +5,8 @@ import pytest
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import parse_config
-from djl_neo.runtimes.trtllm.algorithm import quant_algo
-from djl_neo.runtimes.trtllm.config import attention_windows, engine_config, family_fields
-from djl_neo.runtimes.trtllm.exclusions import engine_exclusions
+from djl_neo.runtimes.trtllm.config import attention_windows, engine_config, family_fields, quant_algo
+from djl_neo.runtimes.trtllm.modules import engine_exclusions
 from tests.tiny_models import FAMILIES
 
 SHAPES = {

@@ -1,11 +1,15 @@
-"""The user's files that the server and its handlers look for beside serving.properties."""
+"""Copies the user's files that the server looks for beside serving.properties, and warns of those left behind."""
 
 import logging
 import os
 from collections.abc import Iterable
+from fnmatch import fnmatch
 from pathlib import Path
 
+from djl_neo.calibration.dataset import LocalData
 from djl_neo.model.files import refuse_dangling
+from djl_neo.pipeline.inputs import model_files
+from djl_neo.runtimes.plan import Plan
 from djl_neo.settings.model_py import MODEL_PY
 from djl_neo.settings.properties import PROPERTIES_FILE
 from djl_neo.settings.sources import Settings
@@ -16,9 +20,15 @@ from djl_neo.store.location import FOLDER_NAME
 
 logger = logging.getLogger(__name__)
 
+
 PACKAGE = Path(__file__).resolve().parents[1]
 SERVER_FILES = (MODEL_PY, "adapters", "requirements.txt", "requirements")
 NEVER_COPIED = (PROPERTIES_FILE, PACKAGE.name, FOLDER_NAME, INVENTORY, MANIFEST)
+
+
+_MAY_MATTER = (".json", ".py", ".jinja", ".txt", ".yaml", ".yml", ".model", ".safetensors", ".bin", ".pt", ".pth")
+_ACCOUNTED_FOR = (".*", "calibration*", "report.*", "djl_neo*", MANIFEST, *SERVER_FILES)
+_MOST_NAMED = 12
 
 
 def add_server_files(folder: Path, settings: Settings) -> None:
@@ -50,3 +60,18 @@ def copy_tree(source: Path, names: Iterable[str], target: Path) -> None:
             files += [os.path.relpath(Path(parent, file), source) for file in found]
     refuse_dangling(source / name for name in (*names, *files))
     place_files(source, set(files), target)
+
+
+def mention_left_behind(plan: Plan, folder: Path) -> None:
+    """Warns of files beside a model that may matter, and that reach neither its checkpoint nor its deployment."""
+    taken = {folder / name for name in model_files(folder)}
+    for data in (plan.data, plan.eval_data):
+        taken |= set(data.files) if isinstance(data, LocalData) else set()
+    names = [
+        path.relative_to(folder).as_posix()
+        for path in sorted([*folder.iterdir(), *folder.glob("custom_generate/*")])
+        if path.suffix in _MAY_MATTER and path not in taken and not any(fnmatch(path.name, g) for g in _ACCOUNTED_FOR)
+    ]
+    if names:
+        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+        logger.warning("Neither used nor copied into the deployment: %s%s.", ", ".join(names[:_MOST_NAMED]), more)

@@ -1,6 +1,5 @@
-"""That a stored folder is still the model which its report describes, and that no output replaces an input."""
+"""Checks that a stored folder still holds the model that its report describes."""
 
-import os
 from pathlib import Path
 
 from djl_neo.checkpoint.schema import read_manifest
@@ -9,7 +8,6 @@ from djl_neo.model.files import code_files, is_named
 from djl_neo.pipeline.marker import MARKER
 from djl_neo.report import Report, gate
 from djl_neo.report.files import REPORT_JSON, read_report
-from djl_neo.settings.sources import Settings
 from djl_neo.store.entry import MANIFEST, REJECTIONS, DamagedEntry, read_entry
 from djl_neo.store.holds import hold
 from djl_neo.store.inventory import (
@@ -22,21 +20,12 @@ from djl_neo.store.inventory import (
     listing_of,
 )
 from djl_neo.store.local import LocalCache
-from djl_neo.store.location import locate
-from djl_neo.store.output import check_output
 
 
-def digest_cache(settings: Settings) -> LocalCache:
-    """Where to remember digests when nothing is built: by default, outside the model's folder."""
-    cache_dir = settings.options.build_cache_dir
-    return LocalCache(locate(cache_dir, settings.home if cache_dir else None))
+def verified_report(folder: Path, cache: LocalCache, weights: bool = True) -> Report | None:
+    """Our report in a folder, if any. Changed weights are refused, and other edits remove the report's figures.
 
-
-def vouched_report(folder: Path, cache: LocalCache, weights: bool = True) -> Report | None:
-    """The report of ours that came with a folder, without its figures unless the folder still has their bytes.
-
-    Other weights are refused. A host hashes a file once, so later starts cost one `stat` for each.
-    Without `weights`, only the small files are read.
+    A host hashes a file once, so later starts cost one `stat` for each. Without `weights`, only small files are read.
     """
     hold(folder)
     edits = _edits(folder, cache.digests.of if weights else hash_files, weights)
@@ -86,25 +75,3 @@ def _was_rejected(folder: Path, report: Report | None) -> bool:
         return read_entry(folder).kind == REJECTIONS
     except DamagedEntry:
         return bool(report and report.get("verdict") == gate.FAILED)
-
-
-def check_destination(output: Path, settings: Settings) -> None:
-    """Compares folders by identity, so no link, mount or other spelling hides that two are one."""
-    if output.is_dir():
-        destination = output.stat()
-        for path in _inputs(settings):
-            places = (place for spelt in (path.absolute(), path.resolve()) for place in (spelt, *spelt.parents))
-            if any(place.exists() and os.path.samestat(place.stat(), destination) for place in places):
-                raise InputError(
-                    f"--output {output} holds {path}, which this command reads and would destroy; name another folder"
-                )
-    check_output(output)
-
-
-def _inputs(settings: Settings) -> list[Path]:
-    options, base = settings.options, settings.home or Path.cwd()
-    named = (options.calib_dataset, options.eval_dataset, options.build_cache_dir)
-    roots = [settings.home, settings.source.local]
-    roots += [base / os.path.expanduser(name.removeprefix("file://")) for name in named if name]
-    existing = [Path(os.path.normpath(root)) for root in dict.fromkeys(roots) if root and os.path.exists(root)]
-    return existing + [path for root in existing for path in root.rglob("*") if path.is_symlink() and path.exists()]

@@ -5,10 +5,9 @@ import json
 import pytest
 
 from djl_neo.errors import InputError
-from djl_neo.planning.checks import refuse_unheeded
+from djl_neo.planning.checks import refuse_ignored
 from djl_neo.runtimes.registry import BACKENDS
-from djl_neo.runtimes.trtllm.deploy import key_inputs
-from djl_neo.runtimes.trtllm.properties import engine_properties
+from djl_neo.runtimes.trtllm.deploy import engine_properties, key_inputs
 
 FORMATTER = "from djl_python.output_formatter import output_formatter\n@output_formatter\ndef shout(reply): ..."
 HANDLE = "try:\n    from mine import handle\nexcept ImportError:\n    pass"
@@ -90,7 +89,7 @@ def test_a_laptop_may_plan_for_formatters_but_not_serve_without_them(host):
     (host.folder / "model.py").write_text(FORMATTER)
     assert "No server will start" in host.warning()
     with pytest.raises(InputError, match="output_formatter"):
-        refuse_unheeded(host.settings(), BACKENDS["embedded"])
+        refuse_ignored(host.settings(), BACKENDS["embedded"])
     assert "functions in model.py" in host.refusal("runtime=vllm target_runtime_version=0.8")
 
 
