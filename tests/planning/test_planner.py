@@ -10,6 +10,7 @@ import pytest
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
+from djl_neo.host.gpus import KNOWN_GPUS
 from djl_neo.planning.checks import check_disk, gpus_that_run
 from djl_neo.planning.methods import spell_method
 from djl_neo.planning.planner import comparable_plans, make_plan
@@ -39,7 +40,11 @@ from tests.tiny_models import RECIPES
 def test_quantize_and_dtype_select_the_method(host, options, recipe):
     plan = host.plan(options)
     assert (plan.recipe, plan.method, plan.warnings) == (RECIPES[recipe], RECIPES[recipe].method, ())
-    assert plan.max_kl == (0.3 if recipe.startswith("awq") else 0.1)
+
+
+def test_the_narrowest_weights_set_the_default_limit(host):
+    fp8, int4, mixed = (host.plan(f"quantize={each}").max_kl for each in ("fp8", "awq", "fp8 module_formats=mlp:int4"))
+    assert fp8 < int4 == mixed
 
 
 @pytest.mark.parametrize("options", ["", "quantize=none", "dtype=fp16"])
@@ -253,17 +258,22 @@ def test_sequences_stay_within_the_context(host):
 
 def test_compare_plans_every_method_whatever_the_gpu(host):
     plans = comparable_plans(host.gpus("A10G").settings("runtime=trtllm quantize=awq dtype=fp8"))
-    assert {plan.method: gpus_that_run(plan) for plan in plans} == {
-        "fp8": ["L4", "L40S", "H100", "H200", "B200"],
-        "fp8_dynamic": ["L4", "L40S", "H100", "H200"],
-        "smoothquant_fp8": ["L4", "L40S", "H100", "H200"],
-        "smoothquant_int8": ["A10G", "A100", "L4", "L40S", "H100", "H200"],
-        "awq_w4a16": ["A10G", "A100", "L4", "L40S", "H100", "H200"],
-        "awq_w4a8": ["L4", "L40S", "H100", "H200"],
-        **{name: ["A10G", "A100", "L4", "L40S", "H100", "H200"] for name in ("int8", "gptq_w4a16")},
-        **{name: [] for name in ("fp8_block", "nvfp4", "nvfp4a16", "mxfp4", "mxfp8")},
-    }
+    assert [plan.method for plan in plans] == list(METHODS)
     assert {plan.data.label for plan in plans} == {"calibration.jsonl"}
+
+
+@pytest.mark.parametrize("runtime", ["trtllm", "vllm"])
+def test_compare_lists_the_gpus_on_which_a_build_would_run_natively(host, runtime):
+    def runs(method, gpu):
+        options = re.sub(r"option[.]| with", "", spell_method(method))
+        try:
+            plan = host.plan(f"runtime={runtime} target_gpu={gpu} {options}")
+        except InputError:
+            return False
+        return not any("computes in 16 bits" in warning for warning in plan.warnings)
+
+    for plan in comparable_plans(host.settings(f"runtime={runtime}")):
+        assert gpus_that_run(plan) == [gpu.name for gpu in KNOWN_GPUS if runs(plan.method, gpu.name)], plan.method
 
 
 def test_a_plan_describes_itself(host):

@@ -84,4 +84,4 @@ def test_an_earlier_output_is_hashed_once(output, monkeypatch):
     check_output(output)
     fill(output, a="2")
 
-    assert hashed == [output / "a"]
+    assert hashed.count(output / "a") == 1

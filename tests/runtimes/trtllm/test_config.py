@@ -1,6 +1,7 @@
 """What is decided from config.json alone: the engine's config, its algorithm and its exclusions."""
 
 import pytest
+import transformers
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
@@ -23,24 +24,35 @@ def config(family, **raw):
     return parse_config({"architectures": [FAMILIES[family]], **SHAPES, **raw})
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "mixtral"])
+def test_what_config_json_leaves_out_gets_transformers_defaults(family):
+    theirs = transformers.AutoConfig.for_model(family, num_key_value_heads=4, **SHAPES).to_dict()
+    written = engine_config(config(family, num_key_value_heads=4), None, None, "bfloat16", 1, 1, tied=True)
+
+    assert written["norm_epsilon"] == theirs["rms_norm_eps"]
+    assert written["rotary_base"] == (theirs.get("rope_parameters") or theirs)["rope_theta"]
+    assert written["head_size"] == (theirs.get("head_dim") or 256 // 4)
+    for name in ("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"):
+        assert written.get(name) == theirs.get(name)
+    # The key must be absent for a dense model: Phi-3 takes its presence for experts.
+    moe = written.get("moe", {})
+    assert ("moe" in written) == ("num_local_experts" in theirs)
+    assert (moe.get("num_experts"), moe.get("top_k")) == (
+        theirs.get("num_local_experts"),
+        theirs.get("num_experts_per_tok"),
+    )
+
+
 @pytest.mark.parametrize(
     ("family", "raw", "expected"),
     [
-        ("llama", {}, {"hidden_act": "silu", "norm_epsilon": 1e-6, "rotary_base": 1e4, "rotary_scaling": None}),
         ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, {"rotary_base": 5e5}),
-        ("mistral", {"attention_bias": True}, {"attn_bias": False}),
-        ("qwen2", {}, {"qwen_type": "qwen2", "seq_length": 8192, "attn_bias": True}),
-        ("qwen3", {}, {"qwen_type": "qwen3", "attn_bias": False, "head_size": 128}),
-        ("phi3", {}, {"hidden_act": "swiglu", "rotary_pct": 1.0, "norm_epsilon": 1e-5}),
-        ("gemma", {"hidden_act": "gelu"}, {"hidden_act": "gelu", "head_size": 256, "share_embedding_table": True}),
-        ("gemma2", {"final_logit_softcapping": None}, {"final_logit_softcapping": None, "attn_logit_softcapping": 50}),
-        ("mixtral", {}, {"rotary_base": 1e6, "moe": {"num_experts": 8, "top_k": 2, "normalization_mode": 1}}),
+        ("mistral", {"attention_bias": True}, {"attn_bias": False}),  # transformers' Mistral ignores it
+        ("gemma2", {"final_logit_softcapping": None}, {"final_logit_softcapping": None}),
     ],
 )
-def test_fields_whose_defaults_are_wrong_are_stated(family, raw, expected):
-    written = engine_config(config(family, **raw), None, None, "bfloat16", 1, 1, tied=True)
-    assert {name: written[name] for name in expected} == expected
-    assert ("moe" in written) == (family == "mixtral")  # Phi-3 takes the key's presence for experts
+def test_what_it_states_is_read_as_transformers_reads_it(family, raw, expected):
+    assert family_fields(config(family, **raw)).items() >= expected.items()
 
 
 @pytest.mark.parametrize(("kind", "positions"), [("yarn", 4096), ("linear", 4096), ("dynamic", 1024)])

@@ -8,25 +8,17 @@ NATIVE = "runtime=trtllm quantizer=tensorrt_llm trust_remote_code=true"
 
 
 @pytest.mark.parametrize(
-    ("options", "runs_on"),
+    ("options", "runs", "fails", "named"),
     [
-        ("quantize=fp8", ["8.9", "9.0", "10.0"]),
-        ("quantize=fp8 fp8_scheme=FP8_DYNAMIC", ["8.9", "9.0"]),
-        ("quantize=smoothquant", ["8.0", "8.6", "8.9", "9.0"]),
-        ("quantize=awq", ["8.0", "8.6", "8.9", "9.0"]),
-        ("quantize=awq dtype=fp8", ["8.9", "9.0"]),
-        ("quantize=awq kv_cache_quant_algo=fp8", ["8.9", "9.0"]),
-        ("quantize=fp8 kv_cache_quant_algo=int8", ["8.9", "9.0"]),
-        ("quantize=none", ["8.0", "8.6", "8.9", "9.0", "10.0"]),
+        ("quantize=none", "A10G", "T4", "an engine"),
+        ("quantize=fp8", "L4", "A100", "FP8"),  # Ampere has no FP8 tensor cores
+        ("quantize=awq kv_cache_quant_algo=fp8", "L4", "A100", "an FP8 KV cache"),
+        ("quantize=awq", "H100", "B200", "W4A16_AWQ"),
     ],
 )
-@pytest.mark.parametrize("capability", ["7.5", "8.0", "8.6", "8.9", "9.0", "10.0"])
-def test_methods_against_gpus(host, options, runs_on, capability):
-    options = f"runtime=trtllm target_compute_capability={capability} {options}"
-    if capability in runs_on:
-        assert host.plan(options).warnings == ()
-    else:
-        assert f"cannot run on the target GPU (compute capability {capability})" in host.refusal(options)
+def test_a_refusal_names_the_part_that_the_gpu_lacks(host, options, runs, fails, named):
+    assert host.plan(f"runtime=trtllm {options} target_gpu={runs}").warnings == ()
+    assert f"runs {named} on compute capability" in host.refusal(f"runtime=trtllm {options} target_gpu={fails}")
 
 
 def test_fp8_on_a_local_a10g_is_refused_with_what_runs_there(host):

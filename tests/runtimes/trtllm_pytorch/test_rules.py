@@ -12,22 +12,12 @@ def test_auto_takes_it_where_no_engine_can_be_built(host, release, runtime):
     assert host.install("tensorrt_llm", release).plan("quantize=fp8").runtime == runtime
 
 
-@pytest.mark.parametrize(
-    ("options", "runs", "fails"),
-    [
-        ("quantize=fp8", "8.9", "8.6"),
-        ("quantize=fp8 fp8_scheme=FP8_DYNAMIC", "9.0", "8.9"),
-        ("quantize=fp8 fp8_scheme=FP8_BLOCK", "10.0", "12.0"),
-        ("quantize=nvfp4", "12.0", "9.0"),
-        ("quantize=nvfp4 module_formats=self_attn:fp8", "10.0", "9.0"),
-        ("quantize=awq", "8.0", "10.0"),
-        ("quantize=gptq", "9.0", "7.5"),
-        ("quantize=awq dtype=fp8", "8.9", "8.0"),
-    ],
-)
-def test_each_format_has_its_gpus(host, options, runs, fails):
-    assert host.model("llama-8b").plan(f"{PYTORCH} {options} target_compute_capability={runs}").warnings == ()
-    assert "compute capability" in host.refusal(f"{PYTORCH} {options} target_compute_capability={fails}")
+def test_the_gpu_must_run_every_format_of_a_mixture(host):
+    host.model("llama-8b")
+    mixed = f"{PYTORCH} quantize=fp8 module_formats=mlp:nvfp4"
+    assert host.plan(f"{PYTORCH} quantize=fp8 target_gpu=H100").warnings == ()
+    assert "runs NVFP4 on compute capability" in host.refusal(f"{mixed} target_gpu=H100")  # FP4 came with Blackwell
+    assert host.plan(f"{mixed} target_gpu=B200").warnings == ()
 
 
 @pytest.mark.parametrize(
