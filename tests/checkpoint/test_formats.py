@@ -66,8 +66,8 @@ def sparse(tmp_path_factory):
 @pytest.mark.parametrize("name", FURTHER_RECIPES)
 def test_transformers_finds_the_reported_loss(name, dense):
     original, (folder, reported) = dense[0], dense[1][name]
-    # compressed-tensors unpacks FP4 to bfloat16 whatever the model's type.
-    dtype = torch.float32 if FURTHER_RECIPES[name].scheme.weight_format.mantissa_bits != 1 else torch.bfloat16
+    # compressed-tensors unpacks formats with one-byte scales to bfloat16 whatever the model's type.
+    dtype = torch.bfloat16 if FURTHER_RECIPES[name].scheme.weight_format.scale_dtype else torch.float32
     assert kl(original, transformers_logits(folder, dtype)) == near(reported)
 
 

@@ -68,9 +68,9 @@ def reference_weight(tensors, scheme, rows, columns):
         scales = [[2.0 ** (byte - 127) for byte in row] for row in stored.tolist()]
     else:
         scales = stored.bfloat16().tolist()
-    if scheme.in_blocks:
-        codes = tensors["weight"].view(torch.uint8).tolist()
-        return [[e4m3(codes[n][k]) * scales[n // size][k // size] for k in range(columns)] for n in range(rows)]
+    if "weight" in tensors:
+        codes, height = tensors["weight"].view(torch.uint8).tolist(), size if scheme.in_blocks else 1
+        return [[e4m3(codes[n][k]) * scales[n // height][k // size] for k in range(columns)] for n in range(rows)]
     codes = nibbles(tensors["weight_packed"])
     zeros = nibbles(tensors["weight_zero_point"].T) if scheme.zero_point else [[8] * rows] * columns
 
@@ -135,7 +135,7 @@ def test_stored_bytes_mean_the_weights_that_were_chosen(name, rows, width, cut, 
     assert reference_weight(tensors, scheme, rows, columns) == linear.dequantize().tolist()
     assert torch.equal(decode(tensors, scheme).dequantize(), linear.dequantize())
     assert not linear.dequantize()[rows // 2, : scheme.group_size].any()
-    assert (linear.dequantize() - weight).norm() <= (0.07 if scheme.in_blocks else 0.25) * weight.norm()
+    assert (linear.dequantize() - weight).norm() <= (0.25 if scheme.is_4_bit else 0.07) * weight.norm()
     leaves = [tensors[leaf] for leaf in tensors.keys() & {"weight", "weight_packed", "weight_scale"}]
     zero_bits = 4 * rows * width * scheme.zero_point
     assert 8 * sum(tensor.nbytes for tensor in leaves) + zero_bits == scheme.stored_bits((rows, columns), 16)
