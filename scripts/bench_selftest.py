@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from djl_neo.calibration.sequences import probe_prompts
-from djl_neo.evaluate.probes import compute_probes
+from djl_neo.evaluate.probes import compute_probes, probe_prompts
 from djl_neo.formats.grids import GRIDS, quantize_activations
 from djl_neo.model.source import ModelSource
 from djl_neo.server.selftest import REQUIRED_SHARE, is_decisive, is_plausible

@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ _HELD_OUT_ONE_IN = 8  # of text that falls short
 _SHORTEST_WINDOW = 16  # that is worth making in order to hold one out
 _REPEAT_TOKENS = 24  # a run this long does not recur by chance
 _SLOW_BYTES = 500_000_000
-_PROBES, _PROBE_TOKENS = 4, 48
 
 
 @dataclass(frozen=True)
@@ -97,16 +96,6 @@ def make_sequences(
     for warning in warnings:
         logger.warning(warning)
     return Sequences(calibration, held_out, answers, report, warnings)
-
-
-def probe_prompts(tokenizer: Any) -> list[list[int]]:
-    """Prompts for a deployment's self-test. They are stored with it, so they never come from the user's text."""
-    encoder = Encoder(tokenizer)
-    data = builtin_data()  # of which the self-test's limits were measured on the short rows
-    rows = replace(data, files=tuple(file for file in data.files if not file.name.startswith("long_"))).rows()
-    texts = [row for row in rows if isinstance(row, str) and row.isascii() and len(row) > 600]
-    chosen = [texts[number * len(texts) // _PROBES][:600] for number in range(_PROBES)]
-    return [(encoder.start + ids)[:_PROBE_TOKENS] for ids in encoder.encode(chosen)]
 
 
 class _Cutter:

@@ -1,19 +1,33 @@
 """Probes: a checkpoint's likeliest next tokens after a few dozen prefixes, to which a runtime's self-test is held."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from djl_neo.calibration.source import builtin_data
+from djl_neo.calibration.tokens import Encoder
 from djl_neo.evaluate.scores import replay
 from djl_neo.host.compute import release_gpu_memory
 from djl_neo.model.sample import Sample, text_sample
 from djl_neo.quantize.walk import Stream
 
+_PROBES, _PROBE_TOKENS = 4, 48
 _SHORTEST_PREFIX = 8
 _PREFIX_STEP = 5
 _TOP_TOKENS = 5
+
+
+def probe_prompts(tokenizer: Any) -> list[list[int]]:
+    """Prompts for a deployment's self-test. They are stored with it, so they never come from the user's text."""
+    encoder = Encoder(tokenizer)
+    data = builtin_data()  # of which the self-test's limits were measured on the short rows
+    rows = replace(data, files=tuple(file for file in data.files if not file.name.startswith("long_"))).rows()
+    texts = [row for row in rows if isinstance(row, str) and row.isascii() and len(row) > 600]
+    chosen = [texts[number * len(texts) // _PROBES][:600] for number in range(_PROBES)]
+    return [(encoder.start + ids)[:_PROBE_TOKENS] for ids in encoder.encode(chosen)]
 
 
 def probe_samples(prompts: Sequence[Sequence[int]]) -> list[Sample]:

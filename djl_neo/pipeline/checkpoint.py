@@ -231,7 +231,7 @@ def _calibrate(requests: list[_Lookup], source: ModelFiles, cache: Cache, starte
 
 
 def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: float) -> list[Report]:
-    from djl_neo.calibration.sequences import probe_prompts
+    from djl_neo.evaluate.probes import probe_prompts
     from djl_neo.model.sample import text_sample
     from djl_neo.pipeline.quantize import build_checkpoints
 

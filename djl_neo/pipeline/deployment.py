@@ -167,8 +167,7 @@ def _probes(plan: Plan, folder: Path) -> list[dict[str, Any]]:
     readable = plan.config.shape.obstacle is None and (plan.scheme is not None or not plan.prequantized)
     if not BACKENDS[plan.runtime].needs_gpu or not readable:
         return []
-    from djl_neo.calibration.sequences import probe_prompts
-    from djl_neo.evaluate.probes import compute_probes
+    from djl_neo.evaluate.probes import compute_probes, probe_prompts
 
     return compute_probes(folder, probe_prompts(plan.source.tokenizer()), plan.source.trust_remote_code)
 

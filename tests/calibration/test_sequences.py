@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from djl_neo.calibration.chat import ChatWriter
 from djl_neo.calibration.messages import Conversation
 from djl_neo.calibration.sampling import sample_passages
-from djl_neo.calibration.sequences import make_sequences, probe_prompts
+from djl_neo.calibration.sequences import make_sequences
 from djl_neo.calibration.source import builtin_data, find_data
 from djl_neo.errors import InputError
 from tests.tiny_models import write_tokenizer
@@ -247,10 +247,3 @@ def test_the_built_in_text_is_long_and_varied(real_tokenizer):
     assert len(sequences.calibration.unique()) > 4000
     text = real_tokenizer.decode(sequences.calibration.flatten())
     assert all(re.search(pattern, text) for pattern in ("<.im_start.>assistant", "return ", "[а-я]", "[一-龥]"))
-
-
-def test_probes_are_different_prompts_that_start_as_real_ones_do(tokenizer, real_tokenizer):
-    for each, bos in ((tokenizer, True), (real_tokenizer, False)):
-        prompts = probe_prompts(each)
-        assert [len(prompt) for prompt in prompts] == [48] * 4 and len(set(map(tuple, prompts))) == 4
-        assert all((prompt[0] == each.bos_token_id) == bos for prompt in prompts)
