@@ -128,6 +128,7 @@ def test_a_finished_deployment_gains_the_package(command, model, packed, tmp_pat
 )
 def test_the_lines_that_each_image_needs(command, model, packed, runtime, backend, workers):
     own = "engine=MPI\noption.rolling_batch=trtllm\noption.model_loading_timeout=900\noption.note=a\\\\b \\u00e9\n"
+    own += "option.pass_through=note\n"
     (model / "serving.properties").write_text(RECIPE + own)
     command("pack", model, "--output", packed, "-o", f"runtime={runtime}")
     properties = properties_of(packed)

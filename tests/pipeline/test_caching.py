@@ -9,11 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from djl_neo.planning import shape_cache
 from djl_neo.settings.properties import read_properties
 from djl_neo.store import digests, local
 from tests.command_line import configure, contents, flip_byte
-from tests.tiny_models import make_model, save_adapter
+from tests.tiny_models import save_adapter
 
 HIT = {"checkpoint": True, "deployment": True}
 MISS = {"checkpoint": False, "deployment": False}
@@ -229,14 +228,6 @@ def test_a_kv_cache_that_vllms_own_option_asks_for_is_not_answered_by_a_plain_bu
     run("build", model, runtime="vllm")
     report = run("build", model, runtime="vllm", kv_cache_dtype="fp8").json["report"]
     assert report["settings"]["kv_cache"] == "fp8"
-
-
-def test_an_outline_is_not_taken_from_another_release(run, model, monkeypatch):
-    make_model(model, family="olmo")
-    run("build", model, quantize="none")
-    monkeypatch.setattr(shape_cache, "__version__", "99.0")
-    run("build", model, quantize="none")
-    assert len(list(model.glob("djl_neo_cache/outlines/*"))) == 2
 
 
 def test_an_adapter_beside_the_weights_is_in_the_key_and_travels_only_with_them(run, model, tmp_path):

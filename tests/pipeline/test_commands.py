@@ -73,11 +73,11 @@ def test_json_is_alone_on_stdout_whatever_else_prints(capfd, monkeypatch):
 
 def test_check_gives_the_plan_and_reads_no_weights(run, model):
     (model / "model.safetensors").unlink()
-    plan = run("check", model, quantize="awq", runtime="vllm", calib_sise=3).json
+    plan = run("check", model, quantize="awq", runtime="vllm", smoothquant_alpha=0.5).json
 
     assert (plan["method"], plan["runtime"], plan["group_size"]) == ("awq_w4a16", "vllm", 128)
     assert plan["valid_tensor_parallel_degrees"] == [1, 2]
-    assert any("option.calib_size" in warning for warning in plan["warnings"])
+    assert any("option.smoothquant_alpha" in warning for warning in plan["warnings"])
     assert not (model / "djl_neo_cache").exists()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import transformers
 
 from djl_neo.runtimes.plan import DEFAULT_MAX_KL
+from djl_neo.settings.methods import METHODS
 from tests.command_line import configure
 from tests.standins import spoiled_scale
 from tests.tiny_models import edit_config, make_model
@@ -154,14 +155,14 @@ def test_layers_go_by_the_models_own_numbers_where_text_skips_some(run, model, m
 
 def test_a_rejection_stays_rejected_when_it_is_named_as_the_model(run, model, tmp_path, monkeypatch):
     spoiled_scale.install(monkeypatch.setattr, layer=1)
-    run("build", model, status=3, max_kl=99, max_perplexity_increase=0)
+    run("build", model, status=3, max_kl=0.05)
     rejection = shutil.copytree(next(model.glob("djl_neo_cache/rejections/*")), tmp_path / "rejection")
     configure(rejection)
 
-    assert "max_perplexity_increase" in run("build", rejection, status=3).last_line
+    assert "max_kl=0.05" in run("build", rejection, status=3).last_line
     run("pack", rejection, "--output", tmp_path / "packed")
     run("build", tmp_path / "packed", status=3)
-    run("build", rejection, max_perplexity_increase=1e9)
+    run("build", rejection, max_kl=99)
     for spoil in (lambda: edit_config(rejection, rms_norm_eps=1e-4), (rejection / "report.json").unlink):
         spoil()
         run("build", rejection, status=3)
@@ -218,13 +219,13 @@ def test_compare_measures_every_method_in_one_pass_and_keeps_what_passes(run, mo
     comparison = run("compare", model).json
     methods = {report["method"]: report for report in comparison["methods"]}
 
-    assert calibrations == [list(methods)] and len(methods) == 12
+    assert calibrations == [list(methods)] and list(methods) == list(METHODS)
     assert methods["fp8_dynamic"]["verdict"] == "failed"
     assert comparison["recommended"] == min(methods, key=lambda name: methods[name]["quality"]["kl"])
     assert "For FP8, take" in comparison["recommendation"]
     assert methods["awq_w4a16"]["size_bytes"] < methods["fp8"]["size_bytes"]
     assert "A10G" in methods["awq_w4a16"]["gpus"] and "A10G" not in methods["fp8"]["gpus"]
-    assert Path(comparison["page"]).read_text().count("<circle") == 12
+    assert Path(comparison["page"]).read_text().count("<circle") == len(METHODS)
 
     built = run("build", model, quantize="smoothquant").json
     assert built["report"]["quality"] == methods["smoothquant_int8"]["quality"]

@@ -187,6 +187,14 @@ def test_a_warm_start_of_a_surveyed_model_imports_nothing_heavy(run, architectur
         assert not {"torch", "transformers", "numpy"} & set(child.stderr.split())
 
 
+def test_a_cached_shape_is_not_taken_from_another_release(run, architecture, monkeypatch):
+    model = architecture("olmo-2")
+    run("build", model, quantize="none")
+    monkeypatch.setattr("djl_neo.planning.shape_cache.__version__", "99.0")
+    run("build", model, quantize="none")
+    assert len(list(model.glob("djl_neo_cache/outlines/*"))) == 2
+
+
 def test_a_kept_survey_is_not_used_once_it_is_damaged_or_the_model_has_changed(run, architecture):
     model = architecture("olmo-2")
     surveyed = run("check", model).json

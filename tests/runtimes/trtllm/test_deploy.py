@@ -120,7 +120,8 @@ def test_lmi_036_keeps_our_entry_point(stored, builder, monkeypatch, tmp_path, v
 
 def test_users_flags_reach_the_builder_in_its_spelling(stored, builder, tmp_path):
     given = {"use_fused_mlp": "False", "gemm_plugin": " AUTO", "tokens_per_block": "64", "num_engine_workers": "2"}
-    deploy(stored("llama", "none"), tmp_path / "out", fast_build="true", weight_streaming="false", foo="1", **given)
+    given |= {"fast_build": "true", "weight_streaming": "false", "foo": "1", "pass_through": "foo"}
+    deploy(stored("llama", "none"), tmp_path / "out", **given)
     [call] = trtllm_build.calls(builder)
     values = [flag(call["arguments"], name) for name in ("use_fused_mlp", "gemm_plugin", "tokens_per_block", "workers")]
     assert values == ["disable", "auto", "64", "2"]
