@@ -185,14 +185,17 @@ class CompletionWriter(OpenAIWriter):
         unscored = self.job.prompt_ids[:1] if first and self.job.score_prompt else []  # nothing predicts the first
         pieces = [self.tokenizer.decode([token]) for token in unscored + [score.id for score in scores]]
         *offsets, self.offset = accumulate(map(len, pieces), initial=self.offset)
-        alternatives = [
-            {self.tokenizer.decode([each.id]): each.logprob for each in (*score.alternatives, score)}
-            for score in scores
-        ]
         logprobs = {
             "text_offset": offsets,
             "tokens": pieces,
             "token_logprobs": [None] * len(unscored) + [score.logprob for score in scores],
-            "top_logprobs": [None] * len(unscored) + alternatives,
+            "top_logprobs": [None] * len(unscored) + list(map(self.by_text, scores)),
         }
         return {"text": text, "logprobs": logprobs}
+
+    def by_text(self, score: Score) -> dict[str, float]:
+        """Parts of characters all decode alike. The likeliest keeps the place, as clients look for the maximum."""
+        listed: dict[str, float] = {}
+        for each in (*score.alternatives, score):
+            listed.setdefault(self.tokenizer.decode([each.id]), each.logprob)
+        return listed

@@ -152,6 +152,14 @@ def test_replies_fit_the_openai_clients_types(dictated):
     assert (completion.choices[0].text, completion.choices[0].logprobs.tokens) == ("N", ["N"])
 
 
+def test_a_token_does_not_hide_a_likelier_one_with_the_same_text(endpoint):
+    """lm-eval takes a token for the greedy choice if no listed one is likelier."""
+    prompt = endpoint.engine.tokenizer.encode("北京 😀 naïve 東京 ☃")
+    listed = ask(endpoint, prompt=prompt, echo=True, logprobs=1, max_tokens=1)["choices"][0]["logprobs"]["top_logprobs"]
+    expected = endpoint.engine.model.logits(torch.tensor([prompt]))[0].float().log_softmax(-1).amax(1)
+    assert [max(each.values()) for each in listed[1:]] == pytest.approx(expected.tolist(), abs=0.05)
+
+
 def test_echo_scores_the_prompt(dictated):
     choice = ask(dictated, prompt=dictated.engine.tokenizer.encode("Hi")[1:], echo=True, logprobs=0, max_tokens=1)
     choice = choice["choices"][0]
@@ -168,7 +176,7 @@ def test_a_seed_repeats_a_sample(endpoint):
     assert ids(do_sample=True, seed=1) == ids(temperature=1, seed=1) != ids(do_sample=True, seed=2)
     assert ids(do_sample=True, ignore_eos=True) != ids(do_sample=True, ignore_eos=True)
     assert ids() == ids(do_sample=False, temperature=2) == ids(top_k=1) == ids(temperature=0, seed=None)
-    assert ids(stop_token_ids=ids()[:1]) == [endpoint.next_token(endpoint.engine.tokenizer.encode("Hi"))]
+    assert ids(stop_token_ids=ids()[:1]) == ids()[:1]
 
 
 def test_the_models_sampling_defaults_fill_in(endpoint, monkeypatch):
