@@ -1,4 +1,4 @@
-"""A checkpoint laid out again as NVIDIA's unified one. No weight is rounded a second time."""
+"""Lays a checkpoint out again as NVIDIA's unified one. No weight is quantized a second time."""
 
 import json
 import re
@@ -14,30 +14,40 @@ from djl_neo.checkpoint.shards import rewrite_weights
 from djl_neo.formats import unified
 from djl_neo.formats.compressed_tensors import LEAVES
 from djl_neo.formats.scheme import Scheme
-from djl_neo.formats.unified_config import unified_files
+from djl_neo.formats.unified_config import is_fused, is_latent, needs_deepseek_scales, unified_files
+from djl_neo.model.config import with_dtype
 from djl_neo.model.files import companion_files
 from djl_neo.store.files import place_files
 
+_BLOCK = 128
 _KV_SCALE = re.compile(r"(?P<attention>.+)\.(?P<part>[kv])_scale")
 _WITHIN_AN_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..+")
 
 
-def write_unified(source: Path, folder: Path, trust_remote_code: bool = False) -> None:
+def write_unified(source: Path, folder: Path, trust_remote_code: bool = False, dtype: str | None = None) -> None:
+    """`dtype` is the one to serve in, if not the checkpoint's."""
     checkpoint = Checkpoint(source, trust_remote_code)
-    relayout = _Relayout(checkpoint)
+    dtype = dtype or checkpoint.config.dtype
+    relayout = _Relayout(checkpoint, getattr(torch, dtype))
     rewrite_weights(checkpoint.weights, folder, relayout.tensors)
     place_files(source, [file.relative_to(source).as_posix() for file in companion_files(source)], folder)
     files, inline = unified_files(relayout.schemes, relayout.excluded())
-    config = {key: value for key, value in checkpoint.config.raw.items() if key != "compression_config"}
+    config = {
+        key: value for key, value in with_dtype(checkpoint.config.raw, dtype).items() if key != "compression_config"
+    }
     for name, content in (files | {"config.json": config | {"quantization_config": inline}}).items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
 
 class _Relayout:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+        self.checkpoint, self.dtype = checkpoint, dtype
         self.schemes: dict[str, Scheme] = {}  # of the linears that have been written
         self.quantized = {name.rpartition(".")[0] for name in checkpoint.weights if name.endswith(".weight_scale")}
+        self.widened = self._unloadable()  # written as the 16-bit weights that their codes stand for
+        self.quantized -= self.widened
+        # Attention's scales then follow suit: Qwen3-MoE's loader copies only those of that name with the KV heads.
+        self.deepseek_scales = any(map(needs_deepseek_scales, self.quantized))
         groups = (group for layer in checkpoint.config.shape.layers for group in layer.full_groups())
         self.fused = {name: tuple(group) for group in groups for name in group}
         self.largest = lru_cache(None)(self._largest)
@@ -48,6 +58,9 @@ class _Relayout:
         if module in self.quantized and leaf in LEAVES:
             if leaf == "weight_scale":
                 yield from ((f"{module}.{own}", [tensor]) for own, tensor in self._linear(module).items())
+        elif module in self.widened and leaf in LEAVES and leaf != "bias":
+            if leaf == "weight_scale":
+                yield f"{module}.weight", [self.checkpoint.linear(module).dequantize().to(self.dtype)]
         elif scale := _KV_SCALE.fullmatch(name):
             part = scale["part"]
             yield f"{scale['attention']}.{part}_proj.{part}_scale", [self.checkpoint.tensor(name).float().reshape(())]
@@ -59,18 +72,29 @@ class _Relayout:
         shapes = self.checkpoint.weights.shapes
         matrices = (name.removesuffix(".weight") for name in shapes if name.endswith(".weight") and shapes[name][1:])
         plain = (_WITHIN_AN_EXPERT.sub("*", name) for name in matrices if name not in self.quantized)
-        return sorted({"lm_head", *plain} - self.quantized)
+        return sorted({"lm_head", *plain, *self.widened} - self.quantized)
+
+    def _unloadable(self) -> set[str]:
+        """Latent attention's linears, unless all are in blocks, and no block straddles two heads' keys or values."""
+        latent, schemes, text = (
+            set(filter(is_latent, self.quantized)),
+            self.checkpoint.schemes,
+            self.checkpoint.config.text,
+        )
+        assert schemes
+        in_blocks = all(scheme and scheme.in_blocks for scheme in map(schemes.of, latent))
+        whole_heads = not any(text.get(size, _BLOCK) % _BLOCK for size in ("qk_nope_head_dim", "v_head_dim"))
+        return set() if in_blocks and whole_heads else latent
 
     def _linear(self, name: str) -> dict[str, Tensor]:
         linear, fused = self.checkpoint.linear(name), self.fused.get(name, (name,))
         assert linear.scheme
         self.schemes[name] = linear.scheme
-        # NVIDIA's exporter folds the other linears' factors into the norm before them, and its loader expects as much.
-        follows_no_norm = name.endswith(("o_proj", "down_proj"))
         return unified.encode(
             linear,
             self.largest(fused) if linear.scheme.widens_weights else 0.0,
-            getattr(torch, self.checkpoint.config.dtype) if follows_no_norm else None,
+            None if is_fused(fused) else self.dtype,  # the loader requires factors of each linear that it takes alone
+            self.deepseek_scales,
         )
 
     def _largest(self, names: tuple[str, ...]) -> float:

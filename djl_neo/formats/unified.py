@@ -9,10 +9,13 @@ from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.packing import pack_fp4
 
 
-def encode(linear: StoredLinear, largest_fused: float, smoothed_as: torch.dtype | None) -> dict[str, Tensor]:
+def encode(
+    linear: StoredLinear, largest_fused: float, smoothed_as: torch.dtype | None, deepseek_scales: bool
+) -> dict[str, Tensor]:
     """By last name. W4A8 needs `largest_fused`, the largest weight among the linears that are fused with this one.
 
     With `smoothed_as`, INT4 gets factors of that type for its input. They are ones, since all smoothing is folded.
+    With `deepseek_scales`, block scales have DeepSeek's name and shape, and otherwise ModelOpt's.
     """
     scheme, scale = linear.scheme, linear.scale
     assert scheme and scale is not None
@@ -34,6 +37,8 @@ def encode(linear: StoredLinear, largest_fused: float, smoothed_as: torch.dtype 
         if scheme.widens_weights:  # this puts the largest weight at the top of FP8's range
             tensors["weight_scale_2"] = torch.tensor((largest_fused or 1.0) / FP8.highest)
         return tensors
+    if scheme.in_blocks and deepseek_scales:  # despite its name, it multiplies too
+        return tensors | {"weight": linear.weight, "weight_scale_inv": block_scales(linear)}
     if scheme.in_blocks:
         scale = block_scales(linear)[:, None, :, None]
     else:

@@ -1,6 +1,6 @@
-"""Schemes as NVIDIA's unified checkpoint states them. Imports no torch."""
+"""Schemes as NVIDIA's unified checkpoint states them, and the linears that it treats apart. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from djl_neo.formats import quant_algo
@@ -12,6 +12,27 @@ MIXED_FILE = "quant_cfg.json"  # the only place where TensorRT-LLM looks for mix
 MIXED = "MIXED_PRECISION"
 BLOCKS = "fp8_pb_wo"  # the one spelling that every loader knows. ModelOpt writes it in capitals
 _PRODUCER = {"name": "djl_neo"}
+_FUSED = ({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"})
+_LATENT = (".q_a_proj", ".kv_a_proj_with_mqa", ".kv_b_proj", ".indexer.wk")
+
+
+def is_fused(group: Iterable[str]) -> bool:
+    """Whether TensorRT-LLM joins these linears, which share an input, as it loads them."""
+    leaves = {name.rpartition(".")[2] for name in group}
+    return any(parts <= leaves for parts in _FUSED)
+
+
+def is_latent(name: str) -> bool:
+    """Whether it is a part of latent attention that the model's own loader cuts or joins.
+
+    That loader knows only DeepSeek's block scales. It would take any other format's codes for the weights.
+    """
+    return name.endswith(_LATENT)
+
+
+def needs_deepseek_scales(name: str) -> bool:
+    """Whether block scales are read only as DeepSeek stores them, in a matrix called `weight_scale_inv`."""
+    return ".experts." in name or is_latent(name)
 
 
 def unified_files(schemes: Mapping[str, Scheme], excluded: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -169,3 +169,9 @@ def _stored_dtype(folder: Path) -> str:
     entries = read_index(file)
     sizes = {dtype: sum(entry.elements for entry in entries.values() if entry.dtype == dtype) for dtype in _DTYPES}
     return max(sizes, key=sizes.__getitem__)
+
+
+def with_dtype(raw: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """The settings of a config.json, stating this dtype wherever transformers 4 or 5 looks for one."""
+    nested = {key: with_dtype(raw[key], dtype) for key in _NESTED if isinstance(raw.get(key), dict)}
+    return raw | nested | {"dtype": dtype, "torch_dtype": dtype}

@@ -12,6 +12,7 @@ from djl_neo.model.files import read_json, weight_files
 from djl_neo.model.headers import DTYPES, TensorEntry, read_header
 from djl_neo.report.files import read_report
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.store.entry import DEPLOYMENTS, CacheEntry
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -22,14 +23,15 @@ class Fault(NamedTuple):
     releases: tuple[str, ...]
     what: str  # follows "djl_neo 0.1.0, which"
     applies: Callable[[Plan, CacheEntry], bool]
+    of_layout: bool = False  # and not of how the source was read
 
 
 def known_fault(plan: Plan, entry: CacheEntry) -> str | None:
     """The known fault of an entry whose key matches the plan, if it has one."""
     faults = [fault for fault in KNOWN_FAULTS if entry.release in fault.releases]
     # A runtime's quantizer reads the source itself, and a checkpoint of ours was written for our own reader.
-    if not faults or not plan.has_checkpoint or (plan.source.folder() / MANIFEST).exists():
-        return None
+    if faults and (not plan.has_checkpoint or (plan.source.folder() / MANIFEST).exists()):
+        faults = [fault for fault in faults if fault.of_layout]
     found = next((fault for fault in faults if fault.applies(plan, entry)), None)
     return found and f"{entry.key[:12]} was made by djl_neo {entry.release}, which {found.what}"
 
@@ -72,6 +74,10 @@ def _was_scored_on_other_text(_: Plan, entry: CacheEntry) -> bool:
     return report.get("held_out_first") == 0 and report["calibration"]["tokens"] < asked
 
 
+def _was_laid_out_wrongly(plan: Plan, entry: CacheEntry) -> bool:
+    return entry.kind == DEPLOYMENTS and BACKENDS[plan.runtime].first_release_misbuilt(plan)
+
+
 KNOWN_FAULTS = (
     Fault(("0.1.0",), "misread rope_scaling beside rope_parameters", _has_two_ropes),
     Fault(("0.1.0",), "overlooked a Mistral's layer_types", _is_mistral_with_layer_types),
@@ -79,6 +85,7 @@ KNOWN_FAULTS = (
     Fault(("0.1.0",), "overlooked the quantization_config in text_config", _is_quantized_within),
     Fault(("0.1.0",), "dropped the head of a model that calls itself tied", _lacks_its_head),
     Fault(("0.1.0",), "scored it on the built-in text in place of yours", _was_scored_on_other_text),
+    Fault(("0.1.0",), "laid it out so that the runtime would misread it", _was_laid_out_wrongly, of_layout=True),
 )
 
 

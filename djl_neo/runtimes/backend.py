@@ -82,6 +82,7 @@ class Backend:
     serves_without_us: bool = False  # LMI's own handler loads the folder, which then needs no copy of this package
     key_inputs: Callable[[Plan], dict[str, Any]]  # what the folder depends on, beside the checkpoint
     deploy: Callable[[Plan, Path, Path, bool], Layout]  # (plan, checkpoint, folder to fill, with the engine)
+    first_release_misbuilt: Callable[[Plan], bool] = lambda plan: False  # 0.1.0's folder would be misread
 
     # How it serves.
     async_only: bool = True

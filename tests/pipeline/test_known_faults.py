@@ -108,3 +108,22 @@ def test_trusting_a_folders_code_asks_for_another_model_than_transformers_own(ru
     edit_config(model, auto_map={"AutoModelForCausalLM": "modeling_mine.Mine"})
     run("build", model, trust_remote_code="false")
     assert "differs in code" in run("build", model, status=2, trust_remote_code="true", require_cached="true").last_line
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "was_sound"),
+    [
+        ("llama", {"fp8_scheme": "FP8_BLOCK"}, True),
+        ("mixtral", {"fp8_scheme": "FP8_BLOCK"}, False),
+        ("llama", {"quantize": "none", "dtype": "fp16"}, False),
+    ],
+)
+def test_a_misread_layout_is_made_again_from_its_checkpoint(run, model, family, options, was_sound):
+    make_model(model, family)
+    options = {"runtime": "trtllm_pytorch", "quantize": "fp8", "rounding": "nearest", "max_kl": 99} | options
+    options = {name: value for name, value in options.items() if options["quantize"] != "none" or name != "max_kl"}
+    run("build", model, **options)
+    backdate(model)
+    assert run("build", model, require_cached="true", **options).json["cached"]["deployment"] == was_sound
+    config = json.loads((model / "djl_neo_cache/current/config.json").read_text())
+    assert config["torch_dtype"] == ("float16" if "dtype" in options else "bfloat16")

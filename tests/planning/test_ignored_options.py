@@ -54,7 +54,6 @@ def test_an_option_with_a_reader_of_its_own_passes(host, tmp_path, monkeypatch):
         ("runtime=trtllm chat_template=mine.jinja", "option.chat_template"),
         ("runtime=embedded tool_call_parser=hermes", "option.tool_call_parser"),
         ("runtime=vllm tgi_compat=true", "option.tgi_compat"),
-        ("runtime=trtllm_pytorch dtype=fp16", "option.dtype"),
     ],
 )
 def test_an_option_that_would_be_passed_over_is_refused(host, options, named):

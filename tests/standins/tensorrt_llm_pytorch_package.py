@@ -1,21 +1,31 @@
-"""A stand-in for the `tensorrt_llm` package where `LLM` is the PyTorch backend. See `runtimes.py`."""
+"""A stand-in for the `tensorrt_llm` package where `LLM` is the PyTorch backend. See `runtimes.py`.
+
+It goes by the version in its package metadata. Where that release would ignore a field in silence, it raises.
+"""
 
 import asyncio
+import json
 from dataclasses import asdict, dataclass
 from enum import Enum
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from packaging.version import Version
 
 from tests.standins import runtimes, unified_reader
 
 runtimes.alias_submodules(__name__, "llmapi")
 
 CapacitySchedulerPolicy = Enum("CapacitySchedulerPolicy", "MAX_UTILIZATION GUARANTEED_NO_EVICT STATIC_BATCH")
-KEYWORDS = """dtype enable_chunked_prefill enable_mixed_sampler kv_cache_config max_batch_size max_input_len
+KEYWORDS = """dtype enable_chunked_prefill kv_cache_config max_batch_size max_input_len
     max_num_tokens max_seq_len pipeline_parallel_size scheduler_config tensor_parallel_size trust_remote_code"""
 END_ID = 2
+
+
+def before(release):
+    return Version(metadata.version("tensorrt_llm")) < Version(release)
 
 
 @dataclass
@@ -40,6 +50,7 @@ class SamplingParams:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    prompt_ignore_length: int | None = None
     logprobs: int | None = None
     ignore_eos: bool = False
     detokenize: bool = True
@@ -47,22 +58,42 @@ class SamplingParams:
     def __post_init__(self):
         if (self.top_k or 0) < 0 or (self.seed or 0) < 0 or self.temperature == 0:
             raise ValueError(f"invalid sampling: {self}")
+        if before("1.2") and self.prompt_ignore_length is not None:
+            raise TypeError("unexpected keyword argument 'prompt_ignore_length'")
+        if before("1.2") and (self.logprobs or 0) > 1:
+            raise ValueError("only logprobs=1 is supported")
+        penalized = self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1)
+        assert not (before("1.3.0rc24") and (penalized or self.min_p)), f"it would ignore some of {self}"
+        if before("1.1"):
+            assert self.temperature in (None, 1), "it would ignore the temperature"
+            assert self.top_k is None or self.top_p is None, "it would ignore top_k"
 
 
 class LLM:
     def __init__(self, model, **keywords):
+        self.samples = not before("1.1") or keywords.pop("enable_mixed_sampler", False)
         if unknown := set(keywords) - set(KEYWORDS.split()):
             raise ValueError(f"LLM got invalid argument: {unknown.pop()}")
         if keywords.get("dtype", "auto") not in ("auto", "float16", "bfloat16"):
             raise ValueError(f"Unknown dtype {keywords['dtype']}")
-        self.model, self.max_seq_len = unified_reader.load_model(Path(model)), keywords["max_seq_len"]
+        config = json.loads(Path(model, "config.json").read_text())
+        if config["architectures"][0] in ("GemmaForCausalLM", "Gemma2ForCausalLM"):
+            raise ValueError(f"Unknown architecture for AutoModelForCausalLM: {config['architectures'][0]}")
+        loaded_as = config.get("torch_dtype") or config.get("dtype")
+        assert keywords.get("dtype", "auto") in ("auto", loaded_as), f"it would run in {loaded_as}"
+        self.model = unified_reader.load_model(Path(model), keywords["tensor_parallel_size"])
+        self.max_seq_len = keywords["max_seq_len"]
         runtimes.record("load", model=model, **keywords)
 
     def generate_async(self, inputs, sampling_params, streaming=False):
         if len(inputs) + sampling_params.max_tokens > self.max_seq_len:
             raise ValueError("The sum of prompt length and max_tokens should not exceed max_seq_len")
+        assert self.samples or sampling_params.temperature is None, "it would be greedy"
+        assert not (before("1.1") and streaming and sampling_params.logprobs), "logprobs would outrun the tokens"
+        if sampling_params.presence_penalty or sampling_params.frequency_penalty:
+            assert sampling_params.prompt_ignore_length == len(inputs), "it would penalize the prompt's tokens"
         runtimes.record("generate", **asdict(sampling_params))
-        return RequestOutput(self.model, inputs, sampling_params)
+        return RequestOutput(self.model, inputs, sampling_params, streaming)
 
     def shutdown(self):
         runtimes.record("shutdown")
@@ -71,7 +102,8 @@ class LLM:
 class RequestOutput:
     """Like the real one, it yields itself, and its one output grows. Tokens may arrive several at a time."""
 
-    def __init__(self, model, prompt_ids, parameters):
+    def __init__(self, model, prompt_ids, parameters, streaming):
+        self.streaming = streaming
         self.model, self.prompt_ids, self.parameters, self.finished = model, prompt_ids, parameters, False
         self.outputs = [SimpleNamespace(token_ids=[], logprobs=[], finish_reason=None)]
 
@@ -87,9 +119,11 @@ class RequestOutput:
             output.token_ids.append(token)
             if parameters.logprobs:
                 values, ids = self.latest.log_softmax(-1).topk(parameters.logprobs)
+                if before("1.1") and parameters.top_k:  # scored after the filter
+                    values = values - self.latest.log_softmax(-1).topk(parameters.top_k).values.logsumexp(0)
                 listed = (SimpleNamespace(logprob=value) for value in values.tolist())
                 output.logprobs.append(dict(zip(ids.tolist(), listed, strict=True)))
-            if len(output.token_ids) % 3 != 2 and len(output.token_ids) < parameters.max_tokens:
+            if self.streaming and len(output.token_ids) % 3 != 2 and len(output.token_ids) < parameters.max_tokens:
                 yield self
                 await asyncio.sleep(0)
         self.finished, output.finish_reason = True, output.finish_reason or "length"

@@ -1,6 +1,7 @@
 """Refuses what TensorRT-LLM's PyTorch backend cannot run."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,12 +12,15 @@ from djl_neo.formats import quant_algo
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
 from djl_neo.host.packages import Version
+from djl_neo.model.config import ModelConfig
 from djl_neo.model.files import read_json
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.splitting import check_groups, check_row_shares, cut_block
+from djl_neo.runtimes.trtllm.version import installed_version
+from djl_neo.runtimes.trtllm_pytorch import architectures
 from djl_neo.settings.names import PREFIX
 
 DEFAULT_VERSION = (1, 3)  # no image with one that can run this has been published
@@ -41,7 +45,30 @@ _FOR_EXPERTS = (quant_algo.FP8, quant_algo.FP8_BLOCKS, quant_algo.NVFP4)
 _GROUP_SIZES = {quant_algo.W4A16: (64, 128), quant_algo.W4A8: (128,), quant_algo.FP8_BLOCKS: (128,)}
 # By model type: their loaders want a layer's experts stacked in one tensor.
 _STACKED_EXPERTS = ("gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe")
+# Phi-3 stores its linears fused. Its loader cuts them by rows, along with a scale for each row or for the whole.
+_FOR_PHI3 = {quant_algo.FP8: (1, 1), quant_algo.NVFP4: (1, 2)}  # each with the first version that does
+# Their loaders copy block scales and NVFP4's along with the KV heads. Others copy only NVFP4's, and Phi-3's nothing.
+_COPYING_SCALES = ("Qwen3Moe", "Qwen3Next")
+_FIRST_TO_COPY_MORE = (1, 3)  # NVFP4's scales in other families, and biases head by head
 _ELSEWHERE = "or set option.runtime=vllm"
+
+
+def _is_phi3(config: ModelConfig) -> bool:
+    return config.architecture_name in ("Phi3ForCausalLM", "Phi4MMForCausalLM")
+
+
+def _schemes_of(plan: Plan, *endings: str) -> list[Scheme]:
+    by_scheme = plan.linears_by_scheme.items()
+    return [scheme for scheme, linears in by_scheme if scheme and any(name.endswith(endings) for name in linears)]
+
+
+def _phi3s_fused(plan: Plan) -> list[Scheme]:
+    return _schemes_of(plan, ".qkv_proj", ".gate_up_proj") if _is_phi3(plan.config) else []
+
+
+def _fuses_as(algorithm: str, plan: Plan) -> bool:
+    return algorithm in map(quant_algo.algorithm_of, _phi3s_fused(plan))
+
 
 NEEDS = (
     Need("serve without an engine", bool, "set option.runtime=trtllm", (1, 0)),
@@ -51,7 +78,15 @@ NEEDS = (
         "set option.tensor_parallel_degree=1",
         (1, 3),
     ),
+    *(
+        Need(f"load Phi-3 or Phi-4 as {name}", partial(_fuses_as, name), "set option.quantize=none", since)
+        for name, since in _FOR_PHI3.items()
+    ),
 )
+
+
+def runs_per_token(config: ModelConfig, scheme: Scheme) -> bool:
+    return not config.experts and not _is_phi3(config)
 
 
 def library_options(properties: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,9 +115,15 @@ def refuse_untrusted_code(folder: Path, options: ServingOptions, version: Versio
 def check(plan: Plan) -> None:
     refuse_untrusted_code(plan.config.path.parent, plan.serving, plan.runtime_version)
     library_options({key.removeprefix(PREFIX): value for key, value in plan.serving.passthrough.items()})
+    name, version = plan.config.architecture_name, plan.runtime_version
+    if architectures.lacks(plan.config, version, version == installed_version()):
+        raise InputError(
+            f"The PyTorch backend of TensorRT-LLM {dotted(version)} does not implement {name}; set option.runtime=vllm"
+            + (", or trtllm with TensorRT-LLM 1.1 or older." if plan.config.family else ".")
+        )
     if plan.dtype == "float32":
         raise InputError("TensorRT-LLM's kernels are 16-bit; set option.dtype=bf16 or fp16.")
-    if not plan.scheme and plan.dtype != plan.config.dtype and plan.serving.dtype in TORCH_DTYPES:
+    if plan.foreign and plan.dtype != plan.config.dtype and plan.serving.dtype in TORCH_DTYPES:
         raise InputError(
             f"{plan.spell('dtype')} cannot be honoured: TensorRT-LLM's PyTorch backend loads this model as "
             f"its config.json says, in {plan.config.dtype}; change it there, or remove the option."
@@ -104,6 +145,12 @@ def check(plan: Plan) -> None:
         raise InputError(f"{misfit}, as TensorRT-LLM needs; option.fp8_scheme=FP8 suits any width.")
     for scheme in plan.schemes:
         _check_scheme(plan, scheme)
+    for scheme in _phi3s_fused(plan):
+        if quant_algo.algorithm_of(scheme) not in _FOR_PHI3:
+            raise InputError(
+                f"TensorRT-LLM cuts the fused linears of {name} wrongly as {scheme}; choose static FP8 or NVFP4, "
+                f"{_ELSEWHERE}."
+            )
     plan.require_whole_experts("TensorRT-LLM")
 
 
@@ -128,6 +175,27 @@ def check_split(plan: Plan, degree: int) -> None:
     for scheme in plan.schemes if degree > 1 else ():
         if scheme.in_blocks:
             check_row_shares(plan, scheme, degree)
+    if degree > plan.config.shape.kv_heads and (uncopied := _not_copied_with_kv_heads(plan)):
+        raise InputError(
+            f"{plan.config.shape.kv_heads} KV heads must be copied among {degree} ranks, and TensorRT-LLM "
+            f"{dotted(plan.runtime_version)} cannot copy {uncopied}"
+        )
+
+
+def _not_copied_with_kv_heads(plan: Plan) -> str | None:
+    """What each rank would get a slice of, or a scrambled copy, where it needs a whole head's."""
+    if _is_phi3(plan.config):
+        return "them for this model"
+    text, name = plan.config.text, plan.config.architecture_name
+    is_late = plan.runtime_version >= _FIRST_TO_COPY_MORE
+    if not is_late and (text.get("attention_bias") or name.startswith("Qwen2")):
+        return "their biases"
+    copied = {quant_algo.FP8, *([quant_algo.NVFP4] if is_late else [])}  # FP8 has one scale for all
+    if name.startswith(_COPYING_SCALES):
+        copied |= {quant_algo.FP8_BLOCKS, quant_algo.NVFP4}
+    schemes = plan.foreign.schemes if plan.foreign else _schemes_of(plan, ".k_proj", ".v_proj")
+    others = (each for each in map(quant_algo.algorithm_of, schemes) if each and each not in copied)
+    return next((f"their scales in {algorithm}" for algorithm in others), None)
 
 
 def check_gpu(plan: Plan, capability: Capability) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict
@@ -10,26 +9,29 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo import logs
+from djl_neo.errors import InputError
+from djl_neo.host.gpus import dotted
 from djl_neo.model.config import read_config
+from djl_neo.report.files import REPORT_JSON, read_report
 from djl_neo.runtimes import TORCH_DTYPES, protocol
 from djl_neo.runtimes.limits import context_length, limits_of
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
-from djl_neo.runtimes.requests.job import Job, Sampling, Score, Token
+from djl_neo.runtimes.requests.job import Job, Token
 from djl_neo.runtimes.requests.replies import Writer, model_list
 from djl_neo.runtimes.requests.schemas import RequestError, bad_input
 from djl_neo.runtimes.requests.served import ServedModel
 from djl_neo.runtimes.requests.text import Transcript
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.runtimes.serving import ServingOptions
+from djl_neo.runtimes.trtllm import version
 from djl_neo.runtimes.trtllm.rules import default_length
-from djl_neo.runtimes.trtllm.version import installed_version
 from djl_neo.runtimes.trtllm_pytorch.rules import DEFAULT_VERSION, library_options, refuse_untrusted_code
+from djl_neo.runtimes.trtllm_pytorch.sampler import Sampler
 
 logger = logging.getLogger(__name__)
 
-FIRST_WITH_WHOLE_SAMPLER = (1, 3)
-LACKING_BEFORE = ("repetition_penalty", "frequency_penalty", "presence_penalty", "min_p", "seed")  # taken, and ignored
+_UNSTREAMED_TOKENS = 16  # in one call of a library that cannot stream
 
 
 async def load(deployment: Path, properties: dict[str, Any], options: ServingOptions) -> Runtime:
@@ -40,8 +42,10 @@ class Library(ServedModel):
     """It is given token ids and returns token ids, so that prompts, text and stops are the embedded runtime's."""
 
     def __init__(self, folder: Path, properties: dict[str, Any], options: ServingOptions) -> None:
-        self.version = installed_version() or DEFAULT_VERSION
-        refuse_untrusted_code(folder, options, self.version)  # a finished deployment has had no plan on this host
+        # A finished deployment has had no plan on this host.
+        refuse_untrusted_code(folder, options, version.installed_version() or DEFAULT_VERSION)
+        degree = _degree(folder, int(properties.get("tensor_parallel_degree", 1)), options)
+        self.sampler = Sampler(version.installed_release() or dotted(DEFAULT_VERSION))
         from tensorrt_llm import LLM
         from tensorrt_llm.llmapi import CapacitySchedulerPolicy, KvCacheConfig, SchedulerConfig
 
@@ -51,17 +55,15 @@ class Library(ServedModel):
         self.vocab_size = config.shape.vocab_size
         self.max_input_len, self.max_seq_len = limits.max_input_len, limits.max_seq_len
 
-        given, keywords = library_options(properties), asdict(limits)
+        given, keywords = library_options(properties), asdict(limits) | self.sampler.llm_keywords
         if policy := given.pop("batch_scheduler_policy", None):
             policy = CapacitySchedulerPolicy[policy.upper()]
             keywords["scheduler_config"] = SchedulerConfig(capacity_scheduler_policy=policy)
-        if self.version == (1, 0):
-            keywords["enable_mixed_sampler"] = True  # or every request is greedy
         self.llm = LLM(
             str(folder),
             dtype=TORCH_DTYPES.get(properties.get("dtype", ""), "auto"),
             trust_remote_code=options.trust_remote_code,
-            tensor_parallel_size=int(properties.get("tensor_parallel_degree", 1)),
+            tensor_parallel_size=degree,
             pipeline_parallel_size=options.pipeline_parallel_degree,
             enable_chunked_prefill=limits.max_input_len > limits.max_num_tokens,
             kv_cache_config=KvCacheConfig(**given),
@@ -71,59 +73,51 @@ class Library(ServedModel):
     def check(self, job: Job) -> None:
         if job.score_prompt:
             raise bad_input("this runtime does not score a prompt; leave out decoder_input_details, or echo")
-        for name in LACKING_BEFORE if self.version < FIRST_WITH_WHOLE_SAMPLER else ():
-            neutral = getattr(Sampling(), name)
-            if getattr(job.sampling, name) != neutral and (job.sampling.temperature or name.endswith("penalty")):
-                remedy = "leave it out" if neutral is None else f"send {neutral}, which also overrules the model's own"
-                raise bad_input(f"TensorRT-LLM before 1.3 ignores {name}; {remedy}")
+        self.sampler.check(job)
 
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
-        transcript = Transcript(job, self.tokenizer, self.eos_ids)
-        result = self.llm.generate_async(job.prompt_ids, _sampling_params(job), streaming=True)
-        try:
-            async for step in result:
-                output = step.outputs[0]  # all the tokens so far
-                for place in range(transcript.count, len(output.token_ids)):
-                    chosen, score = output.token_ids[place], None
-                    if job.alternatives is not None:
-                        score = _score(chosen, output.logprobs[place], job.alternatives)
-                    token = transcript.add(chosen, score)
-                    yield token
-                    if token.finish_reason:
-                        return
-            reason = result.outputs[0].finish_reason
-            raise RuntimeError(f"TensorRT-LLM ended it after {transcript.count} tokens, with the reason {reason!r}")
-        finally:  # a stop, or a client who left
-            if not result.finished:
-                result.abort()
+        """What the library cannot stream is asked for a few tokens at a time. It reuses their KV cache."""
+        from tensorrt_llm import SamplingParams
+
+        transcript, ids = Transcript(job, self.tokenizer, self.eos_ids), list(job.prompt_ids)
+        streaming = self.sampler.can_stream(job)
+        while True:
+            before, left = transcript.count, job.max_new_tokens - transcript.count
+            count = left if streaming else min(left, _UNSTREAMED_TOKENS)
+            parameters = SamplingParams(max_tokens=count, **self.sampler.keywords(job))
+            result = self.llm.generate_async(list(ids), parameters, streaming=streaming)
+            try:
+                async for step in result:
+                    output = step.outputs[0]  # all of this call's tokens so far
+                    for place in range(transcript.count - before, len(output.token_ids)):
+                        ids.append(output.token_ids[place])
+                        listed = {} if job.alternatives is None else output.logprobs[place]
+                        token = transcript.add(ids[-1], self.sampler.score(job, ids[-1], listed))
+                        yield token
+                        if token.finish_reason:
+                            return
+            finally:  # a stop, or a client who left
+                if not result.finished:
+                    result.abort()
+            if transcript.count - before < count:
+                reason = result.outputs[0].finish_reason
+                raise RuntimeError(f"TensorRT-LLM ended it after {transcript.count} tokens, with the reason {reason!r}")
 
 
-def _sampling_params(job: Job) -> Any:
-    from tensorrt_llm import SamplingParams
-
-    sampling = job.sampling
-    choice: dict[str, Any] = {"top_k": 1}
-    if sampling.temperature:
-        # Without top_p it is greedy whatever the temperature, and without a seed every request has the same one.
-        choice = {"temperature": sampling.temperature, "top_p": sampling.top_p, "min_p": sampling.min_p or None}
-        choice["top_k"] = sampling.top_k if sampling.top_k > 0 else None
-        choice["seed"] = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**63
-    return SamplingParams(
-        max_tokens=job.max_new_tokens,
-        ignore_eos=True,  # or it would drop the token that stopped it
-        detokenize=False,
-        logprobs=None if job.alternatives is None else max(job.alternatives, 1),
-        repetition_penalty=sampling.repetition_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        presence_penalty=sampling.presence_penalty,
-        **choice,
-    )
-
-
-def _score(chosen: int, listed: dict[int, Any], alternatives: int) -> Score | None:
-    """Some versions list only the likeliest tokens, and a sampled one need not be among them."""
-    scores = sorted((Score(token, each.logprob) for token, each in listed.items()), key=lambda score: -score.logprob)
-    return Score(chosen, listed[chosen].logprob, scores[:alternatives]) if chosen in listed else None
+def _degree(folder: Path, offered: int, options: ServingOptions) -> int:
+    """The server offers all of its GPUs unless the user names a number, and the library may load that split wrongly."""
+    report = read_report(folder) if (folder / REPORT_JSON).is_file() else {}
+    valid = report.get("valid_tensor_parallel_degrees") or [offered]
+    if offered in valid:
+        return offered
+    if options.tensor_parallel_degree:
+        raise InputError(
+            f"option.tensor_parallel_degree={offered} cannot work for this deployment; "
+            f"valid degrees: {', '.join(map(str, valid))}."
+        )
+    degree = max((each for each in valid if each < offered), default=1)
+    logger.warning("Using %d of the %d GPUs, the most that this deployment splits among", degree, offered)
+    return degree
 
 
 class PytorchRuntime(Runtime):

@@ -10,6 +10,7 @@ from djl_neo.checkpoint import writer
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.unified import write_unified
 from djl_neo.model.config import read_config
+from tests.architectures import save_architecture
 from tests.standins.unified_reader import load_model, read_tensors, read_weights
 from tests.tiny_models import EVERY_RECIPE, make_checkpoint, make_model
 
@@ -17,7 +18,8 @@ NAMES = ("fp8", "fp8_dynamic", "fp8_block", "nvfp4", "awq_w4a16", "awq_w4a8", "m
 
 
 def lay_out(root, recipe, family="qwen2"):
-    checkpoint = make_checkpoint(make_model(root / "model", family), root / "checkpoint", recipe)
+    model = root / "model" if (root / "model").exists() else make_model(root / "model", family)
+    checkpoint = make_checkpoint(model, root / "checkpoint", recipe)
     (root / "unified").mkdir()
     write_unified(checkpoint, root / "unified")
     return Checkpoint(checkpoint), root / "unified"
@@ -28,7 +30,8 @@ def stated(folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [*(("qwen2", name) for name in NAMES), ("mixtral", "nvfp4"), ("phi3", "fp8_block")]
+    ("family", "name"),
+    [*(("qwen2", name) for name in NAMES), ("mixtral", "nvfp4"), ("mixtral", "fp8_block"), ("phi3", "nvfp4")],
 )
 def test_every_weight_is_the_checkpoints(tmp_path, family, name):
     checkpoint, folder = lay_out(tmp_path, replace(EVERY_RECIPE[name], rounding="nearest"), family)
@@ -65,3 +68,34 @@ def test_mixed_precision_is_stated_where_each_version_looks(tmp_path):
     assert main["quant_algo"] == "MIXED_PRECISION" and main["quantized_layers"] == other["quantized_layers"]
     assert other["quantized_layers"]["model.layers.0.self_attn.q_proj"] == {"quant_algo": "FP8"}
     assert other["quantized_layers"]["model.layers.1.mlp.up_proj"] == {"quant_algo": "NVFP4", "group_size": 16}
+
+
+@pytest.mark.transformers5
+@pytest.mark.parametrize(
+    ("name", "value_size", "stays_quantized"),
+    [("fp8_block", 128, True), ("fp8_block", 64, False), ("fp8", 128, False), ("nvfp4", 128, False)],
+)
+def test_latent_attention_is_quantized_only_as_deepseek_does_it(tmp_path, name, value_size, stays_quantized):
+    save_architecture(tmp_path / "model", "deepseek-v3", v_head_dim=value_size)
+    checkpoint, folder = lay_out(tmp_path, replace(EVERY_RECIPE[name], rounding="nearest", smoothing=None))
+    weights, tensors = read_weights(folder), read_tensors(folder)
+    for linear in ("q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj"):
+        module = f"model.layers.1.self_attn.{linear}"
+        assert (tensors[f"{module}.weight"].element_size() == 1) == stays_quantized
+        assert torch.allclose(weights[f"{module}.weight"], checkpoint.linear(module).dequantize().float(), rtol=2**-8)
+    assert tensors["model.layers.1.self_attn.q_b_proj.weight"].element_size() == 1
+
+
+@pytest.mark.transformers5
+def test_int4_has_factors_for_every_linear_that_is_loaded_alone(tmp_path):
+    save_architecture(tmp_path / "model", "qwen3.5")
+    _, folder = lay_out(tmp_path, replace(EVERY_RECIPE["gptq"], rounding="nearest"))
+    smoothed = {name.split(".")[-2] for name in read_tensors(folder) if name.endswith("pre_quant_scale")}
+    assert read_weights(folder) and {"in_proj_qkv", "out_proj", "o_proj"} <= smoothed and "q_proj" not in smoothed
+
+
+@pytest.mark.parametrize(("family", "ranks", "complaint"), [("phi3", 1, "cut wrongly"), ("llama", 4, "not be copied")])
+def test_the_stand_in_refuses_what_the_planner_does(tmp_path, family, ranks, complaint):
+    _, folder = lay_out(tmp_path, replace(EVERY_RECIPE["fp8_dynamic"], rounding="nearest"), family)
+    with pytest.raises(AssertionError, match=complaint):
+        read_weights(folder, ranks)

@@ -1,0 +1,3 @@
+from tests.standins.host import host
+
+__all__ = ["host"]
