@@ -25,7 +25,7 @@ def backdate(model, first_release=False, **report_changes):
         del entry["release"]
         if first_release:
             del report["provenance"]
-        if first_release and report.get("notes"):  # of the head that it did not know to keep
+        if first_release and "tie_word_embeddings" in str(report.get("notes")):  # it did not untie the model
             shutil.copyfile(model / "config.json", folder / "config.json")
         if first_release and (marker := folder / "djl_neo_deployment.json").exists():
             marker.write_text(json.dumps(json.loads(marker.read_text()) | {"provenance": {}}))
