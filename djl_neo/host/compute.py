@@ -55,13 +55,24 @@ def using_threads(count: int) -> Iterator[None]:
 @contextmanager
 def using_the_hardware() -> Iterator[None]:
     """Uses all allowed cores, TF32 on a GPU and no autograd, within this block only."""
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = True
+    with _using_tf32(), using_threads(allowed_cores()), _reusing_freed_memory(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def _using_tf32() -> Iterator[None]:
+    """torch has two switches, and reading the older raises once they disagree. Use the one that the process does."""
+    matmul = torch.backends.cuda.matmul
+    setting: tuple[str, object] = "allow_tf32", True
     try:
-        with using_threads(allowed_cores()), _reusing_freed_memory(), torch.no_grad():
-            yield
+        before: object = matmul.allow_tf32
+    except RuntimeError:
+        setting, before = ("fp32_precision", "tf32"), matmul.fp32_precision
+    setattr(matmul, *setting)
+    try:
+        yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        setattr(matmul, setting[0], before)
 
 
 @contextmanager

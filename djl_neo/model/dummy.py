@@ -28,6 +28,7 @@ _RANK = 8
 _OFFSETS = 1 << 12
 _SMALL = 1 << 16  # a parameter of up to this many elements gets real storage; larger ones are views
 _TOLERANCE = 2e-3
+_SCAN_CHUNK = 8
 
 
 @dataclass
@@ -87,6 +88,7 @@ class DummyModel:
         self._order: list[int] = []
         self._token_axes: list[int] = []
         _randomize_weights(model)
+        _shorten_scans(model)
         use_attention(model, EAGER)
         try:
             with self._tracing():
@@ -179,6 +181,17 @@ class DummyModel:
             for number, layer in enumerate(self.model.get_submodule(self.layers_path)):
                 hooks.enter_context(layer.register_forward_hook(partial(leave, number)))
             yield
+
+
+def _shorten_scans(model: nn.Module) -> None:
+    """Mamba 2 pads each sequence to a whole chunk, and its scan may hold [chunk, chunk, heads, state] numbers.
+
+    That is gigabytes at a real model's sizes, and the result is the same for any chunk.
+    """
+    for module in model.modules():
+        settings = vars(module)
+        if "ssm_state_size" in settings and "chunk_size" in settings:
+            settings["chunk_size"] = _SCAN_CHUNK
 
 
 def _randomize_weights(model: nn.Module) -> None:

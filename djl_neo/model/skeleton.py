@@ -4,9 +4,10 @@ import copy
 import json
 import math
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from djl_neo.model.files import AUTO_CLASSES, code_files
 
 _LARGE = 1 << 24
 _IS_VERSION_4 = int(transformers.__version__.partition(".")[0]) < 5
+_KERNEL_PACKAGES = ("fla", "causal_conv1d", "mamba_ssm")
 
 
 class UnknownModel(InputError):
@@ -86,7 +88,7 @@ def empty_model(
     else:
         raise _unknown(raw)
     try:
-        with _without_parameters(), quietly():
+        with _without_parameters(), nullcontext() if own_code else _without_kernel_packages(), quietly():
             model = create(config, attn_implementation="eager", **{"torch_dtype" if _IS_VERSION_4 else "dtype": dtype})
     except Exception as error:
         raise _rejected(path, error, bool(own_code)) from error
@@ -96,7 +98,8 @@ def empty_model(
 def _named_class(raw: dict[str, Any]) -> Any:
     """The class of transformers' that `architectures` names, if there is one."""
     names = raw.get("architectures")
-    named = getattr(transformers, str(names[0]), None) if names and isinstance(names, list) else None
+    with _without_kernel_packages():
+        named = getattr(transformers, str(names[0]), None) if names and isinstance(names, list) else None
     return named if hasattr(named, "can_generate") and getattr(named, "config_class", None) else None
 
 
@@ -142,6 +145,31 @@ def _without_parameters() -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta), _LargeTensorsOnMeta():
         yield
+
+
+@contextmanager
+def _without_kernel_packages() -> Iterator[None]:
+    """Hides them while a model's code is imported and constructed, so that it binds its plain PyTorch functions.
+
+    Where they are installed, transformers calls their CUDA kernels even on the CPU, and some take no float32.
+    """
+
+    def forget_what_is_installed() -> None:
+        for name, function in vars(transformers.utils.import_utils).items():
+            if any(word in name for word in ("flash_linear", "conv1d", "mamba")) and hasattr(function, "cache_clear"):
+                function.cache_clear()
+
+    modules: dict[str, Any] = sys.modules
+    imported = {name: modules[name] for name in _KERNEL_PACKAGES if name in modules}
+    modules.update(dict.fromkeys(_KERNEL_PACKAGES))  # None makes an import fail
+    forget_what_is_installed()
+    try:
+        yield
+    finally:
+        for name in _KERNEL_PACKAGES:
+            modules.pop(name, None)
+        modules.update(imported)
+        forget_what_is_installed()
 
 
 @contextmanager
