@@ -64,7 +64,7 @@ test-server: install java
 test-stress: install
 	$(BIN)/python -m pytest -m stress $(ARGS)
 test-floor: $(ENVS)/floor/.installed java
-	$(<D)/bin/python -m pytest $(PARALLEL) -m 'not (oracle or transformers5 or server or vllm or modelopt or lmi or chain or lm_eval or stress)' $(ARGS)
+	$(<D)/bin/python -m pytest $(PARALLEL) -m 'not (oracle or transformers5 or server or vllm or modelopt or chain or lm_eval or stress)' $(ARGS)
 test-modelopt: $(ENVS)/modelopt/.installed
 	$(<D)/bin/python -m pytest -m modelopt tests/runtimes/*/test_modelopt.py $(ARGS)
 test-vllm:
@@ -77,10 +77,12 @@ test-lmi: install java
 	LMI_PYTHON=$(abspath $(ENVS))/lmi/bin/python $(BIN)/python -m pytest -m chain $(ARGS)
 test-lm-eval: install java $(ENVS)/lm-eval/.installed
 	LM_EVAL=$(abspath $(ENVS))/lm-eval/bin/lm-eval $(BIN)/python -m pytest -m lm_eval tests/server/test_lm_eval.py $(ARGS)
-# Inside an LMI image, on the image's own packages.
+# These two install nothing, so that in an LMI image they run on the image's own packages.
+GPU_PYTHON = $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
 test-gpu:
-	$(PYTHON) -m pip install --quiet hypothesis psutil pytest
-	$(PYTHON) -m pytest -m 'gpu or lmi' tests/checkpoint tests/host tests/runtimes $(ARGS)
+	$(GPU_PYTHON) -m tests.gpu $(ARGS)
+bench-gpu:
+	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) scripts/bench_scale.py gpu $(ARGS)
 
 bench: install $(ENVS)/llm-compressor/.installed $(ENVS)/modelopt/.installed
 	$(BIN)/python scripts/bench.py --llm-compressor $(ENVS)/llm-compressor/bin/python \
@@ -88,8 +90,6 @@ bench: install $(ENVS)/llm-compressor/.installed $(ENVS)/modelopt/.installed
 		$(if $(CALIB),--calibration '$(CALIB)') $(if $(EVAL),--evaluation '$(EVAL)') $(ARGS)
 bench-scale: install
 	$(BIN)/python scripts/bench_scale.py $(ARGS)
-bench-gpu: install
-	$(BIN)/python scripts/bench_scale.py gpu $(ARGS)
 bench-features: install
 	$(BIN)/python scripts/bench_features.py $(if $(CALIB),--calibration '$(CALIB)') $(ARGS)
 bench-data: install

@@ -20,7 +20,11 @@ pytestmark = pytest.mark.lm_eval
 ROWS = [
     {"question": "The capital of France is", "choices": ["Paris", "a river in Spain"], "answer": 0},
     {"question": "One, two, three,", "choices": ["seven, six", "four, five"], "answer": 1},
-    {"question": "Beijing in Chinese is 北", "choices": ["京", "😀 naïve"], "answer": 0},  # characters of several tokens
+    {
+        "question": "Beijing in Chinese is 北",
+        "choices": ["京", "😀 naïve"],
+        "answer": 0,
+    },  # characters of several tokens
     {"question": "The river runs under the glass. " * 9 + "The river", "choices": ["runs", "sings"], "answer": 0},
 ]
 NEW_TOKENS, STOP = 8, "."
