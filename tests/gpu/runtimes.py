@@ -34,6 +34,7 @@ GPU_SHARE = 0.3
 # A token's regret is how far its log-probability, under the checkpoint, lies below the best one's. The mean is taken as
 # a share of a random token's, so a runtime that agrees has about 0, and one that answers garbage about 1.
 MAX_REGRET = 0.1
+MAX_REGRET_WITH_FP4_INPUTS = 0.25  # their rounding magnifies any difference between two kernels
 
 
 def cases(runtime, folder, words, model=None):
@@ -74,8 +75,9 @@ def check(runtime, model, options, folder):
     best, taken = logprobs.amax(-1), logprobs.gather(-1, ids[:, PROMPT_TOKENS:, None])[..., 0]
     regret = float((best - taken).mean() / (best - logprobs.mean(-1)).mean())
     figures = {"regret": round(regret, 4), "same_tokens": round(float((best == taken).float().mean()), 3)}
-    if not regret <= MAX_REGRET:
-        raise Failure(f"Its tokens are not the checkpoint's: their regret is {regret:.2f}, over {MAX_REGRET}", figures)
+    limit = MAX_REGRET_WITH_FP4_INPUTS if any(each.activations == "nvfp4" for each in plan.schemes) else MAX_REGRET
+    if not regret <= limit:
+        raise Failure(f"Its tokens are not the checkpoint's: their regret is {regret:.2f}, over {limit}", figures)
     return figures
 
 

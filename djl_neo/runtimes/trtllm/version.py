@@ -1,6 +1,11 @@
 """Reads TensorRT-LLM's version from package metadata, since importing it takes seconds and needs a GPU."""
 
+import math
+import re
+
 from djl_neo.host.packages import Version, parse_version, release_of
+
+Release = tuple[int, int, float]  # major, minor, and the candidate's number. A final release comes after them all
 
 OLDEST = (0, 21)
 DEFAULT = OLDEST  # that of the last image that was published
@@ -16,6 +21,12 @@ def installed_release() -> str | None:
 
 def installed_version() -> Version | None:
     return parse_version(installed_release())
+
+
+def is_at_least(release: str, least: Release) -> bool:
+    """Candidates count, since NVIDIA publishes them for months, and a feature may arrive with any one."""
+    found = re.match(r"v?(\d+)\.(\d+)(?:\.0rc(\d+))?", release)
+    return not found or (int(found[1]), int(found[2]), float(found[3] or math.inf)) >= least
 
 
 def tensorrt_release() -> str | None:

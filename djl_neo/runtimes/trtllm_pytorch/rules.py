@@ -11,7 +11,6 @@ from djl_neo.errors import InputError
 from djl_neo.formats import quant_algo
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, dotted
-from djl_neo.host.packages import Version
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.files import read_json
 from djl_neo.runtimes import TORCH_DTYPES
@@ -19,12 +18,12 @@ from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.splitting import check_groups, check_row_shares, cut_block
-from djl_neo.runtimes.trtllm.version import installed_version
+from djl_neo.runtimes.trtllm import version as trtllm
 from djl_neo.runtimes.trtllm_pytorch import architectures
 from djl_neo.settings.names import PREFIX
 
 DEFAULT_VERSION = (1, 3)  # no image with one that can run this has been published
-FIRST_TO_HEED_DISTRUST = (1, 3)
+FIRST_TO_HEED_DISTRUST = (1, 3, 26)  # the first candidate that is known to
 # Those of LMI's options for TensorRT-LLM that apply without an engine.
 LIBRARY_OPTIONS: dict[str, Any] = {
     "free_gpu_memory_fraction": Annotated[float, Field(gt=0, lt=1)],
@@ -101,22 +100,23 @@ def library_options(properties: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def refuse_untrusted_code(folder: Path, options: ServingOptions, version: Version) -> None:
-    """Through 1.2 the library loads a configuration with trust_remote_code=True, whatever it is told."""
-    is_safe = options.trust_remote_code or version >= FIRST_TO_HEED_DISTRUST
+def refuse_untrusted_code(folder: Path, options: ServingOptions, release: str) -> None:
+    """Older releases load a configuration with trust_remote_code=True, whatever they are told."""
+    is_safe = options.trust_remote_code or trtllm.is_at_least(release, FIRST_TO_HEED_DISTRUST)
     for file in () if is_safe else sorted(folder.glob("*config.json")):
         if read_json(file).get("auto_map"):
             raise InputError(
-                f"TensorRT-LLM {dotted(version)} would run the code that auto_map names in {file}, although "
+                f"TensorRT-LLM {release} would run the code that auto_map names in {file}, although "
                 "option.trust_remote_code is false; set it to true if you trust that code, or remove auto_map."
             )
 
 
 def check(plan: Plan) -> None:
-    refuse_untrusted_code(plan.config.path.parent, plan.serving, plan.runtime_version)
-    library_options({key.removeprefix(PREFIX): value for key, value in plan.serving.passthrough.items()})
     name, version = plan.config.architecture_name, plan.runtime_version
-    if architectures.lacks(plan.config, version, version == installed_version()):
+    installed = trtllm.installed_release() if version == trtllm.installed_version() else None
+    refuse_untrusted_code(plan.config.path.parent, plan.serving, installed or dotted(version))
+    library_options({key.removeprefix(PREFIX): value for key, value in plan.serving.passthrough.items()})
+    if architectures.lacks(plan.config, version, bool(installed)):
         raise InputError(
             f"The PyTorch backend of TensorRT-LLM {dotted(version)} does not implement {name}; set option.runtime=vllm"
             + (", or trtllm with TensorRT-LLM 1.1 or older." if plan.config.family else ".")

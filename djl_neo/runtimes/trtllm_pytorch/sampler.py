@@ -1,7 +1,6 @@
 """Translates a job for the installed release's `TorchSampler`, which takes every field and ignores those it lacks."""
 
 import math
-import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +8,7 @@ from typing import Any
 
 from djl_neo.runtimes.requests.job import Job, Sampling, Score
 from djl_neo.runtimes.requests.schemas import bad_input
-
-Release = tuple[int, int, float]  # major, minor, and the candidate's number. A final release comes after them all
+from djl_neo.runtimes.trtllm.version import Release, is_at_least
 
 WITH_TEMPERATURE: Release = (1, 1, math.inf)
 WITH_TOP_LOGPROBS: Release = (1, 2, math.inf)
@@ -23,8 +21,7 @@ class Sampler:
     version: str  # such as 1.3.0rc26
 
     def has(self, release: Release) -> bool:
-        found = re.match(r"v?(\d+)\.(\d+)(?:\.0rc(\d+))?", self.version)
-        return not found or (int(found[1]), int(found[2]), float(found[3] or math.inf)) >= release
+        return is_at_least(self.version, release)
 
     @property
     def llm_keywords(self) -> dict[str, Any]:

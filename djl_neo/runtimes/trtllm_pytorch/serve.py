@@ -42,10 +42,10 @@ class Library(ServedModel):
     """It is given token ids and returns token ids, so that prompts, text and stops are the embedded runtime's."""
 
     def __init__(self, folder: Path, properties: dict[str, Any], options: ServingOptions) -> None:
-        # A finished deployment has had no plan on this host.
-        refuse_untrusted_code(folder, options, version.installed_version() or DEFAULT_VERSION)
+        release = version.installed_release() or dotted(DEFAULT_VERSION)
+        refuse_untrusted_code(folder, options, release)  # a finished deployment has had no plan on this host
         degree = _degree(folder, int(properties.get("tensor_parallel_degree", 1)), options)
-        self.sampler = Sampler(version.installed_release() or dotted(DEFAULT_VERSION))
+        self.sampler = Sampler(release)
         from tensorrt_llm import LLM
         from tensorrt_llm.llmapi import CapacitySchedulerPolicy, KvCacheConfig, SchedulerConfig
 

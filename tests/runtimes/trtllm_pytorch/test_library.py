@@ -41,10 +41,13 @@ def generated(library, job):
     return asyncio.run(collect())
 
 
-def test_a_finished_deployments_code_is_not_run_untrusted(host):
-    host.install("tensorrt_llm", "1.2.0").model("tinyllama", auto_map={"AutoConfig": "mine.Config"})
+@pytest.mark.parametrize("release", ["1.2.0", "1.3.0rc10"])
+def test_a_folders_code_is_not_run_untrusted(host, release):
+    host.install("tensorrt_llm", release).model("tinyllama", auto_map={"AutoConfig": "mine.Config"})
     with pytest.raises(InputError, match="auto_map"):
         serve.Library(host.folder, {}, ServingOptions())
+    assert "would run the code" in host.refusal("trust_remote_code=false")
+    assert host.install("tensorrt_llm", "1.3.0").plan("trust_remote_code=false").runtime == "trtllm_pytorch"
 
 
 def test_a_field_is_refused_by_name_until_the_library_obeys_it(library):
