@@ -19,6 +19,7 @@ from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError, WaiterError
 
 from djl_neo.errors import InputError, NeoError
+from djl_neo.host.gpus import INSTANCES
 from djl_neo.settings.properties import read_properties
 
 logger = logging.getLogger("deploy_sagemaker")
@@ -76,8 +77,11 @@ def check_folder(args: argparse.Namespace) -> None:
         )
 
 
-def ami_for(image: str) -> str | None:
+def ami_for(image: str, instance_type: str) -> str | None:
     """An instance type's default AMI may have a driver that is too old for the CUDA which the image's tag names."""
+    gpu = INSTANCES.get(instance_type)
+    if gpu and gpu.compute_capability and gpu.compute_capability >= (10, 0):  # only the newest has Blackwell's driver
+        return AMIS[max(AMIS)]
     cuda = re.search(r"-cu(\d{3})\b", image.rpartition(":")[2])
     return next((name for least, name in AMIS.items() if cuda and int(cuda[1]) >= least), None)
 
@@ -97,7 +101,7 @@ def requests_for(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
         "ModelDataDownloadTimeoutInSeconds": args.download_timeout,
         "ContainerStartupHealthCheckTimeoutInSeconds": args.startup_timeout,
     }
-    if ami_version := args.ami_version or ami_for(args.image):
+    if ami_version := args.ami_version or ami_for(args.image, args.instance_type):
         variant["InferenceAmiVersion"] = ami_version
     if args.volume_gb:
         variant["VolumeSizeInGB"] = args.volume_gb

@@ -37,6 +37,11 @@ def set_kv_hook(attention: nn.Module, hook: KVHook | None) -> None:
     vars(attention)["kv_hook"] = hook
 
 
+def set_query_hook(attention: nn.Module, hook: Callable[[Tensor], Tensor]) -> None:
+    """Lets `hook` replace the queries [B, heads, T, D], after RoPE and before they are scaled."""
+    vars(attention)["query_hook"] = hook
+
+
 @dataclass
 class Band:
     """A causal, sliding or chunked mask: each query sees one run of keys, which ends at its own."""
@@ -116,6 +121,8 @@ def banded_attention(
             raise NeoError(f"This model's attention takes {name}.")
     if kv_hook := vars(module).get("kv_hook"):
         key, value = kv_hook(key, value)
+    if query_hook := vars(module).get("query_hook"):
+        query = query_hook(query)
     batch, heads, length, size = query.shape
     band = _sliding_band(length, key.shape[2], sliding_window) if attention_mask is None else attention_mask
     scaling = size**-0.5 if scaling is None else scaling

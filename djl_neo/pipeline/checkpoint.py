@@ -222,6 +222,8 @@ def _calibrate(requests: list[_Lookup], source: ModelFiles, cache: Cache, starte
     plans = [request.plan for request in requests]
     # An engine's rank files come later, but finding no room for them after an hour would be too late.
     check_disk(plans[0], cache.local.folder, None if len(plans) == 1 else sum(map(weight_bytes, plans)))
+    if len(plans) == 1 or plans[0].candidate:  # a comparison builds what its runtime would refuse too
+        BACKENDS[plans[0].runtime].preflight(plans[0], source.folder)
     with ExitStack() as stack:
         folders = [stack.enter_context(cache.local.staged(request.key)) for request in requests]
         reports = _quantize(plans, source.folder, folders, started)

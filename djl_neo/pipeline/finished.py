@@ -69,6 +69,8 @@ def check_deployment(folder: Path, settings: Settings, weights: bool = True) -> 
         if name in settings.written and str(getattr(options, name) or built_for) != built_for:
             raise InputError(f"{settings.spell(name)} cannot change {folder}, an engine for {built_for}; {again}")
     _check_host(folder, marker, settings)
+    if fault := BACKENDS[marker.runtime].stored_fault(folder, settings.passthrough):
+        raise InputError(f"{folder} {fault}")
     judged = gate.judge(report | {"prequantized": True}, gate.QualityLimits.of(options))
     if judged["verdict"] == gate.FAILED:
         raise QualityError(gate.explain_failure(judged))

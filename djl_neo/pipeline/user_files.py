@@ -1,8 +1,10 @@
 """Copies the user's files that the server looks for beside serving.properties, and warns of those left behind."""
 
+import json
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -24,8 +26,7 @@ logger = logging.getLogger(__name__)
 PACKAGE = Path(__file__).resolve().parents[1]
 SERVER_FILES = (MODEL_PY, "adapters", "requirements.txt", "requirements")
 NEVER_COPIED = (PROPERTIES_FILE, PACKAGE.name, FOLDER_NAME, INVENTORY, MANIFEST)
-
-
+_IN_THE_CONTAINER = "/opt/ml/model/"
 _MAY_MATTER = (".json", ".py", ".jinja", ".txt", ".yaml", ".yml", ".model", ".safetensors", ".bin", ".pt", ".pth")
 _ACCOUNTED_FOR = (".*", "calibration*", "report.*", "djl_neo*", MANIFEST, *SERVER_FILES)
 _MOST_NAMED = 12
@@ -40,13 +41,24 @@ def add_server_files(folder: Path, settings: Settings) -> None:
         names |= {path.name for path in home.glob("*.py")} | {path.parent.name for path in home.glob("*/__init__.py")}
         if PACKAGE.name.encode() in (home / MODEL_PY).read_bytes() and not (folder / PACKAGE.name).exists():
             copy_tree(PACKAGE.parent, [PACKAGE.name], folder)
-    # The worker runs in the model's folder, so an option such as chat_template may name a file there.
-    values = [value.strip().removeprefix("./") for value in settings.passthrough.values()]
-    names |= {value for value in values if is_inside(value) and os.path.isfile(home / value)}
+    names |= {name for value in settings.passthrough.values() for name in _named_files(value, home)}
     wanted = [name for name in names - {*NEVER_COPIED} if os.path.lexists(home / name) and not (folder / name).exists()]
     copy_tree(home, wanted, folder)
     if "requirements.txt" in wanted and "requirements" not in wanted:
         logger.warning("The server installs requirements.txt from the network; put its wheels in requirements/")
+
+
+def _named_files(value: str, home: Path) -> Iterator[str]:
+    """The worker runs in the model's folder, so an option may name a file there, as chat_template does, or a folder
+    with a model or tokenizer, as the JSON of speculative_config does."""
+    texts = [value]
+    with suppress(ValueError, RecursionError, AttributeError):
+        texts += [text for text in json.loads(value).values() if isinstance(text, str)]
+    for text in texts:
+        name = text.strip().removeprefix(_IN_THE_CONTAINER).removeprefix("./").rstrip("/")
+        paths = (home / name / inner for inner in ("", "config.json", "tokenizer_config.json"))
+        if is_inside(name) and any(map(os.path.isfile, paths)):
+            yield name
 
 
 def copy_tree(source: Path, names: Iterable[str], target: Path) -> None:

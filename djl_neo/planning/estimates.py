@@ -79,8 +79,17 @@ def kv_bytes_per_token(plan: Plan) -> int:
 
 def gpu_bytes(plan: Plan, degree: int, tokens: int) -> int:
     """What each GPU holds at that TP degree. KV heads are copied once there are more ranks than heads."""
-    cache = tokens * kv_bytes_per_token(plan) / min(degree, plan.config.shape.kv_heads)
+    cache = _cached_tokens(plan, tokens) * kv_bytes_per_token(plan) / min(degree, plan.config.shape.kv_heads)
     return round((weight_bytes(plan) / degree + cache) / plan.pipeline_parallel)
+
+
+def _cached_tokens(plan: Plan, tokens: int) -> float:
+    """Of one sequence, as a mean over the layers. A runtime may free what has left a sliding layer's window."""
+    shape, slack = plan.config.shape, BACKENDS[plan.runtime].window_slack(plan)
+    if slack is None or not shape.kv_values:
+        return tokens
+    held = (min(tokens, window + slack) if window else tokens for window in plan.config.windows)
+    return sum(layer.kv_values * each for layer, each in zip(shape.layers, held, strict=True)) / shape.kv_values
 
 
 def estimated_seconds(plan: Plan) -> float:

@@ -6,7 +6,7 @@ from typing import Literal
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
-from djl_neo.quantize.recipe import Budget, Recipe
+from djl_neo.quantize.recipe import Budget, Recipe, glob_pattern
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import METHODS, MODULE_FORMATS, Smoothing, family_of, members, wider_formats
@@ -104,6 +104,8 @@ def make_recipes(method: str, base: Plan, settings: Settings, prefer_static: boo
     overrides = tuple((glob, scheme_for(name)) for glob, name in options.module_formats)
     smoothing = _smoothing(method, options.smoothquant_alpha, base.has_adapters)
     recipe = Recipe(method, scheme, base.dtype, smoothing, options.rounding, options.exclude_modules, overrides)
+    wider = [scheme_for(name) for name in wider_formats(scheme)] if options.bits_per_weight is not None else []
+    recipe = _with_runtimes_exclusions(recipe, base, [*recipe.schemes, *filter(None, wider)])
     fitted = {
         each: _with_group_size(each, widths, settings)
         for each, widths in _quantized_widths(recipe, base.config).items()
@@ -112,7 +114,19 @@ def make_recipes(method: str, base: Plan, settings: Settings, prefer_static: boo
     recipe = replace(recipe, scheme=fitted.get(scheme, scheme), overrides=overrides)
     if options.bits_per_weight is None:
         return [recipe]
-    return [replace(recipe, budget=Budget(options.bits_per_weight, scheme_for(name))) for name in wider_formats(scheme)]
+    return [replace(recipe, budget=Budget(options.bits_per_weight, each)) for each in wider]
+
+
+def _with_runtimes_exclusions(recipe: Recipe, base: Plan, schemes: list[Scheme]) -> Recipe:
+    """Only a glob that changes the result is added, so that every other recipe keeps its cache key."""
+    shape = base.config.shape
+    globs = list(BACKENDS[base.runtime].leaves_unquantized(base.config, schemes))
+    dense = {layer.prefix + name for layer in shape.layers for name in layer.shapes}
+    if shape.obstacle or not (globs := [glob for glob in globs if any(map(glob_pattern(glob).match, dense))]):
+        return recipe
+    quantized = dense.difference(recipe.assignment(shape).excluded)
+    needed = (glob for glob in globs if any(map(glob_pattern(glob).match, quantized)))
+    return replace(recipe, exclude=(*recipe.exclude, *needed))
 
 
 def _smoothing(method: str, alpha: float | None, has_adapters: bool) -> Literal["search"] | float | None:

@@ -35,11 +35,11 @@ def _named_gpu(settings: Settings) -> Gpu | None:
     named, field = (of_instance, "target_instance_type") if of_instance else (by_name, "target_gpu")
     if named is None:
         return None
-    for other, stated in (
-        ("target_gpu", by_name and by_name.compute_capability),
-        ("target_compute_capability", options.target_compute_capability),
+    for other, differs in (
+        ("target_gpu", by_name and not f"{named.name}-".startswith(f"{by_name.name}-")),  # an A100-80GB is an A100
+        ("target_compute_capability", options.target_compute_capability not in (None, named.compute_capability)),
     ):
-        if stated and stated != named.compute_capability:
+        if differs:
             raise InputError(
                 f"{settings.spell(field)} has {named}, unlike {settings.spell(other)}; remove one of them."
             )

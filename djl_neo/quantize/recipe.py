@@ -153,11 +153,15 @@ def _settle(unit: list[str], chosen: dict[str, Override], usual: Scheme, result:
                 result.widened.setdefault(chosen[example][0], follower)
 
 
+def glob_pattern(glob: str) -> re.Pattern[str]:
+    """A glob may name the module or one of its parents, with or without the leading part of the path."""
+    return re.compile("|".join(map(translate, (glob, f"*.{glob}", f"{glob}.*", f"*.{glob}.*"))))
+
+
 def _matches(
     option: str, glob: str, names: list[str], unquantized: Sequence[str], model_shape: ModelShape
 ) -> list[str]:
-    """A glob may name the module or one of its parents, with or without the leading part of the path."""
-    pattern = re.compile("|".join(map(translate, (glob, f"*.{glob}", f"{glob}.*", f"*.{glob}.*"))))
+    pattern = glob_pattern(glob)
     found = list(filter(pattern.match, names))
     if not found and not any(map(pattern.match, unquantized)):
         never = next(filter(pattern.match, model_shape.unquantized), None)

@@ -62,16 +62,22 @@ class Backend:
     default_length: Callable[[ModelConfig], int] = context_length  # of a sequence, where the user sets no limit
     w4a8_per_token: bool = False  # its kernel for INT4 weights takes FP8 inputs by token, and not under a stored scale
     runs_per_token: Callable[[ModelConfig, Scheme], bool] = lambda config, scheme: True
+    # Globs for the linears that it cannot run in any of these schemes. A build for it leaves out those that exist.
+    leaves_unquantized: Callable[[ModelConfig, list[Scheme]], Iterable[str]] = lambda config, schemes: ()
     needs: tuple[Need, ...] = ()
     context: Callable[[Plan], int] = lambda plan: context_length(plan.config)  # the positions that the model knows
     # Both GPU runtimes keep about a tenth of the memory for activations, workspaces and CUDA itself.
     usable_memory: Callable[[Plan], float] = lambda plan: 0.9
+    # The tokens that a sliding layer's cache holds beyond its window. None where it holds the whole sequence.
+    window_slack: Callable[[Plan], int | None] = lambda plan: None
     # An option of its own that asks for a quantized KV cache, and that cache's format.
     implied_kv_cache: Callable[[Plan], tuple[str, str] | None] = lambda plan: None
     check: Callable[[Plan], None] = lambda plan: None
     check_split: Callable[[Plan, int], None]
     check_gpu: Callable[[Plan, Capability], None] = lambda plan, capability: None
     warnings: Callable[[Plan], Iterable[str]]
+    # Before a calibration, asks the runtime itself, where it is installed. It takes the folder of the weights.
+    preflight: Callable[[Plan, Path], None] = lambda plan, source: None
 
     # Its deployment.
     quantizer: Quantizer | None = None
@@ -83,6 +89,8 @@ class Backend:
     key_inputs: Callable[[Plan], dict[str, Any]]  # what the folder depends on, beside the checkpoint
     deploy: Callable[[Plan, Path, Path, bool], Layout]  # (plan, checkpoint, folder to fill, with the engine)
     first_release_misbuilt: Callable[[Plan], bool] = lambda plan: False  # 0.1.0's folder would be misread
+    # Why a finished folder must not be served under these properties, if so. It follows the folder's name.
+    stored_fault: Callable[[Path, Mapping[str, str]], str | None] = lambda folder, properties: None
 
     # How it serves.
     async_only: bool = True

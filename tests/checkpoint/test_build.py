@@ -15,7 +15,7 @@ from djl_neo.quantize import rounding
 from djl_neo.quantize.recipe import Budget
 from tests.from_ids import replay, score
 from tests.standins import unrounded
-from tests.tiny_models import FAMILIES, RECIPES, make_model, random_sequences, thorough, without_bfloat16
+from tests.tiny_models import FAMILIES, RECIPES, edit_weights, make_model, random_sequences, thorough, without_bfloat16
 
 
 def reference_log_probabilities(folder, ids):
@@ -135,6 +135,23 @@ def test_the_kv_cache_is_scaled_and_its_loss_counted(cache, tiny_model, build):
     key_scale, value_scale = Checkpoint(cached["folder"]).kv_scales("model.layers.1.self_attn")
     assert 0 < key_scale == value_scale < 0.1
     assert plain["quality"]["kl"] < cached["quality"]["kl"] < 0.01
+
+
+def test_an_fp8_kv_cache_rounds_the_queries_too(tiny_model, build):
+    def shrink_queries(tensors):
+        """Below FP8's least value, in a model that computes what it did before."""
+        for layer in ("model.layers.0.self_attn.", "model.layers.1.self_attn."):
+            tensors[f"{layer}q_proj.weight"] /= 2**14
+            tensors[f"{layer}k_proj.weight"] *= 2**14
+            tensors[f"{layer}v_proj.weight"] *= 2**14  # K and V share a scale
+            tensors[f"{layer}o_proj.weight"] /= 2**14
+
+    recipe = replace(RECIPES["fp8_dynamic"], rounding="nearest")
+    recipes = [replace(recipe, scheme=replace(recipe.scheme, kv_cache=cache)) for cache in ("fp8", None)]
+    before = [result["quality"]["kl"] for result in build(tiny_model, *recipes)]
+    edit_weights(tiny_model, shrink_queries)
+    after = [result["quality"]["kl"] for result in build(tiny_model, *recipes)]
+    assert after[0] > 3 * before[0] and after[1] == pytest.approx(before[1], rel=0.1)
 
 
 def test_stored_probes_are_those_of_the_stored_weights(tiny_model, build):

@@ -188,3 +188,9 @@ def test_the_ami_has_a_driver_for_the_images_cuda(folder, capsys, tag, ami):
     assert deploy(folder, "--dry-run", "--image", f"registry/djl-inference:{tag}") == 0
     (variant,) = json.loads(capsys.readouterr().out)["create_endpoint_config"]["ProductionVariants"]
     assert variant.get("InferenceAmiVersion") == ami
+
+
+def test_blackwell_gets_a_driver_that_knows_it_whatever_the_image(folder, capsys):
+    image = "registry/djl-inference:0.36.0-lmi20.0.0-cu128-v1.0"
+    assert deploy(folder, "--dry-run", "--image", image, "--instance-type", "ml.g7e.2xlarge") == 0
+    assert "al2023-ami-sagemaker-inference-gpu-4-1" in capsys.readouterr().out

@@ -11,7 +11,8 @@ from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.vllm import versions
 
-DEFAULT_MEMORY_SHARE = 0.9
+DEFAULT_MEMORY_SHARE = 0.92
+DEFAULT_STEP_TOKENS = 8192  # the most that its server takes in one step, unless told otherwise
 LONGER_CONTEXT = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 _CALIBRATED_CACHES = {"fp8": FP8.name, "fp8_e4m3": FP8.name}
 
@@ -49,6 +50,22 @@ def allows_longer_context(plan: Plan) -> bool:
     """The server adds the variables in option.env to a worker's environment."""
     added = dict(pair.strip().partition("=")[::2] for pair in given(plan, "env").split(","))
     return added.get(LONGER_CONTEXT, os.environ.get(LONGER_CONTEXT, "")).strip().lower() in ("1", "true")
+
+
+def window_slack(plan: Plan) -> int | None:
+    """How many tokens a sliding layer's cache holds beyond its window: one step's. None if it holds them all."""
+    keeps_all = given(plan, "disable_hybrid_kv_cache_manager").lower() == "true" or given(plan, "kv_transfer_config")
+    return None if keeps_all else plan.serving.max_num_tokens or DEFAULT_STEP_TOKENS
+
+
+def keeps_experts_whole(plan: Plan) -> bool:
+    """With expert parallelism a rank gets some of the experts, and not a slice of each."""
+    return given(plan, "enable_expert_parallel").lower() == "true"
+
+
+def asking_for_mistrals_layout(plan: Plan) -> list[str]:
+    """The options that would have vLLM look for params.json and consolidated.safetensors."""
+    return [name for name in ("config_format", "load_format") if given(plan, name).lower() == "mistral"]
 
 
 def implied_kv_cache(plan: Plan) -> tuple[str, str] | None:

@@ -3,7 +3,6 @@
 It takes each expert's gate and up as one tensor with alternating rows, under the names of its own parameters.
 """
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -14,11 +13,11 @@ from torch import Tensor
 
 from djl_neo.checkpoint.schema import MANIFEST
 from djl_neo.checkpoint.shards import rewrite_weights
-from djl_neo.model.files import companion_files, read_json
+from djl_neo.model.files import companion_files
 from djl_neo.model.weights import Weights
 from djl_neo.store.files import place_files
 
-_OF_AN_EXPERT = re.compile(r"(?P<expert>(?P<all>.+\.experts\.)\d+)\.(?P<linear>gate|up|down)_proj(\.(?P<part>\w+))?")
+_OF_AN_EXPERT = re.compile(r"(?P<expert>.+\.experts\.\d+)\.(?P<linear>gate|up|down)_proj\.(?P<part>\w+)")
 
 
 def rewrite(checkpoint: Path, folder: Path) -> None:
@@ -26,16 +25,6 @@ def rewrite(checkpoint: Path, folder: Path) -> None:
     rewrite_weights(weights, folder, partial(_tensors, weights))
     beside = [*companion_files(checkpoint), *checkpoint.glob(MANIFEST)]
     place_files(checkpoint, [str(file.relative_to(checkpoint)) for file in beside], folder)
-    config = read_json(checkpoint / "config.json")
-    if stored := config.get("quantization_config"):
-        stored["ignore"] = list(dict.fromkeys(map(_ignored, stored.get("ignore") or ())))
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-
-
-def _ignored(name: str) -> str:
-    """The loader would rename an expert's `down_proj` here too, and then not find it. It leaves patterns alone."""
-    match = None if name.startswith("re:") else _OF_AN_EXPERT.fullmatch(name)
-    return f"re:{re.escape(match['all'])}" if match else name
 
 
 def _tensors(weights: Weights, name: str) -> Iterator[tuple[str, Iterable[Tensor]]]:

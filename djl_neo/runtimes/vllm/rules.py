@@ -7,7 +7,7 @@ from djl_neo.formats.unified_config import QUANT_METHOD as MODELOPT
 from djl_neo.host.gpus import Capability
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_groups
-from djl_neo.runtimes.vllm import experts, kernels, options, versions
+from djl_neo.runtimes.vllm import experts, kernels, options, unquantized, versions
 
 VOCABULARY_PADDING = 64
 
@@ -36,6 +36,7 @@ def check(plan: Plan) -> None:
             raise InputError(f"vLLM has no loader for ModelOpt's {scheme}; set option.runtime=trtllm_pytorch.")
     if plan.scheme:
         experts.check(plan)
+        unquantized.check(plan)
 
 
 def check_split(plan: Plan, degree: int) -> None:
@@ -57,6 +58,8 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
 
 def warnings(plan: Plan) -> Iterator[str]:
     yield from kernels.warnings(plan)
+    for name in options.asking_for_mistrals_layout(plan):
+        yield f"option.{name}=mistral becomes auto: a deployment has Hugging Face's layout, and not Mistral's own."
     cache, stored = options.given(plan, "kv_cache_dtype").lower(), plan.scheme or plan.foreign
     if cache.startswith(("fp8", "nvfp4", "int8")) and not (stored and stored.kv_cache):
         yield (

@@ -9,6 +9,7 @@ from djl_neo.settings.model_py import HANDLE, hooks
 
 DEFAULT = (0, 33)  # LMI 31's
 FIRST_WITHOUT_T4 = (0, 23)  # from LMI 27 on, the images' vLLM is compiled for compute capability 8.0 and up
+FIRST_ASKED = (0, 23)  # the oldest on which `empty_model` has been tried
 FIRST_WITH_GEMMAS_KV_SCALES = (0, 24)
 
 

@@ -1,11 +1,13 @@
 """Builds for vLLM, and how far vLLM's reading of one is from the embedded runtime's."""
 
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 
 from djl_neo import pipeline
 from djl_neo.runtimes.embedded.model import load_model
+from djl_neo.runtimes.vllm import preflight
 from djl_neo.settings.sources import load_settings
 from tests.runtimes.real_vllm.process import in_vllm
 from tests.tiny_models import random_sequences
@@ -31,7 +33,8 @@ class Comparison:
 
 
 def build(source, cache, options):
-    return pipeline.build(load_settings(source, QUICK | {"build_cache_dir": cache} | options))
+    with patch.object(preflight, "_answer", return_value={}):  # each would import vLLM anew
+        return pipeline.build(load_settings(source, QUICK | {"build_cache_dir": cache} | options))
 
 
 def compare(served, checkpoint):

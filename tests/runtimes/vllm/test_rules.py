@@ -118,6 +118,7 @@ def test_a_context_beyond_the_models_can_be_allowed(host):
 def test_the_share_of_memory_is_the_users(host):
     options = "runtime=vllm quantize=fp8 target_gpu=L4 max_model_len=4096"
     assert host.model("llama-8b").plan(options).warnings == ()
+    assert "22.1 GB are usable" in host.refusal(options.replace("4096", "131072"))
     assert "7.2 GB are usable" in host.refusal(f"{options} gpu_memory_utilization=0.3")
 
 
@@ -128,3 +129,13 @@ def test_the_padded_vocabulary_must_split(host):
 
 def test_engine_flags_have_no_effect(host):
     assert host.warning("runtime=vllm use_fused_mlp=true").startswith("option.use_fused_mlp has no effect")
+
+
+def test_sliding_layers_are_charged_their_window(host):
+    """Gemma 2 27B's cache takes 12.3 GB at this length, and 7.3 GB once every other layer slides."""
+    sizes = {"hidden_size": 4608, "intermediate_size": 36864, "num_hidden_layers": 46, "num_attention_heads": 32}
+    sizes |= {"num_key_value_heads": 16, "head_dim": 128, "max_position_embeddings": 32768}
+    host.model("gemma2", model_type="gemma2", sliding_window=4096, **sizes)
+    options = "runtime=vllm quantize=fp8 target_gpu=L40S target_gpu_memory_gb=40 max_model_len=32768"
+    assert host.plan(f"{options} max_num_batched_tokens=2048").warnings == ()
+    assert "too large" in host.refusal(f"{options} max_num_batched_tokens=2048 disable_hybrid_kv_cache_manager=true")

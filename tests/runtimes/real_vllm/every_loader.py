@@ -1,0 +1,74 @@
+"""Audits vLLM's loader of every text architecture. `build` makes the folders, and `python -m ...every_loader FOLDER`
+then writes the findings of each, on a pretended GPU. They are apart because vLLM changes transformers' classes."""
+
+import json
+import sys
+from importlib import metadata
+from pathlib import Path
+from unittest.mock import patch
+
+from djl_neo import pipeline
+from djl_neo.errors import InputError
+from djl_neo.runtimes.vllm import preflight
+from djl_neo.settings.sources import load_settings
+from tests.runtimes.real_vllm import pretend_gpu
+from tests.runtimes.real_vllm.small_models import ARCHITECTURES, PREDICTING, save_small
+
+METHODS = ("gptq", "fp8")  # between them they have packed weights, and scales for inputs
+QUICK = {"runtime": "vllm", "rounding": "nearest", "calib_size": "1", "calib_max_seq_length": "16", "eval_size": "0"}
+BUILT, FINDINGS = "built.json", "findings.json"
+
+
+def model_types():
+    """Those that both have. The registry is read as text, since importing it would choose vLLM's platform."""
+    registry = metadata.distribution("vllm").locate_file("vllm/model_executor/models/registry.py").read_text()
+    supported = registry.partition("\n_PREVIOUSLY_SUPPORTED_MODELS")[0]
+    return [model_type for model_type, name in ARCHITECTURES.items() if f'"{name}":' in supported]
+
+
+def build(model_type, folder):
+    folder.mkdir(exist_ok=True)
+    try:
+        source = save_small(folder / "model", model_type)
+    except Exception as error:
+        built = {"skipped": f"no small model: {error!r}"}
+    else:
+        built = {method: _build(source, method) for method in METHODS}
+    (folder / BUILT).write_text(json.dumps(built))
+
+
+def _build(source, method):
+    options = QUICK | {"quantize": method, "build_cache_dir": str(source.parent / "cache")}
+    try:
+        with patch.object(preflight, "_answer", return_value={}):
+            built = pipeline.build(load_settings(str(source), options))
+    except InputError as error:
+        return {"refused": str(error)}
+    return {"deployment": str(built.deployment), "options": preflight.engine_options(built.plan)}
+
+
+def audit(folder):
+    """By method, what the loader does wrong that it does not with the original. Or why that cannot be found out."""
+    from tests.runtimes.real_vllm.gpu_engine import loader_findings
+
+    def findings(method):
+        if "refused" in built[method]:
+            return built[method]
+        after = loader_findings(Path(built[method]["deployment"]), built[method]["options"], predicts)
+        if "error" in after:
+            return after
+        return {kind: new for kind, names in after.items() if (new := sorted(set(names) - set(before[kind])))}
+
+    built, predicts = json.loads((folder / BUILT).read_text()), folder.name in PREDICTING
+    if "skipped" in built:
+        return built
+    before = loader_findings(folder / "model", {"dtype": "bfloat16"}, predicts)
+    if "error" in before:
+        return {"skipped": f"vLLM does not load the original: {before['error']}"}
+    return {method: findings(method) for method in METHODS}
+
+
+if __name__ == "__main__":
+    pretend_gpu.become((9, 0))
+    for path in sorted(Path(sys.argv[1]).glob(f"*/{BUILT}")):
+        path.with_name(FINDINGS).write_text(json.dumps(audit(path.parent)))
