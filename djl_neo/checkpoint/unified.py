@@ -14,12 +14,11 @@ from djl_neo.checkpoint.shards import rewrite_weights
 from djl_neo.formats import unified
 from djl_neo.formats.compressed_tensors import LEAVES
 from djl_neo.formats.scheme import Scheme
-from djl_neo.formats.unified_config import is_fused, is_latent, needs_deepseek_scales, unified_files
+from djl_neo.formats.unified_config import is_fused, is_latent, loads_latent, needs_deepseek_scales, unified_files
 from djl_neo.model.config import with_dtype
 from djl_neo.model.files import companion_files
 from djl_neo.store.files import place_files
 
-_BLOCK = 128
 _KV_SCALE = re.compile(r"(?P<attention>.+)\.(?P<part>[kv])_scale")
 _WITHIN_AN_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..+")
 
@@ -75,16 +74,10 @@ class _Relayout:
         return sorted({"lm_head", *plain, *self.widened} - self.quantized)
 
     def _unloadable(self) -> set[str]:
-        """Latent attention's linears, unless all are in blocks, and no block straddles two heads' keys or values."""
-        latent, schemes, text = (
-            set(filter(is_latent, self.quantized)),
-            self.checkpoint.schemes,
-            self.checkpoint.config.text,
-        )
+        """Latent attention's linears. A build for this runtime leaves them out, but another's checkpoint may not."""
+        latent, schemes = set(filter(is_latent, self.quantized)), self.checkpoint.schemes
         assert schemes
-        in_blocks = all(scheme and scheme.in_blocks for scheme in map(schemes.of, latent))
-        whole_heads = not any(text.get(size, _BLOCK) % _BLOCK for size in ("qk_nope_head_dim", "v_head_dim"))
-        return set() if in_blocks and whole_heads else latent
+        return set() if loads_latent(map(schemes.of, latent), self.checkpoint.config.text) else latent
 
     def _linear(self, name: str) -> dict[str, Tensor]:
         linear, fused = self.checkpoint.linear(name), self.fused.get(name, (name,))

@@ -13,7 +13,8 @@ MIXED = "MIXED_PRECISION"
 BLOCKS = "fp8_pb_wo"  # the one spelling that every loader knows. ModelOpt writes it in capitals
 _PRODUCER = {"name": "djl_neo"}
 _FUSED = ({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"})
-_LATENT = (".q_a_proj", ".kv_a_proj_with_mqa", ".kv_b_proj", ".indexer.wk")
+LATENT = (".q_a_proj", ".kv_a_proj_with_mqa", ".kv_b_proj", ".indexer.wk")
+_BLOCK = 128
 
 
 def is_fused(group: Iterable[str]) -> bool:
@@ -27,7 +28,13 @@ def is_latent(name: str) -> bool:
 
     That loader knows only DeepSeek's block scales. It would take any other format's codes for the weights.
     """
-    return name.endswith(_LATENT)
+    return name.endswith(LATENT)
+
+
+def loads_latent(schemes: Iterable[Scheme | None], settings: Mapping[str, Any]) -> bool:
+    """Whether those linears can have these schemes. No block may straddle two heads' keys or values."""
+    whole_heads = not any((settings.get(size) or 0) % _BLOCK for size in ("qk_nope_head_dim", "v_head_dim"))
+    return whole_heads and all(scheme and scheme.in_blocks for scheme in schemes)
 
 
 def needs_deepseek_scales(name: str) -> bool:

@@ -78,6 +78,7 @@ TRTLLM_PYTORCH = Backend(
     reads=frozenset({"modelopt", "fp8", "mxfp4"}),
     default_length=TRTLLM.default_length,
     runs_per_token=rules.runs_per_token,
+    leaves_unquantized=rules.leaves_unquantized,
     needs=rules.NEEDS,
     check=rules.check,
     check_split=rules.check_split,

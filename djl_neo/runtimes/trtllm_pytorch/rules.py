@@ -10,6 +10,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from djl_neo.errors import InputError
 from djl_neo.formats import quant_algo
 from djl_neo.formats.scheme import Scheme
+from djl_neo.formats.unified_config import LATENT, loads_latent
 from djl_neo.host.gpus import Capability, dotted
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.files import read_json
@@ -86,6 +87,10 @@ NEEDS = (
 
 def runs_per_token(config: ModelConfig, scheme: Scheme) -> bool:
     return not config.experts and not _is_phi3(config)
+
+
+def leaves_unquantized(config: ModelConfig, schemes: list[Scheme]) -> list[str]:
+    return [] if loads_latent(schemes, config.text) else [f"*{name}" for name in LATENT]
 
 
 def library_options(properties: Mapping[str, Any]) -> dict[str, Any]:

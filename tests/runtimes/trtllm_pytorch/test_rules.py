@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from tests.architectures import ARCHITECTURES
 from tests.standins import trtllm_build
 
 PYTORCH = "runtime=trtllm_pytorch"
@@ -83,3 +86,13 @@ def test_the_installed_source_says_which_architectures_it_has(host, tmp_path, mo
     (models / "modeling_gemma2.py").write_text('@register_auto_model("Gemma2ForCausalLM")\nclass Model: ...\n')
     assert "does not implement LlamaForCausalLM" in host.install("tensorrt_llm", "1.3.0").refusal(PYTORCH)
     assert host.model("gemma2").plan(PYTORCH).runtime == "trtllm_pytorch"
+
+
+@pytest.mark.transformers5
+def test_latent_attention_is_left_out_unless_it_is_in_blocks(host):
+    model_type, settings = ARCHITECTURES["deepseek-v3"]
+    named = {"model_type": model_type, "architectures": ["DeepseekV3ForCausalLM"], "dtype": "bfloat16"}
+    (host.folder / "config.json").write_text(json.dumps(settings | named))
+    left_out = {name.rpartition(".")[2] for name in host.plan(f"{PYTORCH} quantize=nvfp4").excluded}
+    assert left_out == {"q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj"}
+    assert not host.plan(f"{PYTORCH} quantize=fp8 fp8_scheme=FP8_BLOCK").excluded
