@@ -102,6 +102,12 @@ def make_parser() -> argparse.ArgumentParser:
     pack.add_argument("--built", action="store_true", help="pack the quantized checkpoint, not the weights and text")
 
     add(commands.compare, "compare")
+    evaluate = add(commands.evaluate, "evaluate", model=False)
+    evaluate.add_argument(
+        "candidate", metavar="CANDIDATE", help="a checkpoint's folder or Hub id, or an endpoint's URL"
+    )
+    evaluate.add_argument("--original", dest="model", metavar="MODEL", required=True, help=_MODEL)
+    evaluate.add_argument("--model", dest="name", metavar="NAME", help="of the endpoint's models; default its first")
     verify = add(commands.verify, "verify", model=False)
     verify.add_argument("folder", metavar="FOLDER", type=_folder, help="a deployment, a packed folder or a cache")
     add(commands.neo, "neo", model=False)

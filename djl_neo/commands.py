@@ -77,7 +77,7 @@ def build(arguments: Namespace) -> Result:
     report = built.report
     rows = [
         ["method", f"{report['method']}, {figures.size(report['size_bytes'])}"],
-        ["quality", figures.summary(report["quality"]) if report["quality"] else report["verdict"]],
+        *_quality_rows(report),
         ["checkpoint", f"{built.checkpoint}"],
         ["deployment", f"{built.deployment}"],
         ["report", f"{built.deployment / REPORT_HTML}"],
@@ -133,6 +133,19 @@ def compare(arguments: Namespace) -> Result:
 
     comparison = compare(_settings(arguments))
     return Result(comparison, summary(comparison))
+
+
+def evaluate(arguments: Namespace) -> Result:
+    """Score any checkpoint, or a running endpoint, against its original on your data."""
+    from djl_neo.errors import QualityError
+    from djl_neo.evaluation import evaluate
+    from djl_neo.report import gate
+
+    report = evaluate(arguments.candidate, _settings(arguments), arguments.name)
+    rows = [["verdict", report["verdict"]], *_quality_rows(report), ["report", report["page"]]]
+    if report["verdict"] == gate.FAILED:
+        return Result(report, figures.table(rows), QualityError.exit_status, gate.explain_failure(report))
+    return Result(report, figures.table(rows))
 
 
 def verify(arguments: Namespace) -> Result:
@@ -212,6 +225,13 @@ def cache_prune(arguments: Namespace) -> Result:
     return Result(
         data, f"{_entry_table(removed)}{'Would remove' if arguments.dry_run else 'Removed'} {_count(removed)}"
     )
+
+
+def _quality_rows(report: dict[str, Any]) -> list[list[str]]:
+    if not report["quality"]:
+        return [["quality", report["verdict"]]]
+    parts = {"quality": figures.summary(report["quality"]).split("; "), "not measured": figures.not_measured(report)}
+    return [["" if number else name, line] for name, lines in parts.items() for number, line in enumerate(lines)]
 
 
 def _settings(arguments: Namespace) -> Settings:

@@ -13,7 +13,7 @@ from djl_neo.planning.methods import spell_method
 from djl_neo.planning.planner import comparable_plans
 from djl_neo.planning.target import serving_gpu
 from djl_neo.report import Report, figures, gate
-from djl_neo.report.files import FORMAT_VERSION, REPORT_HTML, REPORT_JSON, write_report
+from djl_neo.report.files import FORMAT_VERSION, publish_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import METHODS
@@ -49,13 +49,7 @@ def compare(settings: Settings) -> dict[str, Any]:
         "recommended": recommended,
         "recommendation": recommendation,
     }
-    folder = cache.local.folder / "comparison"
-    with cache.local.locked("comparison"), cache.local.staged("comparison") as staging:
-        write_report(staging, comparison)
-        folder.mkdir(exist_ok=True)
-        for name in (REPORT_JSON, REPORT_HTML):
-            (staging / name).replace(folder / name)
-    return comparison | {"page": str(folder / REPORT_HTML)}
+    return comparison | {"page": str(publish_report(comparison, cache.local, "comparison"))}
 
 
 def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> tuple[str | None, str]:
@@ -65,7 +59,7 @@ def _recommend(plans: list[Plan], methods: list[Report], settings: Settings) -> 
     gpu = serving_gpu(settings, local_gpu())
     where = f" and run on {gpu}" if gpu and gpu.compute_capability else ""
     runs = [report for plan, report in zip(plans, methods, strict=True) if report["gpus"] and _runs_on(plan, gpu)]
-    usable = sorted((each for each in runs if each["verdict"] == gate.PASSED), key=lambda each: each["quality"]["kl"])
+    usable = sorted((each for each in runs if each["verdict"] == gate.PASSED), key=gate.loss)
     if not usable:
         return None, f"No methods meet their quality limit{where}; serve the model unquantized, or raise the limit."
 

@@ -1,28 +1,31 @@
-"""`build --samples`: held-out prompts with both models' answers. They quote the user's text, so nothing stores them."""
+"""`build --samples`: held-out requests with both models' answers. They quote the user's text, so none is stored."""
 
 from djl_neo.errors import InputError
+from djl_neo.model.sample import Sample
 from djl_neo.pipeline import Build
 from djl_neo.pipeline.text import sequences_for
-from djl_neo.runtimes.embedded.generate import continuations
+from djl_neo.runtimes.embedded.generate import greedy_replies
+from djl_neo.store.entry import read_entry
 
-PROMPT_TOKENS = 64  # of text in which no assistant speaks
-ANSWER_TOKENS = 48
+_ANSWER_TOKENS = 48  # or twice the reply that the data has
 
 
 def samples(build: Build, count: int) -> list[dict[str, str]]:
     plan = build.plan
     if not (plan and plan.recipe and build.report["quality"]) or plan.config.quantization:
         raise InputError("--samples needs an unquantized model, a method and held-out text; remove the flag")
-    sequences, prompts = sequences_for(plan, build.report.get("held_out_first")), []
-    for ids, answers in zip(sequences.held_out[:count].tolist(), sequences.answers.tolist(), strict=False):
-        turns = (place for place in range(1, len(ids)) if answers[place] and not answers[place - 1])
-        prompts.append(ids[: next(turns, min(PROMPT_TOKENS, len(ids) // 2 + 1))])
+    shown = sequences_for(plan, read_entry(build.checkpoint)).held_out.samples[:count]
+    prompts, tokenizer = [sample.prompt for sample in shown], plan.source.tokenizer()
+    lengths = [min(_answer_tokens(each), max(1, plan.limits.max_seq_len - len(each.prompt))) for each in shown]
     original, quantized = (
-        continuations(folder, prompts, ANSWER_TOKENS, plan.source.trust_remote_code)
+        greedy_replies(folder, prompts, lengths, plan.source.trust_remote_code)
         for folder in (plan.source.folder(), build.checkpoint)
     )
-    texts = plan.source.tokenizer().batch_decode(prompts)
     return [
-        {"prompt": prompt, "original": before, "quantized": after}
-        for prompt, before, after in zip(texts, original, quantized, strict=True)
+        {"prompt": tokenizer.decode(prompt), "original": before.text, "quantized": after.text}
+        for prompt, before, after in zip(prompts, original, quantized, strict=True)
     ]
+
+
+def _answer_tokens(sample: Sample) -> int:
+    return max(_ANSWER_TOKENS, 2 * (len(sample) - len(sample.prompt))) if sample.replies else _ANSWER_TOKENS

@@ -18,7 +18,8 @@ import torch
 
 from djl_neo.calibration.sequences import make_sequences
 from djl_neo.calibration.source import find_data
-from djl_neo.evaluate.scores import replay, summarize, token_figures
+from djl_neo.evaluate.quality import Scores
+from djl_neo.evaluate.scores import replay, token_figures
 from djl_neo.host.compute import choose_device, using_the_hardware
 from djl_neo.host.cores import allowed_cores
 from djl_neo.model.lazy import LazyModel
@@ -118,9 +119,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--calibration", help="a text file; the built-in text by default")
-    parser.add_argument("--evaluation", help="a text file; by default, windows held out from the calibration text")
-    parser.add_argument("--windows", type=int, default=64, help="calibration windows of 512 tokens")
-    parser.add_argument("--evaluation-windows", type=int, default=16, help="the file's first, of 1,024 tokens")
+    parser.add_argument("--evaluation", help="a text file; by default, sequences held out from the calibration text")
+    parser.add_argument("--sequences", type=int, default=64, help="calibration sequences of 512 tokens")
+    parser.add_argument("--evaluation-sequences", type=int, default=16, help="the file's first, of 1,024 tokens")
     parser.add_argument("--llm-compressor", default=".envs/llm-compressor/bin/python", help="its interpreter")
     parser.add_argument("--modelopt", default=".envs/modelopt/bin/python", help="its interpreter")
     parser.add_argument("--only", default="", help="a regular expression for the contenders to run")
@@ -132,7 +133,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def prepare(arguments: argparse.Namespace, scratch: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """What every job shares, and our options. The peers get the very windows that those options give us."""
+    """What every job shares, and our options. The peers get the very sequences that those options give us."""
     source = ModelSource(arguments.model)
     tokenizer, config = source.tokenizer(), source.config()
     text = arguments.calibration and str(Path(arguments.calibration).resolve())
@@ -143,11 +144,12 @@ def prepare(arguments: argparse.Namespace, scratch: Path) -> tuple[dict[str, Any
         evaluation = torch.tensor(ids[: count * 1024]).view(count, 1024)
     else:
         split = make_sequences(data, tokenizer, arguments.sequences, 512, SEED, arguments.evaluation_sequences)
-        evaluation, text = split.held_out, str(scratch / "calibration.jsonl")
+        held_out = torch.cat([sample.ids for sample in split.held_out.samples])
+        evaluation, text = held_out[: len(held_out) // 512 * 512].view(-1, 512), str(scratch / "calibration.jsonl")
         rows = (json.dumps({"text": tokenizer.decode(sequence)}) + "\n" for sequence in split.calibration)
         Path(text).write_text("".join(rows))
         data = find_data(text, None, None)
-    torch.save(make_sequences(data, tokenizer, arguments.sequences, 512, SEED, 0).calibration, scratch / "windows.pt")
+    torch.save(make_sequences(data, tokenizer, arguments.sequences, 512, SEED, 0).calibration, scratch / "sequences.pt")
     torch.save(evaluation, scratch / "evaluation.pt")
     group_size = 128 if all(inputs % 128 == 0 for _, inputs in config.shape.linears().values()) else 64
     shared = {name: str(scratch / f"{name}.pt") for name in ("sequences", "evaluation")}
@@ -231,7 +233,8 @@ def score(results: list[dict[str, Any]], job: dict[str, Any], keep: Path | None)
         runner, samples = model.runner(device), list(map(text_sample, evaluation))
         reference, *others = ((runner, each.flatten(0, 1)) for each in (original, *states))
         return [
-            summarize(samples, each) for each in token_figures(samples, reference, others, model.vocab_size, device)
+            Scores(samples, each).quality()
+            for each in token_figures(samples, reference, others, model.vocab_size, device)
         ]
 
 

@@ -43,7 +43,7 @@ def run_decoder(model: Any, sequences: torch.Tensor, batch: int) -> None:
 
 
 def save_hidden_states(model: Any, job: Job) -> None:
-    """The input of the final norm on the evaluation windows, which is what the scorer takes."""
+    """The input of the final norm on the evaluation sequences, which is what the scorer takes."""
     states: list[torch.Tensor] = []
     model.model.norm.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0].cpu()))
     run_decoder(model, torch.load(job["evaluation"]), 2)

@@ -1,4 +1,4 @@
-"""The time and memory that it takes to sample the default windows from large files of made-up words."""
+"""The time and memory that it takes to sample the default sequences from large files of made-up words."""
 
 import argparse
 import json

@@ -26,7 +26,7 @@ def run(command: str, model: str, options: list[str]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--calibration", type=Path, help="enough text for the default 128 windows: 300 kB or more")
+    parser.add_argument("--calibration", type=Path, help="enough text for the default 128 sequences: 300 kB or more")
     arguments = parser.parse_args()
     data = [f"calib_dataset={arguments.calibration.resolve()}"] if arguments.calibration else []
 

@@ -3,6 +3,7 @@
 import torch
 
 from djl_neo.evaluate import scores
+from djl_neo.model.lazy import LazyModel
 from djl_neo.model.sample import Sample, text_sample
 from djl_neo.pipeline import quantize
 
@@ -16,7 +17,7 @@ def build_checkpoints(model, targets, calibration, held_out, *more, **options):
 
 
 def score(folder, source, ids):
-    return scores.score(folder, source, samples(ids))
+    return scores.Scorer(LazyModel(source), [folder]).score(samples(ids))[0].quality()
 
 
 def replay(folder, ids):

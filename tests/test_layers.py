@@ -80,8 +80,10 @@ def test_only_runtimes_knows_a_runtime_or_its_quantizer_by_name():
 
     folders = tuple(f"djl_neo.runtimes.{name}." for name in BACKENDS)
     reaching = {(module, other) for module in outside for other in imports(module) if f"{other}.".startswith(folders)}
-    # `generate` and `--samples` are that runtime's own commands.
-    assert reaching == {(f"djl_neo.{door}", "djl_neo.runtimes.embedded.generate") for door in ("commands", "samples")}
+    # These commands generate text, with that runtime.
+    assert reaching == {
+        (f"djl_neo.{door}", "djl_neo.runtimes.embedded.generate") for door in ("commands", "evaluation", "samples")
+    }
 
 
 def test_settings_stop_at_the_planner():

@@ -26,24 +26,20 @@ _SEAMS = re.compile(r"\n|</?\w{1,20}>|/(?:no_)?think")
 
 
 class Chat(str):
-    """A written conversation, which knows where the assistant speaks. So does a slice of it."""
+    """A written conversation."""
 
-    answers: Sequence[tuple[int, int]] = ()
+    form: Conversation | None = None  # as the template took it; None if it was written without one
     ids: Sequence[int] | None = None  # where the tokenizer makes them without a text, and cannot read its own marks
 
     def __getitem__(self, key: SupportsIndex | slice) -> "Chat":
         part = Chat(super().__getitem__(key))
-        if isinstance(key, slice):
+        if isinstance(key, slice) and self.ids is not None:
             start, stop, _ = key.indices(len(self))
-            part.answers = [
-                (first - start, last - start) for first, last in self.answers if first < stop and last > start
-            ]
-            if self.ids is not None:
-                part.ids = self.ids[len(self.ids) * start // len(self) : len(self.ids) * stop // len(self)]
+            part.ids = self.ids[len(self.ids) * start // len(self) : len(self.ids) * stop // len(self)]
         return part
 
 
-class ChatWriter:
+class ChatTemplate:
     """Writes conversations through the model's template, and counts those that it could not take whole."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -54,17 +50,20 @@ class ChatWriter:
 
     def write(self, conversation: Conversation) -> Chat:
         chat = self._write(conversation)
-        chat.answers = list(_answers(chat, conversation.messages))
         self.left_out.update(_left_out(chat, conversation))
         return chat
 
     def _write(self, conversation: Conversation) -> Chat:
-        messages = conversation.messages
         for form in _forms(conversation) if self.has_template else ():
-            if chat := self._try_template(form):
+            if chat := self.apply(form):
                 return self._mend(chat, form)
         self.written_plainly += 1
-        return Chat("\n\n".join(f"{message['role'].title()}: {_spoken(message)}" for message in messages))
+        return Chat(self.write_plainly(conversation.messages))
+
+    @staticmethod
+    def write_plainly(messages: list[Message], prompt: bool = False) -> str:
+        turns = [f"{message['role'].title()}: {_spoken(message)}" for message in messages]
+        return "\n\n".join(turns + ["Assistant:"] * prompt)
 
     def _mend(self, chat: Chat, conversation: Conversation) -> Chat:
         """Writes it again if the template passed over turns for their form alone, which a request would not have."""
@@ -72,25 +71,28 @@ class ChatWriter:
         lost = list(_lost_turns(chat, messages))
         if any(message["role"] not in _ROLES for message in lost):
             conversation = replace(conversation, messages=_with_known_roles(messages))
-            chat = self._try_template(conversation) or chat
+            chat = self.apply(conversation) or chat
             lost = list(_lost_turns(chat, messages))
         if lost and len(lost) == sum(bool(message["content"].strip()) for message in messages):
             # Some multimodal templates read only lists of parts.
             listed = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in conversation.messages]
-            again = self._try_template(replace(conversation, messages=listed))
+            again = self.apply(replace(conversation, messages=listed))
             if again and "'type': 'text'" not in again and not any(_lost_turns(again, messages)):
                 return again
         return chat
 
-    def _try_template(self, conversation: Conversation) -> Chat | None:
+    def apply(self, conversation: Conversation, prompt: bool | None = None) -> Chat | None:
+        """None if the template rejects it. `prompt` adds the start of a reply: by default, unless one comes last."""
         try:
-            return self._apply_template(conversation)
+            chat = self._apply(conversation, not conversation.is_answered if prompt is None else prompt)
         except ImportError:
             raise
         except Exception:  # A template is a program: it may raise anything, and may quote the text when it does.
             return None
+        chat.form = conversation
+        return chat
 
-    def _apply_template(self, conversation: Conversation) -> Chat:
+    def _apply(self, conversation: Conversation, prompt: bool) -> Chat:
         tokenizer, messages, tools = self._tokenizer, conversation.messages, conversation.tools
         if formats_chats_itself(tokenizer):
             ids = chat_ids(tokenizer, messages, tools)
@@ -102,7 +104,7 @@ class ChatWriter:
             "tools": tools,
             "chat_template": _FIXED_CLOCK + template if "strftime_now" in template else template,
             "tokenize": False,
-            "add_generation_prompt": messages[-1]["role"] != "assistant",
+            "add_generation_prompt": prompt,
             "fixed_date": _DATE,
         }
         return Chat(tokenizer.apply_chat_template(messages, **(conversation.chat_template_kwargs or {}) | settings))
@@ -170,31 +172,6 @@ def _with_known_roles(messages: list[Message]) -> list[Message]:
     other = "user" if {"user", "assistant"} <= set(roles) else "assistant"
     known = {role: role for role in _ROLES} | {"ipython": "tool", user: "user"}
     return [message | {"role": known.get(message["role"], other)} for message in messages]
-
-
-def _answers(chat: str, messages: list[Message]) -> Iterator[tuple[int, int]]:
-    """Templates do not mark an assistant's turn, so it is found by its words: from the first of them to the last."""
-    place = 0
-    for message in messages:
-        first = None
-        for words in (message.get("reasoning", ""), message["content"], *_words(message.get("tool_calls"))):
-            if words.strip() and (found := chat.find(words.strip(), place)) >= 0:
-                first, place = found if first is None else first, found + len(words.strip())
-        if first is not None and message["role"] == "assistant":
-            yield first, place
-
-
-def _names(calls_or_tools: list[Any] | None) -> list[str]:
-    functions = [each.get("function", each) for each in calls_or_tools or () if isinstance(each, dict)]
-    return [str(function.get("name", "")) for function in functions if isinstance(function, dict)]
-
-
-def _words(calls: list[Any] | None) -> Iterator[str]:
-    for call in calls or ():
-        yield from _names([call])
-        match call:
-            case {"function": {"arguments": dict(arguments)}} if arguments:
-                yield json.dumps(list(arguments.values())[-1], ensure_ascii=False, default=str).strip('"')
 
 
 def _alternating(messages: list[Message]) -> list[Message]:

@@ -51,6 +51,10 @@ class Conversation:
             len(str(value)) for message in self.messages for key, value in message.items() if key != "reasoning"
         )
 
+    @property
+    def is_answered(self) -> bool:
+        return self.messages[-1]["role"] == "assistant"
+
     def __bool__(self) -> bool:
         return any(message["content"] or "tool_calls" in message or "reasoning" in message for message in self.messages)
 

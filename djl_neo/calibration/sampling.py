@@ -16,6 +16,7 @@ TYPICAL_CHARACTERS_PER_TOKEN = 4
 _MAX_CHARACTERS_PER_TOKEN = 32  # indentation compresses well; no real text averages this
 _SHORTEST_CUT = 256
 _SEARCH_CHARACTERS = 100
+_MOST_PARTS_OF_WHOLE_TEXT = 4
 
 
 class Passage(NamedTuple):
@@ -23,6 +24,8 @@ class Passage(NamedTuple):
     part: int
     last: bool  # whether it ends its row
     content: Row
+    whole: Row | None = None  # its row, in the first passage of one that may be scored whole
+    request: int | None = None  # the same for all passages of conversations that ask the same
 
 
 def sample_passages(
@@ -35,21 +38,31 @@ def sample_passages(
     kept: list[tuple[float, Passage]] = []  # a heap with the highest rank on top
     cutoff, count = 1.0, 0
     for count, row in enumerate(rows, 1):
-        parts = -(-len(row) // passage_size)
+        parts, request = -(-len(row) // passage_size), None
+        whole = row if isinstance(row, Conversation) or parts <= _MOST_PARTS_OF_WHOLE_TEXT else None
         for part in range(parts):
             if (rank := draw()) >= cutoff:
                 continue
+            if isinstance(row, Conversation):
+                request = _request_of(row)
             # Templates are slow, so a conversation is rendered only when it has to be cut, or is really used.
             if parts > 1 and isinstance(row, Conversation):
                 row = write(row)
             content = row[_cut(row, part, parts) : _cut(row, part + 1, parts)] if isinstance(row, str) else row
-            heapq.heappush(kept, (-rank, Passage(count, part, part == parts - 1, content)))
+            heapq.heappush(
+                kept, (-rank, Passage(count, part, part == parts - 1, content, None if part else whole, request))
+            )
             room -= _cost(content)
             while room + _cost(kept[0][1].content) < 0:
                 negated_rank, dropped = heapq.heappop(kept)
                 cutoff = -negated_rank
                 room += _cost(dropped.content)
     return [passage for _, passage in sorted(kept, reverse=True)], count
+
+
+def _request_of(conversation: Conversation) -> int:
+    messages = conversation.messages
+    return hash(repr((messages[:-1] if conversation.is_answered else messages, conversation.tools)))
 
 
 def _cost(content: Row) -> int:

@@ -1,33 +1,42 @@
-"""Equal windows of tokens without padding: some to calibrate on, others to score the result on."""
+"""Splits the data into equal sequences to calibrate on, and whole requests or passages to score the result on."""
 
 import logging
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
 from djl_neo.calibration.decoding import Warn
-from djl_neo.calibration.sampling import sample_passages
+from djl_neo.calibration.held_out import MOST_SEQUENCES, Amount, Request, Reserve, SampleMaker, cut, distinct_requests
+from djl_neo.calibration.sampling import Passage, sample_passages
 from djl_neo.calibration.source import DataSource, builtin_data
-from djl_neo.calibration.tokens import Answer, Encoder, Piece, count_tokens, take
+from djl_neo.calibration.tokens import Encoder, Piece, count_tokens, take
 
 logger = logging.getLogger(__name__)
 
-_HELD_OUT_ONE_IN = 8  # of text that falls short
-_SHORTEST_WINDOW = 16  # that is worth making in order to hold one out
+_HELD_OUT_ONE_IN = 8  # of plain text that falls short
+_SHORTEST_SEQUENCE = 16  # that is worth making in order to hold one out
 _REPEAT_TOKENS = 24  # a run this long does not recur by chance
 _SLOW_BYTES = 500_000_000
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    source: str = ""  # as a report names it
+    samples: list[Request] = field(default_factory=list)
+    reserve: Reserve = field(default_factory=Reserve)
+
+
+@dataclass(frozen=True)
 class Sequences:
     calibration: torch.Tensor  # [n, L] int64
-    held_out: torch.Tensor  # [m, L] int64; m may be 0, and L may differ when the text is from other data
-    answers: torch.Tensor  # [m, L] bool: the held-out tokens that an assistant spoke
+    held_out: HeldOut
     report: dict[str, Any]
-    warnings: list[str] = field(default_factory=list)  # already logged
+    warnings: list[str]
 
 
 def make_sequences(
@@ -38,44 +47,54 @@ def make_sequences(
     seed: int,
     eval_size: int,
     eval_data: DataSource | None = None,
+    context: int | None = None,
     held_first: int | None = None,
+    by_request: bool = True,
 ) -> Sequences:
-    """`size` and `eval_size` windows of `length` tokens; fewer, and then shorter ones, if the text falls short.
+    """`size` sequences of `length` tokens: fewer, and then shorter ones, if the text falls short.
 
-    With `held_first`, calibration has the windows that it had when so many were to be held out of `data`, and those to
-    score on are text that it did not see.
+    For weights that exist, `held_first` is the `eval_size` that they were calibrated under, and `by_request` is false
+    if conversations were then held out as plain text is. That gives the calibration text that those weights saw.
     """
     warnings: list[str] = []
-    cutter = _Cutter(tokenizer, seed, warnings.append)
     if eval_data is not None and (not eval_size or eval_data.key() == data.key()):
         eval_data = None
-    usual = 0 if eval_data else eval_size
-    to_hold = usual if held_first is None else held_first
-    reshaped, sampled = to_hold != usual, size + to_hold
-    full_body = max(length - len(cutter.encoder.start), 1)  # the tokens of a window that come from the text
+    amount = Amount(eval_size, length, context or 1 << 62)
+    to_hold = (0 if eval_data else eval_size) if held_first is None else held_first
+    text = _Text(data, tokenizer, size + to_hold + MOST_SEQUENCES * eval_size, length, seed)
 
-    pieces, total_rows = cutter.sample(data, size + to_hold, full_body)
-    body, to_hold = _fit(count_tokens(pieces), size, to_hold, full_body)
+    if len(distinct_requests(text.passages)) < 2 and (to_hold or not eval_data):
+        text.as_plain()  # one long conversation can still spare some passages
+    requests = distinct_requests(text.passages) if by_request else []
+    first = replace(amount, sequences=to_hold)
+    reserved = first.take_requests(text.maker.requests(requests[: first.share_of(len(requests))]))
+    last = next((n for n, each in enumerate(requests, 1) if reserved and each.whole is reserved[-1].conversation), 0)
+    held_requests = {each.request for each in requests[:last]}
+    if requests and all(passage.request is not None for passage in text.passages):
+        to_hold = 0
+
+    others = text.encoder.pieces(passage for passage in text.passages if passage.request not in held_requests)
+    pieces = take(others, (size + to_hold) * text.body)
     if count_tokens(pieces) < 2:
         raise data.error("the model's tokenizer makes no tokens of it; add text, or check the tokenizer files")
-    held_pieces, pieces = _hold_out(pieces, to_hold, body)
-    calibration, _, rows = cutter.cut(pieces, size, body)
-    seen = {piece.text for piece in pieces}
-    if reshaped:
-        further = (
-            cutter.sample(data, usual, body, seen | {piece.text for piece in held_pieces}, sampled)[0] if usual else []
-        )
-        held_pieces, to_hold = held_pieces + further, usual
-    held_out, answers, _ = cutter.cut(held_pieces, to_hold, body)
+    text.warn_of_losses(warnings.append)
+    body, to_hold = _fit(count_tokens(pieces), size, to_hold, text.body)
+    held_pieces, pieces = _hold_out(pieces, to_hold, body, conversations_too=not requests)
+    calibration, rows = text.pack(pieces, size, body)
 
-    if eval_size and not eval_data and not len(held_out):
-        eval_data = builtin_data()
-        warnings.append(f"{data.label} has too little distinct text to hold any out; the built-in text scores quality")
+    held_out = HeldOut()
+    if eval_size and not eval_data:
+        held_out = text.unseen(amount, pieces, held_pieces)
+        held_out = replace(held_out, source="held out from the calibration data")
+        if not held_out.samples:
+            eval_data = builtin_data()
+            warnings.append(
+                f"{data.label} has too little distinct text to hold any out; the built-in text scores quality"
+            )
     if eval_data:
-        held_out, answers = cutter.cut_unseen(eval_data, eval_size, full_body, seen)
-    if calibration.numel() < size * length and data.kind == "builtin":
-        logger.info(f"The built-in text is shorter than the {size * length:,} tokens asked for; none is repeated")
-    elif calibration.numel() < size * length:
+        held_out = evaluation_samples(eval_data, tokenizer, amount, seed, warnings.append, pieces)
+
+    if calibration.numel() < size * length and data.kind != "builtin":
         warnings.append(
             f"Too little calibration text: {data.label} gives {calibration.numel():,} of the {size * length:,} tokens "
             "asked for (calib_size x calib_max_seq_length); none is repeated, so add text for the best quality"
@@ -85,100 +104,154 @@ def make_sequences(
             f"{share:.0%} of the calibration tokens repeat earlier ones, as when one system prompt makes up most of "
             "each row; add rows with longer questions and answers, or keep the system prompt in only some"
         )
-
+    if not eval_data or eval_data.kind == "builtin":
+        used = {piece.passage.request for piece in pieces}
+        seen = text.requests((each for each in distinct_requests(text.passages) if each.request in used), amount)
+        seen = _up_to(amount.most_tokens * amount.may_grow, islice(seen, 2 * amount.requests))
+        held_out = replace(held_out, reserve=replace(held_out.reserve, seen=seen, held_out_too_few=not by_request))
     report = {"source": data.label, "sha256": data.digest(), "rows": rows, "tokens": calibration.numel()}
     logger.info(
-        f"Calibration data: {data.label} (sha256 {data.digest()}), {rows:,} of {total_rows:,} rows, "
+        f"Calibration data: {data.label} (sha256 {data.digest()}), {rows:,} of {text.rows:,} rows, "
         f"{calibration.numel():,} tokens ({len(calibration)} x {calibration.shape[1]}); "
-        f"{held_out.numel():,} tokens held out from {(eval_data or data).label}"
+        f"{sum(map(len, held_out.samples)):,} tokens held out from {(eval_data or data).label}"
     )
     warnings = list(dict.fromkeys(warnings))
     for warning in warnings:
         logger.warning(warning)
-    return Sequences(calibration, held_out, answers, report, warnings)
+    return Sequences(calibration, held_out, report, warnings)
 
 
-class _Cutter:
-    def __init__(self, tokenizer: Any, seed: int, warn: Warn) -> None:
+def evaluation_samples(
+    data: DataSource,
+    tokenizer: Any,
+    amount: Amount,
+    seed: int,
+    warn: Warn,
+    seen: Iterable[Piece] = (),
+    keep_prompts: bool = False,
+) -> HeldOut:
+    """From data that is only for scoring, less whatever calibration has `seen`."""
+    seen = list(seen)
+    sequences = MOST_SEQUENCES * amount.sequences + count_tokens(seen) // amount.length
+    text = _Text(data, tokenizer, sequences, amount.length, seed)
+    held_out = text.unseen(amount, seen, keep_prompts=keep_prompts, is_apart=True)
+    text.warn_of_losses(warn)
+    if not held_out.samples:
+        raise data.error("it has no text that the calibration data lacks; name other text, or set eval_size=0")
+    if (tokens := sum(map(len, held_out.samples))) < amount.tokens and len(held_out.samples) < amount.requests / 2:
+        warn(f"{data.option}: {data.label} gives only {tokens:,} tokens, so the quality figures are rough")
+    return held_out
+
+
+class _Text:
+    """A random sample of one source's passages, enough for so many sequences."""
+
+    def __init__(self, data: DataSource, tokenizer: Any, sequences: int, length: int, seed: int) -> None:
+        self._data, self._seed, self._warnings = data, seed, list[str]()
         self.encoder = Encoder(tokenizer)
-        self._seed = seed
-        self._warn = warn
-
-    def sample(
-        self, data: DataSource, sequences: int, body: int, seen: set[str] | None = None, passed: int = 0
-    ) -> tuple[list[Piece], int]:
-        """Enough pieces for the windows, in random order, and the number of rows in the data.
-
-        `seen` is left out, and may fill as many windows as `passed` says.
-        """
+        self.maker = SampleMaker(self.encoder)
+        self.body = max(length - len(self.encoder.start), 1)  # the tokens of a sequence that come from the text
         if (size := sum(file.stat().st_size for file in data.files)) > _SLOW_BYTES:
             logger.info(f"Sampling {data.label}: all {size / 1e9:.1f} GB are read once, so a smaller file is quicker")
-        chats = self.encoder.chats
-        chats.written_plainly, chats.left_out, self.encoder.rejected = 0, Counter(), 0
-        passages, rows = sample_passages(data.rows(self._warn), passed + sequences, body, self._seed, chats.write)
-        unseen = (piece for piece in self.encoder.pieces(passages) if not seen or piece.text not in seen)
-        pieces = take(unseen, sequences * body)
+        rows = data.rows(self._warnings.append)
+        self.passages, self.rows = sample_passages(rows, sequences, self.body, seed, self.encoder.chats.write)
+        if data.kind == "builtin":  # its replies say nothing of the user's
+            self.as_plain()
+
+    def as_plain(self) -> None:
+        self.passages = [each._replace(whole=None, request=None) if each.request else each for each in self.passages]
+
+    def pack(self, pieces: list[Piece], most: int, body: int) -> tuple[torch.Tensor, int]:
+        """Up to `most` sequences without padding, and the number of rows in them."""
+        count = min(most, count_tokens(pieces) // body)
+        stream, rows = self.encoder.join(take(pieces, count * body), count * body)
+        sequences = [self.encoder.start + stream[start : start + body] for start in range(0, len(stream), body)]
+        random.Random(self._seed).shuffle(sequences)  # so that any batch is a fair sample
+        return torch.tensor(sequences, dtype=torch.int64).reshape(count, len(self.encoder.start) + body), rows
+
+    def requests(self, passages: Iterable[Passage], amount: Amount) -> Iterator[Request]:
+        return (cut(request, amount.context) for request in self.maker.requests(passages))
+
+    def unseen(
+        self,
+        amount: Amount,
+        seen: list[Piece],
+        held: Iterable[Piece] = (),
+        keep_prompts: bool = False,
+        is_apart: bool = False,
+    ) -> HeldOut:
+        """`held` was set aside from the `seen` pieces, which are of other data if this `is_apart`."""
+        seen_requests, seen_texts = {piece.passage.request for piece in seen}, {piece.text for piece in seen}
+        seen_rows = set() if is_apart else {piece.passage.row for piece in seen}
+        distinct = distinct_requests(self.passages, keep_prompts)
+        requests = self.requests((each for each in distinct if each.request not in seen_requests), amount)
+        plain = self.encoder.pieces(passage for passage in self.passages if passage.request is None)
+        pieces = chain(
+            (piece for piece in held if piece.passage.request is None),
+            (piece for piece in plain if piece.text not in seen_texts),
+        )
+        texts = self.maker.texts(pieces, max(amount.context, amount.length), seen_rows)
+        # A small file of requests that is meant for scoring is scored whole.
+        taken = amount.take_requests(requests, 4 * amount.tokens if is_apart and amount.may_grow else None)
+        samples = taken + amount.take_text(texts)
+        room = (amount.most_tokens - sum(map(len, samples))) * amount.may_grow
+        return HeldOut(self._data.label, samples, Reserve(_up_to(room, requests if taken else texts)))
+
+    def warn_of_losses(self, warn: Warn) -> None:
+        data, chats = self._data, self.encoder.chats
+        for warning in self._warnings:
+            warn(warning)
         if rejected := self.encoder.rejected:
-            self._warn(f"{data.option}: {data.label}: skipped {rejected:,} passages on which the tokenizer fails")
+            warn(f"{data.option}: {data.label}: skipped {rejected:,} passages on which the tokenizer fails")
         if chats.written_plainly and data.kind != "builtin":
             reason = (
                 "the model's chat template rejects them" if chats.has_template else "the model has no chat template"
             )
-            self._warn(
+            warn(
                 f"{data.option}: {chats.written_plainly:,} sampled conversations of {data.label} were written as "
                 f'"User: ... Assistant: ...", since {reason}; for another form, give them as text rows'
             )
         if chats.left_out and data.kind != "builtin":
             listed = ", ".join(f"{what} in {count:,}" for what, count in chats.left_out.most_common())
-            self._warn(
+            warn(
                 f"{data.option}: of the conversations sampled from {data.label}, the model's chat template leaves "
                 f"out, as it will in service: {listed}"
             )
-        return pieces, rows
 
-    def cut(self, pieces: list[Piece], most: int, body: int) -> tuple[torch.Tensor, torch.Tensor, int]:
-        """Up to `most` windows, which of their tokens an assistant spoke, and the number of rows in them."""
-        count = min(most, count_tokens(pieces) // body)
-        stream, rows = self.encoder.join(take(pieces, count * body), count * body)
-        sequences = [self.encoder.start + stream[start : start + body] for start in range(0, len(stream), body)]
-        random.Random(self._seed).shuffle(sequences)  # so that any batch is a fair sample
-        shape = count, len(self.encoder.start) + body
-        answers = torch.tensor(
-            [[isinstance(token, Answer) for token in sequence] for sequence in sequences], dtype=torch.bool
-        )
-        return torch.tensor(sequences, dtype=torch.int64).reshape(shape), answers.reshape(shape), rows
 
-    def cut_unseen(self, data: DataSource, most: int, body: int, seen: set[str]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Windows of evaluation data, less any passage that calibration uses."""
-        pieces, _ = self.sample(data, most, body, seen)
-        if (tokens := count_tokens(pieces)) < 2:
-            raise data.error("it has no text that the calibration data lacks; name other text, or set eval_size=0")
-        if tokens < most * body:
-            self._warn(f"{data.option}: {data.label} gives only {tokens:,} tokens, so the quality figures are rough")
-        return self.cut(pieces, most, min(body, tokens))[:2]
+def _up_to(tokens: int, samples: Iterator[Request]) -> Iterator[Request]:
+    while tokens > 0 and (sample := next(samples, None)):
+        tokens -= len(sample)
+        yield sample
 
 
 def _fit(tokens: int, size: int, to_hold: int, body: int) -> tuple[int, int]:
-    """The tokens per window, and the number of windows to hold out, that `tokens` allow."""
+    """The tokens per sequence, and the number of sequences to hold out, that `tokens` allow."""
     if tokens >= (size + to_hold) * body or not tokens:
         return body, to_hold
     if tokens // body < min(_HELD_OUT_ONE_IN, size + 1):
-        # So few windows would waste much of the text in the remainder, and leave none to hold out.
+        # So few sequences would waste much of the text in the remainder, and leave none to hold out.
         count = -(-tokens // body)
-        if to_hold and tokens >= _HELD_OUT_ONE_IN * min(_SHORTEST_WINDOW, body):
+        if to_hold and tokens >= _HELD_OUT_ONE_IN * min(_SHORTEST_SEQUENCE, body):
             count = max(count, min(_HELD_OUT_ONE_IN, size + 1))
         body = tokens // count
     count = tokens // body
     return body, min(to_hold, max(count // _HELD_OUT_ONE_IN, count - size))
 
 
-def _hold_out(pieces: list[Piece], sequences: int, body: int) -> tuple[list[Piece], list[Piece]]:
-    """Pieces for up to `windows` windows, and the others. Text that occurs twice would be on both sides."""
+def _hold_out(
+    pieces: list[Piece], sequences: int, body: int, conversations_too: bool
+) -> tuple[list[Piece], list[Piece]]:
+    """Pieces for up to so many sequences, and the others. Text that occurs twice would be on both sides."""
     copies = Counter(piece.text for piece in pieces)
-    wanted = min(sequences, count_tokens(piece for piece in pieces if copies[piece.text] == 1) // body) * body
+
+    def is_eligible(piece: Piece) -> bool:
+        return copies[piece.text] == 1 and (conversations_too or piece.passage.request is None)
+
+    wanted = min(sequences, count_tokens(filter(is_eligible, pieces)) // body) * body
     held, others = [], []
     for piece in pieces:
-        share = min(wanted, len(piece.ids)) if copies[piece.text] == 1 else 0
+        share = min(wanted, len(piece.ids)) if is_eligible(piece) else 0
         wanted -= share
         if share:
             held.append(piece._replace(ids=piece.ids[:share], last=piece.last and share == len(piece.ids)))

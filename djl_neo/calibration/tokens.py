@@ -1,23 +1,19 @@
 """Tokenizes passages, and joins them into a stream in which EOS ends each row."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from djl_neo.calibration.chat import Chat, ChatWriter
+from djl_neo.calibration.chat import Chat, ChatTemplate
 from djl_neo.calibration.sampling import Passage
 
 _BATCH_CHARACTERS = 8192  # small, because whatever is tokenized beyond the need is wasted
 
 
-class Answer(int):
-    """A token of the assistant's reply. The mark is its type, so that it survives slicing and joining."""
-
-
 class Piece(NamedTuple):
     """A tokenized passage."""
 
-    row: int
-    part: int
+    passage: Passage
     ids: list[int]
     text: str
     last: bool  # whether it ends its row, and so ends with EOS
@@ -25,8 +21,8 @@ class Piece(NamedTuple):
 
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.chats = ChatWriter(tokenizer)
+        self.tokenizer = tokenizer
+        self.chats = ChatTemplate(tokenizer)
         self.rejected = 0  # passages on which the tokenizer failed
         # Having a BOS token is not using one: SmolLM2 names one and never adds it.
         bos = tokenizer.bos_token_id
@@ -38,40 +34,36 @@ class Encoder:
         """Without BOS, even where a template or a logged prompt spells it out: only a sequence starts with it."""
         # JSON can hold half of a surrogate pair, which tokenizers refuse.
         whole = [text.encode(errors="replace").decode() for text in texts]
-        placed = getattr(self._tokenizer, "is_fast", False) and any(getattr(text, "answers", ()) for text in texts)
-        extra = {"return_offsets_mapping": True} if placed else {}
-        encoded = self._tokenizer(whole, add_special_tokens=False, return_attention_mask=False, verbose=False, **extra)
-        rows = encoded["input_ids"]
-        for number, text in enumerate(texts):
-            if isinstance(text, Chat) and text.ids is not None:
-                rows[number] = list(text.ids)
-            elif isinstance(text, Chat) and placed:
-                rows[number] = [
-                    Answer(token) if any(first < end and start < last for first, last in text.answers) else token
-                    for token, (start, end) in zip(rows[number], encoded["offset_mapping"][number], strict=True)
-                ]
-        unwanted = set(self.start) - {self._tokenizer.eos_token_id}
+        encoded = self.tokenizer(whole, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        rows = (
+            text.ids if isinstance(text, Chat) and text.ids is not None else ids
+            for text, ids in zip(texts, encoded["input_ids"], strict=True)
+        )
+        unwanted = set(self.start) - {self.tokenizer.eos_token_id}
         return [[token for token in ids if token not in unwanted] for ids in rows]
 
     def pieces(self, passages: Iterable[Passage]) -> Iterator[Piece]:
         """Tokenizes as the caller advances."""
         for batch in self._batches(passages):
-            for (passage, text), ids in zip(batch, self._encode_or_skip([text for _, text in batch]), strict=True):
+            for (passage, text), ids in zip(batch, self.encode_or_skip([text for _, text in batch]), strict=True):
                 if ids and passage.last and self.end[-1] not in ids[-2:]:  # templates put a line break after their EOS
                     ids += self.end
                 if ids:
-                    yield Piece(passage.row, passage.part, ids, text, passage.last)
+                    yield Piece(passage, ids, text, passage.last)
 
-    def _encode_or_skip(self, texts: list[str]) -> list[list[int]]:
-        try:
+    def encode_or_skip(self, texts: list[str]) -> list[list[int]]:
+        with self.skipping_failures(count=len(texts) == 1):
             return self.encode(texts)
+        return [self.encode_or_skip([text])[0] for text in texts] if len(texts) > 1 else [[]]
+
+    @contextmanager
+    def skipping_failures(self, count: bool = True) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:  # Its message may quote the text. A panic in Rust is no Exception.
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise
-        if len(texts) > 1:
-            return [self._encode_or_skip([text])[0] for text in texts]
-        self.rejected += 1
-        return [[]]
+            self.rejected += count
 
     def _batches(self, passages: Iterable[Passage]) -> Iterator[list[tuple[Passage, str]]]:
         batch, characters = [], 0
@@ -90,13 +82,17 @@ class Encoder:
         stream: list[int] = []
         rows: set[int] = set()
         previous = None
-        for piece in sorted(pieces):
-            if previous and not previous.last and (piece.row, piece.part) != (previous.row, previous.part + 1):
+        for piece in sorted(pieces, key=lambda piece: piece.passage[:2]):
+            if (
+                previous
+                and not previous.last
+                and piece.passage[:2] != (previous.passage.row, previous.passage.part + 1)
+            ):
                 stream += self.end
             if len(stream) >= limit:
                 break
             stream += piece.ids
-            rows.add(piece.row)
+            rows.add(piece.passage.row)
             previous = piece
         return stream[:limit], len(rows)
 

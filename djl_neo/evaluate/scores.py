@@ -1,33 +1,35 @@
-"""What quantization lost: the original and the quantized models' predictions on held-out samples, compared."""
+"""Runs held-out samples through an original model and quantized ones, and compares their predictions."""
 
-import math
+import logging
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from djl_neo.calibration.held_out import Reserve
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import InputError
+from djl_neo.evaluate import FEWEST_SURE, MAX_CHANGED_REPLIES
+from djl_neo.evaluate.quality import Quality, Scores, bounded, shared_prefixes
 from djl_neo.host.compute import ComputeDevice, choose_device, using_the_hardware
 from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.runner import ModelRunner
-from djl_neo.model.sample import Sample
+from djl_neo.model.sample import Sample, count_tokens
 from djl_neo.quantize.fake_quant import as_served
 from djl_neo.quantize.walk import Step, Stream, layer_module, logit_rows, walk
 
-Quality = dict[str, Any]
+log = logging.getLogger(__name__)
+
 Outputs = tuple[ModelRunner, Tensor]  # a model's head, and its last layer's states [tokens, ...]
 
 _LAYER_LOSS_TOKENS = 128  # at least so many measure each layer's own loss
-_WORST_LAYERS = 3
-_FIRST_RANGE_BITS = 5
-_FEWEST_PARTS = 8
-# JSON has no infinity, and a broken model must still get figures that fail every limit.
-_WORST_NATS = 50.0
+_MARGIN = 1 / 5  # of the KL, that is aimed for
+_SURE_IF_CLOSE = 256  # replies that are wanted where the changed ones are near their limit
+_SURPLUS = 1.3  # over the text that seems to be needed for it, since that is itself an estimate
 
 
 class Comparison:
@@ -62,28 +64,84 @@ class Comparison:
             expected = self.original.fork(self._first).states()
             self._layer_losses[number].append(_layer_loss(torch.cat(expected), torch.cat(output)))
 
-    def qualities(self) -> Sequence[Quality | None]:
+    def scores(self) -> list[Scores]:
         if not self._samples:
-            return [None] * len(self._quantized)
+            return []
         original, *quantized = ((each.runner, torch.cat(each.states())) for each in (self.original, *self._quantized))
         figures = token_figures(self._samples, original, quantized, self._vocab_size, self.original.device)
-        pairs = zip(figures, self._layer_losses, strict=True)
-        return [summarize(self._samples, each) | _by_layer(losses) for each, losses in pairs]
+        return [Scores(self._samples, *each) for each in zip(figures, self._layer_losses, strict=True)]
 
 
-def score(folder: Path, source: Path, samples: Sequence[Sample], trust_remote_code: bool = False) -> Quality | None:
-    """The figures that a build gives, for a checkpoint that exists."""
-    if not samples:
-        return None
-    checkpoint, compute = Checkpoint(folder, trust_remote_code), choose_device()
-    original = LazyModel(source, trust_remote_code)
-    with using_the_hardware():
-        comparison = Comparison(original, [checkpoint.model], samples, compute)
-        for step, layer in zip(walk(original, compute), checkpoint.model.layers, strict=True):
-            comparison.advance_original(step)
-            del step.weights
-            comparison.advance(0, layer, as_served(_stored_module(checkpoint, layer, compute), checkpoint.config.dtype))
-        return comparison.qualities()[0]
+class Scorer:
+    """Scores checkpoints that exist."""
+
+    def __init__(self, original: LazyModel, folders: Sequence[Path], own_heads: bool = True) -> None:
+        """Without `own_heads`, all take the original's, which spares memory where they are known to have it."""
+        self._original = original
+        self._checkpoints = [Checkpoint(folder, original.config.trust_remote_code) for folder in folders]
+        self._own_heads = own_heads
+
+    def score(self, samples: Sequence[Sample]) -> list[Scores]:
+        original, checkpoints, compute = self._original, self._checkpoints, choose_device()
+        original.check_tokens(samples)
+        with using_the_hardware():
+            heads = [each.model if self._own_heads else original for each in checkpoints]
+            comparison = Comparison(original, heads, samples, compute)
+            for place, step in enumerate(walk(original, compute)):
+                comparison.advance_original(step)
+                del step.weights
+                for number, each in enumerate(checkpoints):
+                    layer = each.model.layers[place]
+                    comparison.advance(
+                        number, layer, as_served(_stored_module(each, layer, compute), each.config.dtype)
+                    )
+            return comparison.scores()
+
+    def conclude(self, scores: list[Scores], reserve: Reserve) -> list[Quality]:
+        """The figures, after scoring whatever more they need. All checkpoints get the same samples."""
+        spare, qualities = iter(reserve.unseen), [each.quality() for each in scores]
+        while scores and (shortfall := max(map(_shortfall, qualities))) > 1:
+            wanted, more = count_tokens(scores[0].samples) * (_SURPLUS * shortfall - 1), []
+            while wanted > 0 and (sample := next(spare, None)):
+                more.append(sample)
+                wanted -= len(sample)
+            if not more:
+                break
+            scores = self._extended(scores, more, "for a tighter margin")
+            qualities = [each.quality() for each in scores]
+
+        # Replies that calibration saw change less often than others, so they can only count against a checkpoint.
+        def is_in_doubt(quality: Quality) -> bool:
+            replies = quality.get("replies")
+            if not replies or replies["sure"] < FEWEST_SURE:
+                return reserve.held_out_too_few
+            return MAX_CHANGED_REPLIES / 2 < _percent_changed(replies) <= MAX_CHANGED_REPLIES
+
+        if any(map(is_in_doubt, qualities)) and (seen := list(reserve.seen)):
+            for quality, each in zip(qualities, self._extended(scores, seen, "to count replies"), strict=True):
+                replies = each.quality().get("replies")
+                if is_in_doubt(quality) and replies and _percent_changed(replies) > MAX_CHANGED_REPLIES:
+                    quality |= {"replies": replies, "seen_requests": len(seen)}
+        return qualities
+
+    def _extended(self, scores: list[Scores], more: list[Sample], reason: str) -> list[Scores]:
+        log.info("Scoring %s more tokens, %s", f"{count_tokens(more):,}", reason)
+        return [
+            replace(old, samples=[*old.samples, *more], figures=torch.cat([old.figures, new.figures], 1))
+            for old, new in zip(scores, self.score(more), strict=True)
+        ]
+
+
+def _shortfall(quality: Quality) -> float:
+    """How many times as much text a tight margin would take, and a clear count of the changed replies."""
+    judged, replies = quality.get("assistant") or quality.get("plain_text") or quality, quality.get("replies")
+    for_kl = (judged["kl_margin"] / judged["kl"] / _MARGIN) ** 2 if judged["kl"] else 0.0
+    is_close = replies and 1 / 2 < _percent_changed(replies) / MAX_CHANGED_REPLIES < 2
+    return max(for_kl, _SURE_IF_CLOSE / replies["sure"] if replies and is_close else 0.0)
+
+
+def _percent_changed(replies: dict[str, int]) -> float:
+    return 100 * replies["changed"] / max(replies["sure"], 1)
 
 
 def replay(folder: Path, samples: Sequence[Sample], trust_remote_code: bool = False) -> Stream:
@@ -106,99 +164,28 @@ def _stored_module(checkpoint: Checkpoint, layer: Layer, compute: ComputeDevice)
 def token_figures(
     samples: Sequence[Sample], original: Outputs, quantized: Sequence[Outputs], vocab_size: int, device: torch.device
 ) -> Tensor:
-    """[models, 4, tokens], over the samples in order.
+    """[models, 4, tokens]: each one's `Scores.figures`. A prefix that samples share goes through the heads once."""
 
-    The four are the KL, whether the top tokens agree, and the quantized and the original model's negative
-    log-probability of the true next token.
-    """
-
-    def log_probabilities(outputs: Outputs, tokens: slice) -> Tensor:
+    def log_probabilities(outputs: Outputs, tokens: Tensor) -> Tensor:
         runner, states = outputs
         return runner.logits(states[tokens]).to(device).log_softmax(-1)
 
-    following = torch.cat([sample.ids.roll(-1) for sample in samples]).to(device)[:, None]
-    figures, step = torch.empty(len(quantized), 4, len(following), device=device), logit_rows(vocab_size)
-    for start in range(0, len(following), step):
-        tokens = slice(start, start + step)
+    distinct, places = shared_prefixes(samples).unique(return_inverse=True)
+    following = torch.cat([sample.ids.roll(-1) for sample in samples])[distinct].to(device)[:, None]
+    figures, step = torch.empty(len(quantized), 4, len(distinct), device=device), logit_rows(vocab_size)
+    for tokens, true, part in zip(distinct.split(step), following.split(step), figures.split(step, 2), strict=True):
         reference = log_probabilities(original, tokens)
         probabilities, top = reference.exp(), reference.max(1, keepdim=True).indices
-        for outputs, (kl, agrees, nll, reference_nll) in zip(quantized, figures[..., tokens], strict=True):
+        for outputs, (kl, agrees, nll, reference_nll) in zip(quantized, part, strict=True):
             predicted = log_probabilities(outputs, tokens)
             agrees.copy_(predicted.gather(1, top)[:, 0] == predicted.amax(1))
-            nll.copy_(-predicted.gather(1, following[tokens])[:, 0])
-            reference_nll.copy_(-reference.gather(1, following[tokens])[:, 0])
+            nll.copy_(-predicted.gather(1, true)[:, 0])
+            reference_nll.copy_(-reference.gather(1, true)[:, 0])
             kl.copy_(-predicted.sub_(reference).mul_(probabilities).sum(1))
-    return _bounded(figures).cpu().double()
-
-
-def summarize(samples: Sequence[Sample], figures: Tensor) -> Quality:
-    """From one model's `token_figures`."""
-    kl, agrees, nll, reference_nll = (row.split(list(map(len, samples))) for row in figures)
-    # A sample's last token predicts nothing that is known.
-    excess = [(own - reference)[:-1] for own, reference in zip(nll, reference_nll, strict=True)]
-    reference_mean = _mean([each[:-1] for each in reference_nll])
-    ratio = math.exp(_mean(excess))
-    quality = _divergence(kl, agrees) | {
-        "top1_margin": margin(agrees),
-        "perplexity": math.exp(reference_mean) * ratio,
-        "reference_perplexity": math.exp(reference_mean),
-        "perplexity_increase": 100 * (ratio - 1),
-        "perplexity_increase_margin": 100 * ratio * margin(excess),
-        "positions": _by_position(kl),
-    }
-    # The figures at a position are about the token after it.
-    answers = [(number, sample.answer[1:]) for number, sample in enumerate(samples) if sample.answer is not None]
-    if answers := [(number, mask) for number, mask in answers if mask.any()]:
-        quality["assistant"] = _divergence(*([row[n][:-1][mask] for n, mask in answers] for row in (kl, agrees)))
-    return quality
-
-
-def margin(values: Sequence[Tensor]) -> float:
-    """Half the 95% confidence interval of the mean over all tokens, from each sample's values.
-
-    Neighbouring tokens are not independent, so the observations are whole samples, or equal parts if those are few.
-    """
-    parts, joined = [each for each in values if len(each)], torch.cat(list(values))
-    if len(parts) < _FEWEST_PARTS:
-        parts = list(joined.tensor_split(max(1, min(len(joined), _FEWEST_PARTS))))
-    if not (freedom := len(parts) - 1):
-        return 0.0
-    student = 1.96 + 2.37 / freedom + 2.82 / freedom**2  # the t quantile, by its expansion about the normal one
-    mean = joined.mean()
-    residuals = torch.stack([(part - mean).sum() for part in parts])  # the ratio estimator, for unequal sizes
-    return student * float(residuals.norm()) * math.sqrt(len(parts) / freedom) / len(joined)
-
-
-def _divergence(kl: Sequence[Tensor], agrees: Sequence[Tensor]) -> Quality:
-    return {"kl": max(0.0, _mean(kl)), "kl_margin": margin(kl), "top1": _mean(agrees), "tokens": sum(map(len, kl))}
-
-
-def _by_position(kl: Sequence[Tensor]) -> list[dict[str, Any]]:
-    """In ranges that double."""
-    length = max(map(len, kl))
-    edges = [0, *(1 << power for power in range(_FIRST_RANGE_BITS, (length - 1).bit_length())), length]
-    return [
-        {"start": start, "end": end, "kl": max(0.0, _mean([each[start:end] for each in kl]))}
-        for start, end in pairwise(edges)
-    ]
-
-
-def _by_layer(losses: Sequence[float]) -> Quality:
-    return {
-        "layers": [{"layer": layer, "loss": loss} for layer, loss in enumerate(losses)],
-        "worst_layers": sorted(range(len(losses)), key=lambda layer: -losses[layer])[:_WORST_LAYERS],
-    }
+    return bounded(figures).cpu().double()[..., places]
 
 
 def _layer_loss(original: Tensor, quantized: Tensor) -> float:
     """The squared error of one layer's output [..., H] as a share of its size, averaged over tokens."""
     shares = (quantized - original).square().sum(-1) / original.square().sum(-1).clamp(min=1e-20)
-    return float(_bounded(shares).mean())
-
-
-def _mean(values: Sequence[Tensor]) -> float:
-    return float(torch.cat(list(values)).mean())
-
-
-def _bounded(values: Tensor) -> Tensor:
-    return values.nan_to_num(_WORST_NATS).clamp(max=_WORST_NATS)
+    return float(bounded(shares).mean())

@@ -17,7 +17,7 @@ from djl_neo.pipeline.inputs import ModelFiles, checkpoint_inputs, code_inputs, 
 from djl_neo.pipeline.integrity import verified_report
 from djl_neo.pipeline.known_faults import known_fault
 from djl_neo.pipeline.reports import measured_report, source_report, with_layer_numbers
-from djl_neo.pipeline.text import scored_text, sequences_for
+from djl_neo.pipeline.text import sequences_for
 from djl_neo.planning.budget import as_built
 from djl_neo.planning.checks import check_disk
 from djl_neo.planning.estimates import weight_bytes
@@ -141,6 +141,7 @@ class _Lookup:
         self.key = make_key(inputs)
         self.result: BuiltCheckpoint | None = None
         self.is_new = False
+        self._outdated: BuiltCheckpoint | None = None  # a hit that is to be scored again
         self.fault: str | None = None  # of a stored entry that would otherwise have served
 
     def is_sound(self, entry: CacheEntry) -> bool:
@@ -155,18 +156,21 @@ class _Lookup:
             if entry and (locked or self.is_sound(entry)):
                 found = from_entry(self.plan, entry, cached=True)
                 if kind == CHECKPOINTS or not found.passed:
-                    self.result = found
-                    return
+                    if not reuse.is_outdated(entry, self.plan):
+                        self.result = found
+                        return
+                    self._outdated = self._outdated or found
 
     def reuse_weights(self, source: ModelFiles, cache: Cache) -> None:
         """Reuses an entry that differs only in files such as a README, in its verdict, or in its held-out text."""
-        for relative in reuse.relatives(self.inputs, cache, self.is_sound):
+        for relative in reuse.relatives(self.plan, self.inputs, cache, self.is_sound):
             if report := reuse.report_for(self.plan, self.inputs, relative):
                 with cache.local.staged(self.key) as staging:
                     known = reuse.place_weights(relative, source.folder, source.digests, staging, cache)
                     source.require_unchanged(cache.local)
                     self.store(staging, report, cache, relative, known)
                 return
+        self.result = self._outdated  # its data cannot be read now, and its report says what its figures are
 
     def store(
         self,
@@ -196,7 +200,7 @@ def _mention_gain(plan: Plan, entry: CacheEntry) -> None:
 
 
 def _judged(report: Report, plan: Plan) -> Report:
-    return gate.judge(with_layer_numbers(report, plan), plan.quality_limits, {"max_kl": plan.max_kl})
+    return gate.judge(with_layer_numbers(report, plan), plan.quality_limits, plan.default_limits)
 
 
 def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None:
@@ -233,18 +237,21 @@ def _calibrate(requests: list[_Lookup], source: ModelFiles, cache: Cache, starte
 
 
 def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: float) -> list[Report]:
+    from djl_neo.calibration.sequences import HeldOut
     from djl_neo.evaluate.probes import probe_prompts
     from djl_neo.model.sample import text_sample
     from djl_neo.pipeline.quantize import build_checkpoints
 
     plan = plans[0]
     calib_config, tokenizer = plan.calib_config, plan.source.tokenizer()
-    calibration, held_out, text, evaluation = [], [], None, ""
+    calibration, held_out, text = [], HeldOut(), None
     if plan.data:
         sequences = sequences_for(plan)
-        calibration = list(map(text_sample, sequences.calibration))
-        held_out = list(map(text_sample, sequences.held_out, sequences.answers))
-        text, evaluation = sequences.report, scored_text(plan, sequences)
+        calibration, held_out, text = (
+            list(map(text_sample, sequences.calibration)),
+            sequences.held_out,
+            sequences.report,
+        )
     # The time that missing text would have taken goes into a closer look at the rest.
     short = sum(map(len, calibration)) <= 3 / 4 * calib_config.calib_size * calib_config.seq_length
     recipes = [replace(plan.recipe, short_of_text=short) for plan in plans if plan.recipe]
@@ -252,13 +259,14 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         source,
         list(zip(recipes, folders, strict=True)),
         calibration,
-        held_out,
+        held_out.samples,
         probe_prompts(tokenizer),
         calib_config.batch_size,
         partial(_forecast, plan, started),
         plan.source.trust_remote_code,
+        held_out.reserve,
     )
-    return [measured_report(plan, text, evaluation, result) for plan, result in zip(plans, results, strict=True)]
+    return [measured_report(plan, text, held_out.source, result) for plan, result in zip(plans, results, strict=True)]
 
 
 def _forecast(plan: Plan, started: float, done: int, total: int, seconds: float) -> None:

@@ -36,7 +36,7 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
             return checkpoint
         failures.append(checkpoint)
 
-    best = min(failures, key=_loss)
+    best = min(failures, key=lambda failure: gate.loss(failure.report))
     others = "".join(f"{_brief(failure)}. " for failure in failures if failure is not best)
     if best.report["quality"] and best.plan.recipe:  # advise only what this runtime and GPU would take
         advice = gate.remedies(best.report, partial(is_possible, best.plan, settings), layer_names(best.plan)[0][0])
@@ -50,7 +50,7 @@ def _most_accurate(passed: BuiltCheckpoint, failures: Sequence[BuiltCheckpoint],
     best = next((failure for failure in failures if failure.report is report), None)
     if not best or not best.plan.candidate:
         return passed
-    limit, candidate = passed.plan.max_kl, best.plan.candidate
+    limit, candidate = passed.plan.limit("max_kl"), best.plan.candidate
     reason = f"{passed.plan.candidate} passes only the looser limit of {limit:g}, and {candidate} loses less."
     logger.warning("%s", reason)
     plan = replace(best.plan, default_max_kl=limit, candidate=replace(candidate, reason=reason))
@@ -71,13 +71,10 @@ def _announce(checkpoint: BuiltCheckpoint) -> None:
         logger.info("option.quantize=auto chose %s, and %s: %s", plan.candidate, within, plan.candidate.reason)
     if report["quality"]:
         logger.info("Quality of %s: %s", plan.method, figures.summary(report["quality"]))
+        if "max_changed_replies" in plan.quality_limits.given and figures.changed_percent(report["quality"]) is None:
+            logger.warning("%s was not judged. %s", plan.spell("max_changed_replies"), report["not_measured"][0])
     elif "note" in report:
         logger.warning("%s", report["note"])
-
-
-def _loss(failure: BuiltCheckpoint) -> float:
-    kl = (failure.report["quality"] or {}).get("kl")
-    return float("inf") if kl is None else kl
 
 
 def _brief(failure: BuiltCheckpoint) -> str:
@@ -85,6 +82,5 @@ def _brief(failure: BuiltCheckpoint) -> str:
     name = failure.plan.candidate or report["method"]
     if not report["quality"]:
         return f"{name} has no measured quality"
-    quality = report["quality"]
-    measured = f"KL {figures.kl(quality)}, perplexity {figures.perplexity_increase(quality)}"
+    measured = figures.findings(report["quality"])[0]
     return f"{name} misses {' and '.join(gate.exceeded(report))} ({measured})"

@@ -7,16 +7,19 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from djl_neo.calibration.held_out import Reserve
 from djl_neo.checkpoint.schema import is_fp8_source
 from djl_neo.checkpoint.writer import CheckpointWriter
 from djl_neo.errors import InputError, NeoError
 from djl_neo.evaluate.probes import describe_probes, probe_samples
-from djl_neo.evaluate.scores import Comparison
+from djl_neo.evaluate.quality import Scores
+from djl_neo.evaluate.scores import Comparison, Scorer
 from djl_neo.formats.linear import StoredLayer
 from djl_neo.host.background import BackgroundQueue
 from djl_neo.host.compute import ComputeDevice, choose_device, release_gpu_memory, using_the_hardware
@@ -48,6 +51,7 @@ def build_checkpoints(
     batch_size: int | None = None,
     on_layer: OnLayer | None = None,
     trust_remote_code: bool = False,
+    reserve: Reserve | None = None,
 ) -> list[dict[str, Any]]:
     """Writes each recipe's checkpoint into its empty folder, from one calibration pass for all of them.
 
@@ -73,7 +77,9 @@ def build_checkpoints(
                 writers[-1].copy_outside_layers()
                 budgets.append({} if choice is None else {"budget": choice})
             job = Job(model_folder, [writer.recipe for writer in writers], calibration, batch_size, trust_remote_code)
-            results, starved = _quantize_layers(model, job, writers, held_out, probes, compute, on_layer)
+            sizes, scores, starved = _quantize_layers(model, job, writers, held_out, probes, compute, on_layer)
+            scorer = Scorer(model, [folder for _, folder in targets], own_heads=False)
+            qualities = scorer.conclude(scores, reserve or Reserve())
         except torch.OutOfMemoryError as error:
             raise NeoError(
                 "One layer does not fit in GPU memory even a sequence at a time; free the GPU, lower "
@@ -81,6 +87,7 @@ def build_checkpoints(
             ) from error
 
     release_gpu_memory()
+    results = [{"quality": quality, "size_bytes": size} for quality, size in zip_longest(qualities, sizes)]
     shared: dict[str, Any] = {"seconds": time.monotonic() - started, "peak_memory_bytes": peak_memory_bytes()}
     shared["device"] = str(compute)
     if compute.device.type == "cuda":
@@ -104,8 +111,8 @@ def _quantize_layers(
     probe_inputs: Sequence[Sample],
     compute: ComputeDevice,
     on_layer: OnLayer | None,
-) -> tuple[list[dict[str, Any]], dict[int, dict[int, int]]]:
-    """Each checkpoint's quality and size, and the experts that saw too little text."""
+) -> tuple[list[int], list[Scores], dict[int, dict[int, int]]]:
+    """Each checkpoint's size and scores, and the experts that saw too little text."""
     comparison = Comparison(model, [model] * len(writers), held_out, compute)
     probes = [Stream(comparison.original.runner, probe_inputs, compute) for _ in writers]
     unwritten: list[Callable[[], None]] = []
@@ -132,11 +139,8 @@ def _quantize_layers(
                     on_layer(done, progress.total, progress.elapsed)
             while unwritten:
                 unwritten.pop()()
-    results = [
-        {"quality": quality, "size_bytes": writer.finish(describe_probes(stream))}
-        for quality, writer, stream in zip(comparison.qualities(), writers, probes, strict=True)
-    ]
-    return results, quantizer.starved
+    sizes = [writer.finish(describe_probes(stream)) for writer, stream in zip(writers, probes, strict=True)]
+    return sizes, comparison.scores(), quantizer.starved
 
 
 def _open_source(folder: Path, recipes: Sequence[Recipe], trust_remote_code: bool) -> LazyModel:

@@ -42,9 +42,11 @@ def measured_report(plan: Plan, calibration: dict[str, Any] | None, evaluation: 
 
 
 def rescored_report(
-    report: Report, plan: Plan, quality: dict[str, Any] | None, evaluation: str, held_out_first: int
+    report: Report, plan: Plan, quality: dict[str, Any] | None, evaluation: str, held_out_first: int, notes: list[str]
 ) -> Report:
     kept = {name: value for name, value in report.items() if name not in ("note", "evaluation")}
+    if notes:
+        kept["notes"] = list(dict.fromkeys([*report.get("notes", ()), *notes]))
     return _with_evaluation(kept | {"quality": quality, "held_out_first": held_out_first}, plan, evaluation)
 
 
@@ -107,7 +109,7 @@ def deployment_report(checkpoint_report: Report, plan: Plan, marker: Marker) -> 
         report["notes"] = [
             *report.get("notes", ()),
             f"The endpoint takes {context:,} tokens, and the loss was measured on the first {positions[-1]['end']:,}. "
-            "Raise option.calib_max_seq_length to measure further.",
+            "Longer requests in the data, or for plain text a higher option.calib_max_seq_length, measure further.",
         ]
     return plain(report)
 

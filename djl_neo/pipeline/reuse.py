@@ -1,13 +1,14 @@
-"""A stored checkpoint for a request that differs from its own in nothing that shapes the weights."""
+"""Reuses stored weights where nothing that shapes them has changed, and scores them again where that has."""
 
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from djl_neo.evaluate import SCORING_VERSION
 from djl_neo.model.files import PROSE, is_named
 from djl_neo.pipeline.reports import rescored_report
-from djl_neo.pipeline.text import held_out_first, scored_text, sequences_for_rescoring
+from djl_neo.pipeline.text import held_out_first, tried_quietly
 from djl_neo.report import Report
 from djl_neo.report.files import read_report
 from djl_neo.runtimes.plan import Plan
@@ -23,15 +24,25 @@ def has_weights(entry: CacheEntry) -> bool:
     return "config.json" in entry.files
 
 
-def relatives(inputs: dict[str, Any], cache: Cache, is_sound: Callable[[CacheEntry], bool]) -> Iterator[CacheEntry]:
-    """The entries with the same weights: first those on this host that were scored on the same text."""
+def is_outdated(entry: CacheEntry, plan: Plan) -> bool:
+    """Whether its figures are from an earlier kind of scoring, or leave out positions that are now served."""
+    quality, context = read_report(entry.folder)["quality"], plan.limits.max_seq_len
+    if not quality or not has_weights(entry):
+        return False
+    return quality.get("scoring_version", 1) < SCORING_VERSION or quality.get("cut_at", context) < context
+
+
+def relatives(
+    plan: Plan, inputs: dict[str, Any], cache: Cache, is_sound: Callable[[CacheEntry], bool]
+) -> Iterator[CacheEntry]:
+    """The entries with the same weights: first those on this host that need no new figures."""
     wanted, tried = weights_key(inputs), {make_key(inputs)}
     local = [entry for kind in (CHECKPOINTS, REJECTIONS) for entry in cache.local.entries(kind) if has_weights(entry)]
-    for entry in sorted(local, key=lambda entry: _scoring(entry.inputs) != _scoring(inputs)):
-        found = cache.local.find(entry.kind, entry.key, warn=False) if weights_key(entry.inputs) == wanted else None
-        if found and is_sound(found):
-            tried.add(found.key)
-            yield found
+    same = (cache.local.find(each.kind, each.key, warn=False) for each in local if weights_key(each.inputs) == wanted)
+    sound = (entry for entry in same if entry and is_sound(entry))
+    for entry in sorted(sound, key=lambda each: (_scoring(each.inputs) != _scoring(inputs), is_outdated(each, plan))):
+        tried.add(entry.key)
+        yield entry
     for key in sorted(set(cache.shared_with_same_weights(inputs)) - tried):
         with cache.building(key):
             found = cache.fetch(CHECKPOINTS, key, is_sound)
@@ -40,23 +51,34 @@ def relatives(inputs: dict[str, Any], cache: Cache, is_sound: Callable[[CacheEnt
 
 
 def report_for(plan: Plan, inputs: dict[str, Any], relative: CacheEntry) -> Report | None:
-    """None where too little text is known to be unseen: it is used up, or its windows can no longer be made again."""
-    report = read_report(relative.folder)
-    if _scoring(relative.inputs) == _scoring(inputs):
+    """None where the data cannot be read, or a new build would have far more unseen text to be scored on."""
+    report, is_same_request = read_report(relative.folder), _scoring(relative.inputs) == _scoring(inputs)
+    if is_same_request and not is_outdated(relative, plan):
         return report
-    from djl_neo.evaluate.scores import score
-    from djl_neo.model.sample import text_sample
-
-    first = held_out_first(report, relative.inputs)
-    sequences = sequences_for_rescoring(plan, first)
-    if not sequences or sequences.report | {"source": None} != (report["calibration"] or {}) | {"source": None}:
+    if not (sequences := tried_quietly(plan, relative)):
         return None
+    held_out, notes = sequences.held_out, []
+    is_as_built = sequences.report | {"source": None} == (report["calibration"] or {}) | {"source": None}
+    if not is_same_request:
+        anew = tried_quietly(plan)
+        if not is_as_built or not anew or anew.held_out.source != held_out.source:
+            return None
+        if sum(map(len, anew.held_out.samples)) > 1.5 * sum(map(len, held_out.samples)):
+            return None
+    elif not is_as_built and not plan.eval_data:
+        notes.append("An earlier release read this data otherwise, so its calibration may have seen the scored text.")
     for warning in sequences.warnings:
         logger.warning("%s", warning)
-    logger.info("Scoring the stored %s checkpoint again, which needs no calibration", plan.method)
-    source, trusted = plan.source.folder(), plan.source.trust_remote_code
-    quality = score(relative.folder, source, list(map(text_sample, sequences.held_out, sequences.answers)), trusted)
-    return rescored_report(report, plan, quality, scored_text(plan, sequences), first)
+
+    quality = None
+    if samples := held_out.samples:
+        from djl_neo.evaluate.scores import Scorer
+        from djl_neo.model.lazy import LazyModel
+
+        logger.info("Scoring the stored %s checkpoint again, which needs no calibration", plan.method)
+        scorer = Scorer(LazyModel(plan.source.folder(), plan.source.trust_remote_code), [relative.folder])
+        (quality,) = scorer.conclude(scorer.score(samples), held_out.reserve)
+    return rescored_report(report, plan, quality, held_out.source, held_out_first(relative), notes)
 
 
 def place_weights(

@@ -20,7 +20,7 @@ _CALIBRATION = (
     *("calib_dataset", "calib_column", "calib_split", "calib_config"),
     *("calib_size", "calib_max_seq_length", "calib_batch_size", "random_seed"),
 )
-_QUALITY_LIMITS = ("max_kl", "max_perplexity_increase")
+_QUALITY_LIMITS = ("max_kl", "max_changed_replies", "max_perplexity_increase")
 _QUANTIZING = (
     *("fp8_scheme", "q_format", "awq_block_size", "awq_zero_point", "rounding", "exclude_modules", "module_formats"),
     *("bits_per_weight", "quantizer", "eval_dataset"),

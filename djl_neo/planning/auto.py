@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from djl_neo.errors import InputError
-from djl_neo.runtimes.plan import DEFAULT_MAX_KL, Candidate, Plan
+from djl_neo.report.gate import default_limits
+from djl_neo.runtimes.plan import Candidate, Plan
 from djl_neo.settings.methods import METHODS
 from djl_neo.settings.options import Options
 
@@ -35,8 +36,10 @@ def plan_candidates(base: Plan, options: Options, plan_for: Callable[[Candidate]
     fp4, eight_bit, int4 = _candidates(base, options)
     if plans := list(servable(eight_bit)):
         # FP4 is faster than 8 bits, and is taken only if it meets their limit.
-        plans = [*(replace(plan, default_max_kl=DEFAULT_MAX_KL[8]) for plan in servable(fp4)), *plans]
-        if not base.quality_limits.given:  # under the user's one limit, INT4 cannot pass where 8 bits failed
+        limit = default_limits(8, base.config.shape.parameters)["max_kl"]
+        plans = [*(replace(plan, default_max_kl=limit) for plan in servable(fp4)), *plans]
+        # Under one limit on the loss for both, INT4 cannot pass where 8 bits failed.
+        if base.quality_limits.given.keys() <= {"max_changed_replies"}:
             plans += servable(int4[:1])
     else:
         plans = [*servable(fp4), *servable(int4)]

@@ -6,7 +6,7 @@ from typing import Any
 from djl_neo.host.gpus import dotted
 from djl_neo.planning.estimates import bits_per_weight, estimate, format_shares
 from djl_neo.quantize.recipe import Budget
-from djl_neo.report import figures
+from djl_neo.report import figures, gate
 from djl_neo.runtimes.plan import Plan
 
 
@@ -38,8 +38,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "bits_per_weight": bits_per_weight(plan),
         "formats": format_shares(plan),
         "calibration": calibration,
-        "max_kl": plan.max_kl,
-        "max_perplexity_increase": plan.max_perplexity_increase,
+        **{name: plan.limit(name) for name in gate.LIMITS},
         "tensor_parallel_degree": plan.tensor_parallel,
         "pipeline_parallel_degree": plan.pipeline_parallel,
         "valid_tensor_parallel_degrees": list(plan.valid_tensor_parallel_degrees),
@@ -103,9 +102,11 @@ def _mixture(plan: Plan) -> str:
 
 
 def _quality_check(plan: Plan) -> str:
-    if not (count := plan.calib_config.eval_size):
+    if not plan.calib_config.eval_size:
         return "not checked"
-    text = f"KL at most {plan.max_kl:g}"
-    if plan.max_perplexity_increase is not None:
-        text += f", perplexity up by at most {plan.max_perplexity_increase:g}%"
-    return f"{text}, on {count} " + (f"sequences of {plan.eval_data.label}" if plan.eval_data else "held-out sequences")
+    text = (
+        f"KL at most {plan.limit('max_kl'):g}, at most {plan.limit('max_changed_replies'):g}% of sure replies changed"
+    )
+    if (increase := plan.limit("max_perplexity_increase")) is not None:
+        text += f", perplexity up by at most {increase:g}%"
+    return f"{text}, on {plan.eval_data.label if plan.eval_data else 'held-out data'}"

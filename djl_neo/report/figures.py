@@ -1,8 +1,10 @@
 """Formats a report's numbers as text, the same way in the log, in tables and on the page."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from djl_neo.evaluate import FEWEST_SURE, SCORING_VERSION
 from djl_neo.host.sizes import size
 
 NOT_FINITE = "not finite"
@@ -39,11 +41,80 @@ def perplexities(quality: Mapping[str, Any]) -> str:
     return f"{number(quality.get('perplexity'), '.5g')} against {number(quality.get('reference_perplexity'), '.5g')}"
 
 
-def summary(quality: Mapping[str, Any]) -> str:
-    return (
-        f"KL {kl(quality)} nats per token, top-1 agreement {top1(quality)}, perplexity {perplexities(quality)} "
-        f"({perplexity_increase(quality)}), on {number(quality.get('tokens'), ',')} held-out tokens"
+def is_current(quality: Mapping[str, Any]) -> bool:
+    return (quality.get("scoring_version") or 1) >= SCORING_VERSION
+
+
+def judged(quality: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+    """The tokens whose KL the limit is for, in words, and their figures. Of answers and plain text, the worse."""
+    kinds = {"assistant": "the answers", "plain_text": "the text"} if is_current(quality) else {}
+    found = [(words, quality[key]) for key, words in kinds.items() if quality.get(key)]
+    return max(
+        found,
+        key=lambda each: math.inf if each[1].get("kl") is None else each[1]["kl"],
+        default=("all tokens", quality),
     )
+
+
+def changed_percent(quality: Mapping[str, Any]) -> float | None:
+    """Of the sure replies, if they are enough to judge."""
+    replies = quality.get("replies")
+    return 100 * replies["changed"] / replies["sure"] if replies and replies["sure"] >= FEWEST_SURE else None
+
+
+def changed(quality: Mapping[str, Any]) -> str:
+    replies = quality.get("replies")
+    return f"{replies['changed']:,} of {replies['sure']:,}" if replies and replies["sure"] else "-"
+
+
+def findings(quality: Mapping[str, Any]) -> list[str]:
+    """What was measured, in clauses: first what the limits judge."""
+    found, (what, counted) = [], judged(quality)
+    if (replies := quality.get("replies")) and replies["sure"]:
+        seen = quality.get("seen_requests")
+        found.append(
+            f"of {replies['sure']:,} {'' if seen else 'held-out '}replies or tool calls that the original is sure of, "
+            f"{replies['changed']:,} changed ({replies['changed'] / replies['sure']:.1%}"
+            + (f", counting {seen:,} requests that calibration saw)" if seen else ")")
+        )
+    tail = f" (99th percentile {number(counted['kl_p99'], '.3g')})" if "kl_p99" in counted else ""
+    found.append(
+        f"KL {kl(counted)} nats per token{tail} on {what if is_current(quality) else 'packed text, as 0.1.0 scored it'}"
+        f", top-1 agreement {top1(counted)}, over {number(counted.get('tokens'), ',')} tokens"
+    )
+    if generated := quality.get("generated"):
+        found.append(
+            f"of {generated['replies']:,} generated replies, {generated['longer']:,} grew much longer and "
+            f"{generated['looping']:,} fell into a loop"
+        )
+    return found
+
+
+def summary(quality: Mapping[str, Any]) -> str:
+    found = findings(quality)
+    if "perplexity" in quality:
+        found.append(f"perplexity {perplexities(quality)} ({perplexity_increase(quality)})")
+    return "; ".join(found)
+
+
+def not_measured(report: Mapping[str, Any]) -> list[str]:
+    """What the figures do not show."""
+    quality, found = report["quality"], []
+    if not is_current(quality):
+        return ["Whole requests and changed replies: release 0.1.0 scored pieces of text, packed together."]
+    replies = quality.get("replies")
+    if not replies:
+        text = "the built-in text was scored" if report.get("evaluation") == "built-in" else "the scored data has none"
+        found.append(f"Answers: {text}. Give requests with their replies to have those judged.")
+    elif changed_percent(quality) is None:
+        found.append(
+            f"Changed replies: the original is sure of {replies['sure']:,} of the {replies['held_out']:,} held out, "
+            f"and {FEWEST_SURE} are needed to judge them. The KL alone judges free prose."
+        )
+    if cut := quality.get("cut"):
+        found.append(f"The ends of {cut:,} requests, beyond the served context of {quality['cut_at']:,} tokens.")
+    generation = "" if quality.get("generated") else ", and what an early change does to the rest of a reply"
+    return [*found, f"Scores on tasks{generation}."]
 
 
 def position_rows(quality: Mapping[str, Any]) -> list[list[str]]:
@@ -53,10 +124,13 @@ def position_rows(quality: Mapping[str, Any]) -> list[list[str]]:
 
 def comparison_rows(methods: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     """A header, and a row for each method."""
-    rows = [["method", "KL", "top-1 agreement", "perplexity change", "size", "verdict", "runs on"]]
+    rows = [["method", "changed", "KL", "top-1 agreement", "perplexity change", "size", "verdict", "runs on"]]
     for report in methods:
         quality = report["quality"]
-        measured = [kl(quality), top1(quality), perplexity_increase(quality)] if quality else ["-"] * 3
+        counted = judged(quality)[1] if quality else {}
+        measured = (
+            [changed(quality), kl(counted), top1(counted), perplexity_increase(quality)] if quality else ["-"] * 4
+        )
         gpus = ", ".join(report["gpus"]) or "no listed GPU"
         rows.append([report["method"], *measured, size(report["size_bytes"]), report["verdict"], gpus])
     return rows

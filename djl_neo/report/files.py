@@ -11,6 +11,7 @@ from djl_neo.errors import InputError
 from djl_neo.report import Report
 from djl_neo.report.page import render
 from djl_neo.store.entry import first_fault
+from djl_neo.store.local import LocalCache
 
 FORMAT_VERSION = 1
 REPORT_JSON, REPORT_HTML = "report.json", "report.html"
@@ -19,7 +20,14 @@ MAX_REPORT_BYTES = 16 << 20
 
 class _Limits(BaseModel):
     max_kl: float | None
+    max_changed_replies: float | None = None
     max_perplexity_increase: float | None
+
+
+class _Replies(BaseModel):
+    held_out: int
+    sure: int
+    changed: int
 
 
 class _LayerLoss(BaseModel):
@@ -42,6 +50,12 @@ class _Quality(BaseModel):
     worst_layers: list[int]
     positions: list[_Positions] = []
     assistant: dict[str, float | None] = {}
+    plain_text: dict[str, float | None] = {}
+    replies: _Replies | None = None
+    scoring_version: int = 1
+    seen_requests: int = 0
+    cut: int = 0
+    cut_at: int = 0
 
 
 class _Unit(BaseModel):
@@ -87,6 +101,17 @@ def plain(value: Any) -> Any:
 def write_report(folder: Path, report: Report) -> None:
     (folder / REPORT_JSON).write_text(json.dumps(report, indent=2) + "\n", encoding="ascii")
     (folder / REPORT_HTML).write_text(render(report), encoding="ascii", errors="xmlcharrefreplace")
+
+
+def publish_report(report: Report, cache: LocalCache, name: str) -> Path:
+    """Replaces the one in the cache's folder of that name, and returns its page."""
+    folder = cache.folder / name
+    with cache.locked(name), cache.staged(name) as staging:
+        write_report(staging, report)
+        folder.mkdir(exist_ok=True)
+        for file in (REPORT_JSON, REPORT_HTML):
+            (staging / file).replace(folder / file)
+    return folder / REPORT_HTML
 
 
 def read_report(folder: Path) -> Report:

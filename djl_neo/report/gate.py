@@ -1,9 +1,12 @@
 """Judges a report by the quality limits. Those are no part of a cache key, so each start applies its own."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
+from djl_neo.evaluate import MAX_CHANGED_REPLIES
 from djl_neo.formats.catalog import FORMATS
 from djl_neo.report import Report, figures
 from djl_neo.settings.methods import family_of
@@ -11,8 +14,9 @@ from djl_neo.settings.options import Options
 
 PASSED, FAILED, UNMEASURED, UNQUANTIZED = "passed", "failed", "unmeasured", "unquantized"
 
-# Each limit's figure in the report.
-LIMITS = {"max_kl": "kl", "max_perplexity_increase": "perplexity_increase"}
+LIMITS = ("max_kl", "max_changed_replies", "max_perplexity_increase")
+# By the bits of the narrowest weights. Large models lose far less, so the same KL is a worse sign in them.
+_MAX_KL, _MAX_KL_OF_LARGE, _LARGE_PARAMETERS = {8: 0.1, 4: 0.3}, {8: 0.05, 4: 0.15}, 7e9
 # A layer stands out when it loses this many times what the median layer does.
 OUTSTANDING = 4
 # With fewer calibration tokens than this, more text is worth suggesting.
@@ -33,6 +37,11 @@ class QualityLimits:
         return cls(options.model_dump(include=set(LIMITS), exclude_none=True), options.eval_size > 0)
 
 
+def default_limits(bits: int, parameters: int) -> dict[str, float]:
+    max_kl = _MAX_KL_OF_LARGE if parameters >= _LARGE_PARAMETERS else _MAX_KL
+    return {"max_kl": max_kl[bits], "max_changed_replies": MAX_CHANGED_REPLIES}
+
+
 def judge(report: Report, limits: QualityLimits, defaults: Mapping[str, float | None] | None = None) -> Report:
     """The report with the limits that apply now, and the verdict under them. The user's own beat `defaults`."""
     report = {name: value for name, value in report.items() if name != "advice"}  # it was for another start
@@ -44,7 +53,8 @@ def judge(report: Report, limits: QualityLimits, defaults: Mapping[str, float | 
         verdict = FAILED if limits.given and limits.is_measured else UNMEASURED
     else:
         verdict = FAILED if exceeded(report) else PASSED
-    return report | {"verdict": verdict}
+    unmeasured = {"not_measured": figures.not_measured(report)} if report["quality"] else {}
+    return report | {"verdict": verdict} | unmeasured
 
 
 def most_accurate(passed: Report, rejected: Sequence[Report], limits: QualityLimits) -> Report:
@@ -53,41 +63,56 @@ def most_accurate(passed: Report, rejected: Sequence[Report], limits: QualityLim
     Returns whichever loses least of those that meet the limits of `passed`.
     """
     fit = [report for report in rejected if judge(report, limits, passed["quality_limits"])["verdict"] == PASSED]
-    return min([passed, *fit], key=lambda report: report["quality"]["kl"]) if passed["quality"] else passed
+    return min([passed, *fit], key=loss) if passed["quality"] else passed
+
+
+def loss(report: Report) -> tuple[float, float]:
+    """What results are ranked by. Within its limit, a changed reply more or less is chance, and the KL tells more."""
+    if not report["quality"]:
+        return math.inf, math.inf
+    measured, limit = _measured(report["quality"]), report["quality_limits"].get("max_changed_replies")
+    changed = measured["max_changed_replies"]
+    return changed if limit is not None and changed > limit else 0.0, measured["max_kl"]
 
 
 def exceeded(report: Report) -> list[str]:
-    """The limits that the figures exceed. A figure that was not finite exceeds every limit."""
-    return [
-        f"option.{name}={limit:g}"
-        for name, limit in report["quality_limits"].items()
-        if limit is not None and ((figure := report["quality"].get(LIMITS[name])) is None or figure > limit)
-    ]
+    measured, limits = _measured(report["quality"]), report["quality_limits"].items()
+    return [f"option.{name}={limit:g}" for name, limit in limits if limit is not None and measured.get(name, 0) > limit]
 
 
-def explain_failure(report: Report) -> str:
+def _measured(quality: Mapping[str, Any]) -> dict[str, float]:
+    """The figure for each limit. One that was not finite exceeds any."""
+    found = (
+        figures.judged(quality)[1].get("kl"),
+        figures.changed_percent(quality) or 0,
+        quality.get("perplexity_increase"),
+    )
+    return {name: math.inf if figure is None else figure for name, figure in zip(LIMITS, found, strict=True)}
+
+
+def explain_failure(report: Report, with_figures: bool = True) -> str:
     """The figures, where the loss arises, and the next thing to try."""
     method, quality = report["method"], report["quality"]
     rebuildable = not report.get("prequantized")
     if report.get("edited"):
         return (
             f"This {method} model was edited after its build ({', '.join(report['edited'])}), so it cannot be shown to "
-            "meet option.max_kl or option.max_perplexity_increase; make the edit in the original and build again, or "
-            "remove the limit"
+            "meet a quality limit; make the edit in the original and build again, or remove the limit"
         )
     if quality is None:
         measurable = rebuildable and "rounding" in report["settings"]  # only our own quantizer measures
         remedy = "give it more text, or option.eval_dataset" if measurable else "let djl_neo quantize the original"
         return (
-            f"The quality of this {method} model was never measured, so it cannot be shown to meet option.max_kl or "
-            f"option.max_perplexity_increase; {remedy}, or remove the limit"
+            f"The quality of this {method} model was never measured, so it cannot be shown to meet a quality "
+            f"limit; {remedy}, or remove the limit"
         )
     layers = ", ".join(map(str, quality["worst_layers"]))
+    measured = f": {figures.summary(quality)}" if with_figures else ""
+    where = f"The layers that lose most: {layers}. " if layers else ""
     advice = (report.get("advice") or remedies(report)) if rebuildable else ["another build from the original weights"]
     return (
-        f"{method} misses the quality limit {' and '.join(exceeded(report))}: {figures.summary(quality)}. "
-        f"The layers that lose most: {layers}. Try {', or '.join(advice)}; "
-        "if this loss is acceptable, raise the limit"
+        f"{method} misses the quality limit {' and '.join(exceeded(report))}{measured}. "
+        f"{where}Try {', or '.join(advice)}; if this loss is acceptable, raise the limit"
     )
 
 
@@ -120,7 +145,12 @@ def _changes(report: Report, layers: str) -> Iterator[tuple[dict[str, str], str]
     excluded = ",".join([*recipe.get("exclude_modules", ()), f"*.{layers}.{layer}.*"])
     # A change of method must also undo the options that chose the present one.
     plain = {"dtype": "auto"} if activations and weights and activations.bits > weights.bits else {}
+    # Changed replies need a far smaller loss, which only wider activations or weights give.
+    changed = narrow and loss(report)[0] > 0
     candidates: list[tuple[object, dict[str, str]]] = [
+        (changed and activations and not plain, {"quantize": "nvfp4a16"}),
+        (changed, {"quantize": "fp8"}),
+        (changed, {"quantize": "smoothquant"} | plain),
         (layer is not None, {"exclude_modules": excluded}),
         (recipe.get("rounding") == "nearest", {"rounding": "compensated"}),
         (recipe.get("kv_cache"), {"kv_cache_quant_algo": "none"}),

@@ -16,7 +16,13 @@ def render(report: Report) -> str:
     )
     template = environment.from_string(TEMPLATE.read_text(encoding="utf-8"))
     return template.render(
-        report=report, figures=figures, gate=gate, plots=plots, given=_given, budget_cells=_budget_cells
+        report=report,
+        figures=figures,
+        gate=gate,
+        plots=plots,
+        given=_given,
+        budget_cells=_budget_cells,
+        quality_rows=_quality_rows,
     )
 
 
@@ -27,6 +33,48 @@ def _given(facts: Report) -> list[list[str]]:
         for name, value in facts.items()
         if value is not None and value != []
     ]
+
+
+def _quality_rows(quality: Report, limits: Report) -> list[list[str]]:
+    """A [figure, measured, limit] row for each figure. A limit stands beside the figure that it judges."""
+    rows, judged = [], figures.judged(quality)[1]
+    if replies := quality.get("replies"):
+        limit = figures.limit(limits.get("max_changed_replies"), "%")
+        rows += [
+            ["replies held out", f"{replies['held_out']:,}", ""],
+            [
+                "sure replies that changed",
+                figures.changed(quality),
+                "not judged" if figures.changed_percent(quality) is None else limit,
+            ],
+        ]
+    kinds = {"the answers": quality.get("assistant"), "plain text": quality.get("plain_text")}
+    if "perplexity" in quality or judged is quality:  # of an endpoint, only the answers are seen
+        kinds["all tokens"] = quality
+    for what, each in kinds.items():
+        if each:
+            rows.append(
+                [
+                    f"KL on {what}, nats per token",
+                    figures.kl(each),
+                    figures.limit(limits["max_kl"]) if each is judged else "",
+                ]
+            )
+            rows += [["\u2003its 99th percentile", figures.number(each["kl_p99"]), ""]] if "kl_p99" in each else []
+            rows += [
+                ["\u2003top-1 agreement", figures.top1(each), ""],
+                ["\u2003tokens", figures.number(each.get("tokens"), ","), ""],
+            ]
+    if "perplexity" in quality:
+        rows += [
+            ["perplexity, quantized against original", figures.perplexities(quality), ""],
+            [
+                "perplexity change",
+                figures.perplexity_increase(quality),
+                figures.limit(limits["max_perplexity_increase"], "%"),
+            ],
+        ]
+    return rows
 
 
 def _budget_cells(report: Report) -> tuple[list[str], list[list[str]]]:

@@ -40,9 +40,9 @@ def loss_by_layer(quality: Mapping[str, Any]) -> str:
 def quality_against_size(methods: Sequence[Mapping[str, Any]]) -> str:
     """A point for each method. KL spans powers of ten, so its axis is logarithmic."""
     points = [
-        (math.log10(max(report["quality"]["kl"], 1e-9)), report["size_bytes"] / 1e6, report)
+        (math.log10(max(kl, 1e-9)), report["size_bytes"] / 1e6, report)
         for report in methods
-        if report["quality"] and report["quality"]["kl"] is not None
+        if report["quality"] and (kl := figures.judged(report["quality"])[1].get("kl")) is not None
     ]
     if not points:
         return ""

@@ -19,11 +19,9 @@ from djl_neo.host.packages import Version
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.source import ModelSource
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.report.gate import QualityLimits
+from djl_neo.report.gate import QualityLimits, default_limits
 from djl_neo.runtimes.limits import Limits
 from djl_neo.runtimes.serving import ServingOptions
-
-DEFAULT_MAX_KL = {8: 0.1, 4: 0.3}  # by the bits of the narrowest weights
 
 
 @dataclass(frozen=True)
@@ -191,15 +189,15 @@ class Plan:
                 )
 
     @property
-    def max_kl(self) -> float | None:
+    def default_limits(self) -> dict[str, float]:
         if self.recipe is None:
-            return None
-        default = self.default_max_kl or max(DEFAULT_MAX_KL[each.weight_format.bits] for each in self.schemes)
-        return self.quality_limits.given.get("max_kl", default)
+            return {}
+        limits = default_limits(min(each.weight_format.bits for each in self.schemes), self.config.shape.parameters)
+        return limits | ({"max_kl": self.default_max_kl} if self.default_max_kl else {})
 
-    @property
-    def max_perplexity_increase(self) -> float | None:
-        return self.quality_limits.given.get("max_perplexity_increase") if self.recipe else None
+    def limit(self, name: str) -> float | None:
+        """The user's, else the default."""
+        return {**self.default_limits, **self.quality_limits.given}.get(name) if self.recipe else None
 
     def emulated_on(self, capability: Capability | None) -> list[Scheme]:
         """The schemes that such a GPU has no arithmetic for, so that at best it runs them with 16-bit activations."""

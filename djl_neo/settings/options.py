@@ -151,6 +151,9 @@ class Options(BaseModel):
     eval_dataset: str | None = _text(None)
     eval_size: int = _count(8, least=0, most=100_000)
     max_kl: float | None = Field(None, ge=0, description="a number of nats per token, such as 0.1")
+    max_changed_replies: float | None = Field(
+        None, ge=0, le=100, description="a percentage as a bare number, such as 5"
+    )
     max_perplexity_increase: float | None = Field(None, ge=0, description="a percentage as a bare number, such as 5")
 
     runtime: Annotated[Literal["auto", "trtllm", "trtllm_pytorch", "vllm", "embedded"], Keyword] = "auto"

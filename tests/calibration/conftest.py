@@ -1,7 +1,21 @@
 import pytest
+from transformers import AutoTokenizer
 
 from djl_neo.calibration.source import find_data
 from djl_neo.errors import InputError
+from tests.tiny_models import write_tokenizer
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write_tokenizer(folder)
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="session")
+def real_tokenizer(smollm):
+    return AutoTokenizer.from_pretrained(smollm)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from djl_neo.calibration.chat import ChatWriter
+from djl_neo.calibration.chat import ChatTemplate
 from djl_neo.calibration.input_limits import DataError
 from djl_neo.calibration.messages import Conversation
 from djl_neo.calibration.omissions import counted_in
@@ -143,7 +143,7 @@ def write(tmp_path_factory):
     def write(row, template=TEMPLATE):
         tokenizer = copy.copy(original)
         tokenizer.chat_template = template
-        writer = ChatWriter(tokenizer)
+        writer = ChatTemplate(tokenizer)
         return writer.write(row), list(writer.left_out)
 
     return write

@@ -202,26 +202,17 @@ def test_fences_are_no_rows(tmp_path):
         assert list(find_data(name, tmp_path, None).rows()) == ["a", "b"]
 
 
-@pytest.mark.parametrize("repeats", [3, 200])
-def test_the_assistants_tokens_are_marked_however_a_row_is_cut(tokenizer, tmp_path, repeats):
-    chats = [
-        [{"role": "user", "content": f"{row}" + "uv" * repeats}, {"role": "assistant", "content": "ZQ" * repeats}]
-        for row in range(60)
-    ]
-    sequences = make_sequences(data_of(tmp_path, chats, "rows.jsonl"), tokenizer, 4, 64, 0, 8)
-    theirs = torch.isin(sequences.held_out, torch.tensor(tokenizer.encode("ZQ", add_special_tokens=False)))
-    assert theirs.any() and torch.equal(sequences.answers, theirs)
-
-
 @pytest.mark.parametrize("first", [0, 2])
 def test_more_held_out_text_for_a_stored_checkpoint_is_text_that_it_never_saw(tokenizer, tmp_path, first):
     data = data_of(tmp_path, [{"text": f"<{row:04}>"} for row in range(900)], "rows.jsonl")
     then, now = (
         make_sequences(data, tokenizer, 8, 64, 0, first),
-        make_sequences(data, tokenizer, 8, 64, 0, 6, None, first),
+        make_sequences(data, tokenizer, 8, 64, 0, 6, held_first=first),
     )
-    assert torch.equal(then.calibration, now.calibration) and len(now.held_out) == 6
-    seen, scored = (" ".join(tokenizer.batch_decode(ids)) for ids in (now.calibration, now.held_out))
+    assert torch.equal(then.calibration, now.calibration) and sum(map(len, now.held_out.samples)) >= 6 * 64
+    seen, scored = (
+        " ".join(tokenizer.batch_decode(ids)) for ids in (now.calibration, [each.ids for each in now.held_out.samples])
+    )
     names = [f"<{row:04}>" for row in range(900)]
     assert any(name in scored for name in names) and not any(name in seen and name in scored for name in names)
 

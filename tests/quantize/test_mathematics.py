@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from djl_neo.evaluate.scores import margin
+from djl_neo.evaluate.quality import margin
 from djl_neo.formats.grids import GRIDS, quantize_activations
 from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.scheme import Scheme

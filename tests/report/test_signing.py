@@ -18,12 +18,15 @@ __all__ = ["calibrations", "model", "run"]
 
 
 def test_the_report_says_what_was_built_and_its_command_builds_the_same(run, model, calibrations, monkeypatch):
-    built = run("build", model, quantize="awq", exclude_modules="layers.0.*, *.down_proj", max_seq_len=400)
+    built = run("build", model, quantize="awq", exclude_modules="layers.0.*, *.down_proj", max_seq_len=1000)
     report = built.json["report"]
     made = report["provenance"]
     assert (made["model_id"], made["versions"]["djl_neo"]) == ("model", djl_neo.__version__)
     assert abs((date.fromisoformat(made["date"]) - date.today()).days) <= 1 and str(model) not in json.dumps(report)
-    assert any("takes 400 tokens" in note and "first 48" in note for note in report["notes"])
+    assert any(
+        "takes 1,000 tokens" in note and f"first {report['quality']['positions'][-1]['end']}" in note
+        for note in report["notes"]
+    )
     assert "Loss by position" in (built.deployment / "report.html").read_text()
 
     (model / "serving.properties").unlink()
@@ -31,21 +34,16 @@ def test_the_report_says_what_was_built_and_its_command_builds_the_same(run, mod
     assert run(*shlex.split(made["command"])[1:]).checkpoint.name == built.checkpoint.name
 
 
-def test_the_loss_by_position_and_on_the_assistants_tokens(run, model):
-    chats = [[f"question {row} of the river", f"The answer is {row * 7919}."] for row in range(60)]
-    (model / "calibration.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+def test_the_loss_by_position(run, model):
     built = run("build", model, quantize="awq")
-    sequences = sequences_for(make_plan(load_settings(str(model))))
+    samples, models = sequences_for(make_plan(load_settings(str(model)))).held_out.samples, (model, built.checkpoint)
     original, quantized = (
-        load_model(folder, torch.float32).logits(sequences.held_out).cpu().log_softmax(-1)
-        for folder in (model, built.checkpoint)
+        torch.cat([loaded.logits(sample.ids[None])[0, 32:64].cpu().log_softmax(-1) for sample in samples])
+        for loaded in (load_model(folder, torch.float32) for folder in models)
     )
-    kl, quality = (original.exp() * (original - quantized)).sum(-1), built.json["report"]["quality"]
-    spoken = kl[:, :-1][sequences.answers[:, 1:]]
-    assert 0 < quality["assistant"]["tokens"] == len(spoken) < kl.numel() / 2
-    assert quality["assistant"]["kl"] == pytest.approx(float(spoken.mean()), rel=0.03)
-    assert [(each["start"], each["end"]) for each in quality["positions"]] == [(0, 32), (32, 48)]
-    assert quality["positions"][1]["kl"] == pytest.approx(float(kl[:, 32:].mean()), rel=0.03)
+    later = built.json["report"]["quality"]["positions"][1]
+    assert (later["start"], later["end"]) == (32, 64)
+    assert later["kl"] == pytest.approx(float((original.exp() * (original - quantized)).sum(-1).mean()), rel=0.03)
 
 
 def test_samples_are_shown_when_asked_for_and_never_stored(run, model):

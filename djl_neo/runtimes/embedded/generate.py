@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
+from djl_neo.evaluate.replies import Generated
 from djl_neo.host.compute import release_gpu_memory
 from djl_neo.model.mistral_chat import formats_chats_itself
 from djl_neo.runtimes.embedded.engine import Engine
@@ -51,12 +52,17 @@ def generate_text(
     }
 
 
-def continuations(folder: Path, prompts: list[list[int]], new_tokens: int, trust_remote_code: bool) -> list[str]:
-    """The model is let go of afterwards, so that another fits."""
-    longest = max(map(len, prompts)) + new_tokens
+def greedy_replies(
+    folder: Path, prompts: list[list[int]], lengths: list[int], trust_remote_code: bool
+) -> list[Generated]:
+    """Of up to so many tokens each. The model is freed afterwards, so that another fits."""
+    longest = max(len(prompt) + length for prompt, length in zip(prompts, lengths, strict=True))
     engine = Engine(folder, ServingOptions(max_seq_len=longest, trust_remote_code=trust_remote_code))
-    jobs = [Job(ids, new_tokens, stop_ids=engine.eos_ids) for ids in prompts]
-    texts = ["".join(token.text for token in engine.generate(job)) for job in jobs]
+    replies = []
+    for prompt, length in zip(prompts, lengths, strict=True):
+        tokens = list(engine.generate(Job(prompt, length, stop_ids=engine.eos_ids)))
+        text = "".join(token.text for token in tokens)
+        replies.append(Generated([token.id for token in tokens], text, tokens[-1].id in engine.eos_ids))
     del engine
     release_gpu_memory()
-    return texts
+    return replies

@@ -1,0 +1,139 @@
+"""Held-out samples: whole requests, each alone in its sequence and from its first token, and how many to take."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from djl_neo.calibration.messages import Conversation
+from djl_neo.calibration.sampling import Passage
+from djl_neo.calibration.tokens import Encoder, Piece
+from djl_neo.calibration.turns import TurnFinder
+from djl_neo.model.sample import Reply, Sample, text_sample
+
+_REQUESTS_PER_SEQUENCE = 8  # so that the default holds out 64, which can tell one changed reply in 8 from one in 20
+_USUAL_SIZE = 8
+MOST_SEQUENCES = 16  # times `eval_size`: where long requests, or the wish for a tight margin, must stop
+
+
+@dataclass(frozen=True)
+class Request(Sample):
+    conversation: Conversation | None = None
+
+    @property
+    def history(self) -> Conversation | None:
+        """What a client sends to get the last reply."""
+        if self.conversation and self.conversation.is_answered:
+            return replace(self.conversation, messages=self.conversation.messages[:-1])
+        return self.conversation
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Further samples, in case the held-out ones leave the verdict unclear. They are tokenized as they are read."""
+
+    unseen: Iterable[Request] = ()
+    seen: Iterable[Request] = ()  # by calibration
+    held_out_too_few: bool = False  # to count replies on, as release 0.1.0 did
+
+
+@dataclass(frozen=True)
+class Amount:
+    """How much to hold out, by option.eval_size."""
+
+    sequences: int
+    length: int
+    context: int  # that is served
+
+    @property
+    def tokens(self) -> int:
+        return self.sequences * self.length
+
+    @property
+    def requests(self) -> int:
+        return self.sequences * _REQUESTS_PER_SEQUENCE
+
+    @property
+    def most_tokens(self) -> int:
+        return self.tokens * MOST_SEQUENCES
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether more may be scored for a tighter margin. Less than the default asks for a quick check."""
+        return self.sequences >= _USUAL_SIZE
+
+    def share_of(self, requests: int) -> int:
+        """The most that calibration can spare: a third, or up to half where that is too few to judge replies."""
+        return max(requests // 3, min(requests // 2, 3 * self.sequences))
+
+    def take_requests(self, requests: Iterable[Request], tokens: int | None = None) -> list[Request]:
+        taken, total = [], 0
+        for request in requests if self.sequences else ():
+            taken.append(request)
+            total += len(request)
+            if (len(taken) >= self.requests and total >= (tokens or self.tokens)) or total >= self.most_tokens:
+                break
+        return taken
+
+    def take_text(self, samples: Iterator[Request]) -> list[Request]:
+        taken, room = [], self.tokens
+        while room > 0 and (sample := next(samples, None)):
+            taken.append(cut(sample, max(room, 2)))
+            room -= len(sample)
+        return taken
+
+
+def cut(request: Request, length: int) -> Request:
+    """A reply that loses its end still counts for the KL, but no longer as a reply."""
+    if len(request) <= length:
+        return request
+    replies = request.replies and tuple(
+        reply if reply.tokens.stop <= length else Reply(range(reply.tokens.start, length), is_whole=False)
+        for reply in request.replies
+        if reply.tokens.start < length
+    )
+    inputs = text_sample(request.ids[:length]).inputs
+    return replace(request, inputs=inputs, replies=replies, is_cut=request.replies is not None)
+
+
+def distinct_requests(passages: Iterable[Passage], keep_prompts: bool = False) -> list[Passage]:
+    """A passage for each request. Where some have replies, those without say less, and are left out unless kept."""
+    found: dict[int | None, Passage] = {}
+    answered: dict[int | None, Passage] = {}
+    for passage in passages:
+        if isinstance(passage.whole, Conversation):
+            found.setdefault(passage.request, passage)
+            if any(message["role"] == "assistant" for message in passage.whole.messages[1:]):
+                answered.setdefault(passage.request, passage)
+    return list((found if keep_prompts else answered or found).values())
+
+
+class SampleMaker:
+    """Tokenizes as the caller advances."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._turns = TurnFinder(encoder.tokenizer, encoder.chats, encoder.start)
+
+    def requests(self, passages: Iterable[Passage]) -> Iterator[Request]:
+        for passage in passages:
+            assert isinstance(passage.whole, Conversation)
+            ids, replies = list[int](), tuple[Reply, ...]()
+            with self._encoder.skipping_failures():
+                ids, replies = self._turns.tokenize(passage.whole)
+            if len(ids) > 1:
+                lacks_reply = not passage.whole.is_answered
+                yield Request(text_sample(ids).inputs, replies, lacks_reply, conversation=passage.whole)
+
+    def texts(self, pieces: Iterable[Piece], longest: int, seen_rows: Collection[int] = ()) -> Iterator[Request]:
+        """A short row that calibration has no part of comes whole. Of any other, each passage comes by itself."""
+        whole_rows, texts, begun = set(), set(), set(seen_rows)
+        for piece in pieces:
+            ids, passage = piece.ids, piece.passage
+            if passage.row in whole_rows or piece.text in texts:
+                continue
+            texts.add(piece.text)
+            if isinstance(passage.whole, str) and not passage.last and passage.row not in begun:
+                whole_rows.add(passage.row)
+                ids = self._encoder.encode_or_skip([passage.whole])[0]
+            begun.add(passage.row)
+            if len(ids := (self._encoder.start + ids)[:longest]) > 1:
+                yield Request(text_sample(ids).inputs)
