@@ -194,8 +194,8 @@ class _Evaluation:
 
     def _expected(self, sample: Request) -> Generated:
         """The original's answer, or the data's."""
-        prompt = sample.prompt
-        return self._generated.get(tuple(prompt)) or Generated(sample.ids[len(prompt) :].tolist(), "", has_ended=True)
+        prompt, has_ended = sample.prompt, int(sample.ids[-1]) in self._tokenizer.added_tokens_decoder
+        return self._generated.get(tuple(prompt)) or Generated(sample.ids[len(prompt) :].tolist(), "", has_ended)
 
     def _room(self, sample: Request) -> int:
         """The candidate may go on until its reply is much longer."""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from djl_neo.calibration.messages import Conversation
+from djl_neo.calibration.rows import Completion
 from djl_neo.calibration.sampling import Passage
 from djl_neo.calibration.tokens import Encoder, Piece
 from djl_neo.calibration.turns import TurnFinder
@@ -16,14 +17,14 @@ MOST_SEQUENCES = 16  # times `eval_size`: where long requests, or the wish for a
 
 @dataclass(frozen=True)
 class Request(Sample):
-    conversation: Conversation | None = None
+    row: Conversation | Completion | None = None  # None for plain text
 
     @property
     def history(self) -> Conversation | None:
-        """What a client sends to get the last reply."""
-        if self.conversation and self.conversation.is_answered:
-            return replace(self.conversation, messages=self.conversation.messages[:-1])
-        return self.conversation
+        """The chat that a client sends to get the last reply."""
+        if not isinstance(self.row, Conversation):
+            return None
+        return replace(self.row, messages=self.row.messages[:-1]) if self.row.is_answered else self.row
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,9 @@ def distinct_requests(passages: Iterable[Passage], keep_prompts: bool = False) -
     found: dict[int | None, Passage] = {}
     answered: dict[int | None, Passage] = {}
     for passage in passages:
-        if isinstance(passage.whole, Conversation):
+        if passage.request is not None and (row := passage.whole):
             found.setdefault(passage.request, passage)
-            if any(message["role"] == "assistant" for message in passage.whole.messages[1:]):
+            if isinstance(row, str) or any(message["role"] == "assistant" for message in row.messages[1:]):
                 answered.setdefault(passage.request, passage)
     return list((found if keep_prompts else answered or found).values())
 
@@ -115,13 +116,14 @@ class SampleMaker:
 
     def requests(self, passages: Iterable[Passage]) -> Iterator[Request]:
         for passage in passages:
-            assert isinstance(passage.whole, Conversation)
+            row = passage.whole
+            assert isinstance(row, Conversation | Completion)
             ids, replies = list[int](), tuple[Reply, ...]()
             with self._encoder.skipping_failures():
-                ids, replies = self._turns.tokenize(passage.whole)
+                ids, replies = self._turns.complete(row) if isinstance(row, Completion) else self._turns.tokenize(row)
             if len(ids) > 1:
-                lacks_reply = not passage.whole.is_answered
-                yield Request(text_sample(ids).inputs, replies, lacks_reply, conversation=passage.whole)
+                lacks_reply = not (row.reply if isinstance(row, Completion) else row.is_answered)
+                yield Request(text_sample(ids).inputs, replies, lacks_reply, row=row)
 
     def texts(self, pieces: Iterable[Piece], longest: int, seen_rows: Collection[int] = ()) -> Iterator[Request]:
         """A short row that calibration has no part of comes whole. Of any other, each passage comes by itself."""

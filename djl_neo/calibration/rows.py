@@ -28,6 +28,20 @@ _STRUCTURED = {*columns.CHAT, *columns.HISTORY, *columns.TOOLS, "chat_template_k
 _COMPLETIONS = ("completion", "generated_text")
 
 
+class Completion(str):
+    """A row of text that was a request to the completion API, and so knows its prompt and any reply."""
+
+    prompt: str
+    reply: str
+
+    @staticmethod
+    def of(prompt: str, reply: str = "") -> "Completion":
+        apart = prompt[-1:].isspace() or reply[:1].isspace()
+        row = Completion((prompt + ("" if apart else "\n") + reply).strip() if reply else prompt)
+        row.prompt, row.reply = prompt, reply
+        return row
+
+
 def read_rows(record: Any, chosen: tuple[str, ...] = ()) -> Iterator[Row]:
     """The rows in one record: usually one, more for a batch. An empty row stands for a record without text."""
     if isinstance(record, str):
@@ -269,12 +283,12 @@ def _read_exchange(prompt_name: str, filled: Fields) -> Iterator[Row]:
     elif answer_name in _COMPLETIONS and not _history(filled):
         # The completion API applies no template, so these are the very characters that the model sees.
         for each in _alternatives(answer):
-            start, rest = str(prompt), each if isinstance(each, str) else text_of(each)
-            yield (start + ("" if start[-1].isspace() or rest[:1].isspace() else "\n") + rest).strip()
+            rest = each if isinstance(each, str) else text_of(each)
+            yield Completion.of(str(prompt) if rest else str(prompt).strip(), rest)
     else:
         extras = [name for name in (*columns.CONTEXT, *columns.DOCUMENT) if name in filled and name != prompt_name]
         question = "\n\n".join(text_of(part) for part in (prompt, *(filled[name] for name in extras)))
         if answer is None and not _first(filled, columns.SYSTEM) and not _history(filled):
-            yield question
+            yield Completion.of(question)
         else:
             yield from _answered([{"role": "user", "content": question.strip()}], answer, filled)

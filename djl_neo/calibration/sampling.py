@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from djl_neo.calibration.messages import Conversation
-from djl_neo.calibration.rows import Row
+from djl_neo.calibration.rows import Completion, Row
 
 TYPICAL_CHARACTERS_PER_TOKEN = 4
 _MAX_CHARACTERS_PER_TOKEN = 32  # indentation compresses well; no real text averages this
@@ -25,7 +25,7 @@ class Passage(NamedTuple):
     last: bool  # whether it ends its row
     content: Row
     whole: Row | None = None  # its row, in the first passage of one that may be scored whole
-    request: int | None = None  # the same for all passages of conversations that ask the same
+    request: int | None = None  # the same for all passages of requests that ask the same
 
 
 def sample_passages(
@@ -39,12 +39,12 @@ def sample_passages(
     cutoff, count = 1.0, 0
     for count, row in enumerate(rows, 1):
         parts, request = -(-len(row) // passage_size), None
-        whole = row if isinstance(row, Conversation) or parts <= _MOST_PARTS_OF_WHOLE_TEXT else None
+        whole = row if isinstance(row, Conversation | Completion) or parts <= _MOST_PARTS_OF_WHOLE_TEXT else None
         for part in range(parts):
             if (rank := draw()) >= cutoff:
                 continue
-            if isinstance(row, Conversation):
-                request = _request_of(row)
+            if request is None and (isinstance(row, Conversation) or (isinstance(row, Completion) and row.reply)):
+                request = request_of(row)
             # Templates are slow, so a conversation is rendered only when it has to be cut, or is really used.
             if parts > 1 and isinstance(row, Conversation):
                 row = write(row)
@@ -60,9 +60,10 @@ def sample_passages(
     return [passage for _, passage in sorted(kept, reverse=True)], count
 
 
-def _request_of(conversation: Conversation) -> int:
-    messages = conversation.messages
-    return hash(repr((messages[:-1] if conversation.is_answered else messages, conversation.tools)))
+def request_of(row: Conversation | Completion) -> int:
+    if isinstance(row, Completion):
+        return hash(row.prompt)
+    return hash(repr((row.messages[:-1] if row.is_answered else row.messages, row.tools)))
 
 
 def _cost(content: Row) -> int:

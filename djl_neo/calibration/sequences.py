@@ -12,7 +12,8 @@ import torch
 
 from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.held_out import MOST_SEQUENCES, Amount, Request, Reserve, SampleMaker, cut, distinct_requests
-from djl_neo.calibration.sampling import Passage, sample_passages
+from djl_neo.calibration.rows import Completion
+from djl_neo.calibration.sampling import Passage, request_of, sample_passages
 from djl_neo.calibration.source import DataSource, builtin_data
 from djl_neo.calibration.tokens import Encoder, Piece, count_tokens, take
 
@@ -54,7 +55,7 @@ def make_sequences(
     """`size` sequences of `length` tokens: fewer, and then shorter ones, if the text falls short.
 
     For weights that exist, `held_first` is the `eval_size` that they were calibrated under, and `by_request` is false
-    if conversations were then held out as plain text is. That gives the calibration text that those weights saw.
+    if requests were then held out as plain text is. That gives the calibration text that those weights saw.
     """
     warnings: list[str] = []
     if eval_data is not None and (not eval_size or eval_data.key() == data.key()):
@@ -68,7 +69,7 @@ def make_sequences(
     requests = distinct_requests(text.passages) if by_request else []
     first = replace(amount, sequences=to_hold)
     reserved = first.take_requests(text.maker.requests(requests[: first.share_of(len(requests))]))
-    last = next((n for n, each in enumerate(requests, 1) if reserved and each.whole is reserved[-1].conversation), 0)
+    last = next((n for n, each in enumerate(requests, 1) if reserved and each.whole is reserved[-1].row), 0)
     held_requests = {each.request for each in requests[:last]}
     if requests and all(passage.request is not None for passage in text.passages):
         to_hold = 0
@@ -79,7 +80,7 @@ def make_sequences(
         raise data.error("the model's tokenizer makes no tokens of it; add text, or check the tokenizer files")
     text.warn_of_losses(warnings.append)
     body, to_hold = _fit(count_tokens(pieces), size, to_hold, text.body)
-    held_pieces, pieces = _hold_out(pieces, to_hold, body, conversations_too=not requests)
+    held_pieces, pieces = _hold_out(pieces, to_hold, body, requests_too=not requests)
     calibration, rows = text.pack(pieces, size, body)
 
     held_out = HeldOut()
@@ -183,6 +184,9 @@ class _Text:
         """`held` was set aside from the `seen` pieces, which are of other data if this `is_apart`."""
         seen_requests, seen_texts = {piece.passage.request for piece in seen}, {piece.text for piece in seen}
         seen_rows = set() if is_apart else {piece.passage.row for piece in seen}
+        if keep_prompts:  # bare ones are otherwise plain text
+            rows = {each.row: request_of(each.whole) for each in self.passages if isinstance(each.whole, Completion)}
+            self.passages = [each._replace(request=rows.get(each.row, each.request)) for each in self.passages]
         distinct = distinct_requests(self.passages, keep_prompts)
         requests = self.requests((each for each in distinct if each.request not in seen_requests), amount)
         plain = self.encoder.pieces(passage for passage in self.passages if passage.request is None)
@@ -239,14 +243,12 @@ def _fit(tokens: int, size: int, to_hold: int, body: int) -> tuple[int, int]:
     return body, min(to_hold, max(count // _HELD_OUT_ONE_IN, count - size))
 
 
-def _hold_out(
-    pieces: list[Piece], sequences: int, body: int, conversations_too: bool
-) -> tuple[list[Piece], list[Piece]]:
+def _hold_out(pieces: list[Piece], sequences: int, body: int, requests_too: bool) -> tuple[list[Piece], list[Piece]]:
     """Pieces for up to so many sequences, and the others. Text that occurs twice would be on both sides."""
     copies = Counter(piece.text for piece in pieces)
 
     def is_eligible(piece: Piece) -> bool:
-        return copies[piece.text] == 1 and (conversations_too or piece.passage.request is None)
+        return copies[piece.text] == 1 and (requests_too or piece.passage.request is None)
 
     wanted = min(sequences, count_tokens(filter(is_eligible, pieces)) // body) * body
     held, others = [], []

@@ -14,6 +14,7 @@ from typing import Any
 
 from djl_neo.calibration.chat import ChatTemplate
 from djl_neo.calibration.messages import Conversation, Message
+from djl_neo.calibration.rows import Completion
 from djl_neo.model.sample import Reply, common_length
 
 _MOST_REPLIES = 16  # the last ones of a conversation: each costs a pass of the template over all that precedes it
@@ -22,7 +23,7 @@ _PART_STARTS = re.compile(r"(?=<tool_call>)|(?<=</think>)")  # in a reply that w
 
 class TurnFinder:
     def __init__(self, tokenizer: Any, template: ChatTemplate, start: list[int]) -> None:
-        """`start` goes before a conversation that no template takes."""
+        """`start` goes before text that no template wrote."""
         self._tokenizer, self._template, self._start = tokenizer, template, start
 
     def tokenize(self, conversation: Conversation) -> tuple[list[int], tuple[Reply, ...]]:
@@ -60,6 +61,14 @@ class TurnFinder:
                 replies.append(Reply(range(start, end), tuple(parts)))
         return ids[: replies[-1].tokens.stop] if replies and not is_open else ids, tuple(replies)
 
+    def complete(self, row: Completion) -> tuple[list[int], tuple[Reply, ...]]:
+        """A logged completion may have been cut short, so it gets no EOS."""
+        prompt, ids = (self._encode(text) for text in (row.prompt, row.prompt + row.reply))
+        start = [] if prompt[:1] == self._start else self._start
+        first = max(len(start) + common_length(prompt, ids), 1)
+        ids = start + ids
+        return ids, (reply_in_text(self._tokenizer, first, ids[first:]),) if row.reply and first < len(ids) else ()
+
     def _end(self, ids: list[int], start: int, limit: int, is_whole: bool) -> int:
         """After the token that ends the turn. Without one, the turn must be as the template writes a final one."""
         if self._end_of_turn in ids[start:limit]:
@@ -85,7 +94,7 @@ class TurnFinder:
 
 
 def reply_in_text(tokenizer: Any, start: int, ids: list[int]) -> Reply:
-    """For a reply that was generated, and so has no message that names its parts."""
+    """For a reply in raw text, which has no message to name its parts."""
     texts = tokenizer.batch_decode([[token] for token in ids])
     ends, end = list(accumulate(map(len, texts))), start + len(ids)
     edges = sorted(

@@ -56,7 +56,8 @@ def score_replies(original: LazyModel, tokenizer: Any, asked: Sequence[Sample], 
             spans, text = sure_spans(sample.replies[-1], nll), reply.text.strip()
             texts = [tokenizer.decode(sample.ids[each.start : each.stop], skip_special_tokens=True) for each in spans]
             if spans == [sample.replies[-1].tokens]:
-                changed = texts[0].strip() != text
+                has_end = int(sample.ids[-1]) in tokenizer.added_tokens_decoder  # or the endpoint may rightly go on
+                changed = texts[0].strip() != (text if has_end else text[: len(texts[0].strip())])
             else:  # after prose of the endpoint's own, the original too might have made another call
                 changed = strays and not all(each.strip() in text for each in texts)
             counts["held_out"] += 1

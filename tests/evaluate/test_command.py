@@ -62,6 +62,18 @@ def test_bare_prompts_get_the_originals_answers_and_runaways_are_counted(tuned, 
     assert quality["generated"]["longer"] == 24 and quality["replies"]["changed"] == quality["replies"]["sure"]
 
 
+@pytest.mark.parametrize("answered", [False, True])
+def test_requests_to_the_completion_api_have_replies_too(tuned, held_out, evaluate, answered):
+    rows = [
+        {"inputs": f"[user] {asked['content']}</s>[assistant] ", "generated_text": reply["content"] * answered}
+        for asked, reply in held_out[:24]
+    ]
+    (tuned / "held-out.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    quality = evaluate(tuned).json["quality"]
+    assert quality["replies"] == {"held_out": 24, "sure": 24, "changed": 0} and ("generated" in quality) != answered
+    assert quality["assistant"]["tokens"] == sum(len(reply["content"]) + (not answered) for _, reply in held_out[:24])
+
+
 def test_an_endpoint_is_judged_by_its_replies(tuned, held_out, evaluate, tmp_path):
     write_chats(tuned / "held-out.jsonl", held_out := held_out[:24])
     slight, broken = (with_noise(tuned, tmp_path / str(size), "lm_head.weight", size) for size in (0.3, 8))
