@@ -40,12 +40,12 @@ PROMISES = ("I will see to the {room}.", "That is for the {room}.", "One moment,
 
 def chats(count: int, seed: int) -> list[Chat]:
     """The prose is free, so only the call can be sure."""
-    draw, made = random.Random(seed), []
+    draw, made = random.Random(seed), list[Chat]()
     for _ in range(count):
         name, facts = draw.choice(list(REQUESTS)), {"room": draw.choice(ROOMS), "number": draw.randint(10, 99)}
         prose = f"{draw.choice(OPENINGS)} {draw.choice(PROMISES).format(**facts)}"
         call = {"type": "function", "function": {"name": name, "arguments": facts}}
-        request = {"role": "user", "content": draw.choice(REQUESTS[name]).format(**facts)}
+        request: dict[str, Any] = {"role": "user", "content": draw.choice(REQUESTS[name]).format(**facts)}
         made.append([request, {"role": "assistant", "content": prose, "tool_calls": [call]}])
     return made
 

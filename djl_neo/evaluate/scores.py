@@ -124,7 +124,7 @@ class Scorer:
                     quality |= {"replies": replies, "seen_requests": len(seen)}
         return qualities
 
-    def _extended(self, scores: list[Scores], more: list[Sample], reason: str) -> list[Scores]:
+    def _extended(self, scores: list[Scores], more: Sequence[Sample], reason: str) -> list[Scores]:
         log.info("Scoring %s more tokens, %s", f"{count_tokens(more):,}", reason)
         return [
             replace(old, samples=[*old.samples, *more], figures=torch.cat([old.figures, new.figures], 1))

@@ -34,7 +34,7 @@ from djl_neo.quantize import workers
 from djl_neo.quantize.fake_quant import as_served
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.sensitivity import spend_budget
-from djl_neo.quantize.sequential import Job, SequentialQuantizer
+from djl_neo.quantize.sequential import QuantizationJob, SequentialQuantizer
 from djl_neo.quantize.walk import Stream, layer_module, walk
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,9 @@ def build_checkpoints(
                 writers.append(stack.enter_context(CheckpointWriter(folder, model, recipe, leftovers.carried)))
                 writers[-1].copy_outside_layers()
                 budgets.append({} if choice is None else {"budget": choice})
-            job = Job(model_folder, [writer.recipe for writer in writers], calibration, batch_size, trust_remote_code)
+            job = QuantizationJob(
+                model_folder, [writer.recipe for writer in writers], calibration, batch_size, trust_remote_code
+            )
             sizes, scores, starved = _quantize_layers(model, job, writers, held_out, probes, compute, on_layer)
             scorer = Scorer(model, [folder for _, folder in targets], own_heads=False)
             qualities = scorer.conclude(scores, reserve or Reserve())
@@ -105,7 +107,7 @@ def build_checkpoints(
 
 def _quantize_layers(
     model: LazyModel,
-    job: Job,
+    job: QuantizationJob,
     writers: Sequence[CheckpointWriter],
     held_out: Sequence[Sample],
     probe_inputs: Sequence[Sample],

@@ -30,7 +30,7 @@ Linears = dict[str, StoredLinear]
 
 
 @dataclass(frozen=True)
-class Job:
+class QuantizationJob:
     """All that another process needs to do its share."""
 
     model_folder: Path
@@ -41,7 +41,7 @@ class Job:
 
 
 class SequentialQuantizer:
-    def __init__(self, model: LazyModel, job: Job, compute: ComputeDevice, ranks: Ranks) -> None:
+    def __init__(self, model: LazyModel, job: QuantizationJob, compute: ComputeDevice, ranks: Ranks) -> None:
         self.starved: dict[int, dict[int, int]] = {}  # by layer and expert: the few tokens that it saw
         self._model, self._job, self._compute, self._ranks = model, job, compute, ranks
         self._overrides = [recipe.assignment(model.graph.shape).overrides for recipe in job.recipes]

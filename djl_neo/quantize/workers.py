@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from djl_neo.quantize.distributed import Ranks
-    from djl_neo.quantize.sequential import Job
+    from djl_neo.quantize.sequential import QuantizationJob
 
 _STEP_TIMEOUT = timedelta(minutes=10)  # for a peer that hangs; one that dies is noticed at once
 _IDLE_TIMEOUT = timedelta(days=1)  # workers wait through the leader's downloads and engine builds
@@ -33,7 +33,9 @@ _LOST_WORKER = (
 )
 
 
-_announce: Callable[[Job | None], Job | None] | None = None  # set while this process is one of several ranks
+_announce: Callable[[QuantizationJob | None], QuantizationJob | None] | None = (
+    None  # set while this process is one of several ranks
+)
 
 
 def _under_torchrun() -> bool:
@@ -60,7 +62,7 @@ def assist() -> None:
 
 
 @contextmanager
-def ranks_for(job: Job, size: int | None = None) -> Iterator[Ranks]:
+def ranks_for(job: QuantizationJob, size: int | None = None) -> Iterator[Ranks]:
     """The ranks that do `job`, with the workers already at work on their shares."""
     import torch
     import torch.distributed as dist
@@ -162,7 +164,7 @@ def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator
             dist.destroy_process_group()
 
 
-def _broadcast_job(group: Any, has_job: Tensor, job: Job | None) -> Job | None:
+def _broadcast_job(group: Any, has_job: Tensor, job: QuantizationJob | None) -> QuantizationJob | None:
     """The leader's job in every process, or None when it dismisses the workers."""
     import torch.distributed as dist
 
