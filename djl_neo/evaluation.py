@@ -15,7 +15,7 @@ from djl_neo.calibration.turns import reply_in_text
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.schema import stored_schemes
 from djl_neo.errors import InputError
-from djl_neo.evaluate.endpoint import Endpoint
+from djl_neo.evaluate.endpoint import EndpointClient
 from djl_neo.evaluate.replies import Generated, count_runaways, much_longer
 from djl_neo.evaluate.scores import Scorer
 from djl_neo.evaluate.served import score_replies
@@ -116,7 +116,7 @@ class _Evaluation:
         return report, min(each.weight_format.bits for each in schemes.by_target.values()) if schemes else 8
 
     def of_endpoint(self, url: str, model_name: str | None) -> tuple[Report, int]:
-        endpoint, notes = Endpoint(url, self._tokenizer, model_name), []
+        endpoint, notes = EndpointClient(url, self._tokenizer, model_name), []
         samples = [each for each in self._answered(self._held_out().samples) if not (each.is_cut or each.lacks_reply)]
         if not samples:
             raise self.data.error(f"no request fits the context of {self._context:,} tokens; raise option.max_seq_len")

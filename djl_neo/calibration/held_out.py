@@ -8,7 +8,7 @@ from djl_neo.calibration.rows import Completion
 from djl_neo.calibration.sampling import Passage
 from djl_neo.calibration.tokens import Encoder, Piece
 from djl_neo.calibration.turns import TurnFinder
-from djl_neo.model.sample import Reply, Sample, text_sample
+from djl_neo.model.sample import ReplySpan, Sample, text_sample
 
 _REQUESTS_PER_SEQUENCE = 8  # so that the default holds out 64, which can tell one changed reply in 8 from one in 20
 _USUAL_SIZE = 8
@@ -87,7 +87,7 @@ def cut(request: Request, length: int) -> Request:
     if len(request) <= length:
         return request
     replies = request.replies and tuple(
-        reply if reply.tokens.stop <= length else Reply(range(reply.tokens.start, length), is_whole=False)
+        reply if reply.tokens.stop <= length else ReplySpan(range(reply.tokens.start, length), is_whole=False)
         for reply in request.replies
         if reply.tokens.start < length
     )
@@ -118,7 +118,7 @@ class SampleMaker:
         for passage in passages:
             row = passage.whole
             assert isinstance(row, Conversation | Completion)
-            ids, replies = list[int](), tuple[Reply, ...]()
+            ids, replies = list[int](), tuple[ReplySpan, ...]()
             with self._encoder.skipping_failures():
                 ids, replies = self._turns.complete(row) if isinstance(row, Completion) else self._turns.tokenize(row)
             if len(ids) > 1:

@@ -15,7 +15,7 @@ from typing import Any
 from djl_neo.calibration.chat import ChatTemplate
 from djl_neo.calibration.messages import Conversation, Message
 from djl_neo.calibration.rows import Completion
-from djl_neo.model.sample import Reply, common_length
+from djl_neo.model.sample import ReplySpan, common_length
 
 _MOST_REPLIES = 16  # the last ones of a conversation: each costs a pass of the template over all that precedes it
 _PART_STARTS = re.compile(r"(?=<tool_call>)|(?<=</think>)")  # in a reply that was logged as raw text
@@ -26,7 +26,7 @@ class TurnFinder:
         """`start` goes before text that no template wrote."""
         self._tokenizer, self._template, self._start = tokenizer, template, start
 
-    def tokenize(self, conversation: Conversation) -> tuple[list[int], tuple[Reply, ...]]:
+    def tokenize(self, conversation: Conversation) -> tuple[list[int], tuple[ReplySpan, ...]]:
         """The tokens end with the last reply, or with the prompt for one if the assistant has yet to speak."""
         form = self._template.write(conversation).form
         messages = (form or conversation).messages
@@ -58,10 +58,10 @@ class TurnFinder:
                 cuts = {agreed(ids_of([*history, shorter])) for shorter in _cut_short(message)}
                 edges = [*sorted(max(cut, start) for cut in cuts if cut < end), end]
                 parts = (range(*pair) for pair in pairwise(edges) if self._tokenizer.decode(ids[slice(*pair)]).strip())
-                replies.append(Reply(range(start, end), tuple(parts)))
+                replies.append(ReplySpan(range(start, end), tuple(parts)))
         return ids[: replies[-1].tokens.stop] if replies and not is_open else ids, tuple(replies)
 
-    def complete(self, row: Completion) -> tuple[list[int], tuple[Reply, ...]]:
+    def complete(self, row: Completion) -> tuple[list[int], tuple[ReplySpan, ...]]:
         """A logged completion may have been cut short, so it gets no EOS."""
         prompt, ids = (self._encode(text) for text in (row.prompt, row.prompt + row.reply))
         start = [] if prompt[:1] == self._start else self._start
@@ -93,14 +93,14 @@ class TurnFinder:
         return self._tokenizer(whole, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def reply_in_text(tokenizer: Any, start: int, ids: list[int]) -> Reply:
+def reply_in_text(tokenizer: Any, start: int, ids: list[int]) -> ReplySpan:
     """For a reply in raw text, which has no message to name its parts."""
     texts = tokenizer.batch_decode([[token] for token in ids])
     ends, end = list(accumulate(map(len, texts))), start + len(ids)
     edges = sorted(
         {start + bisect_right(ends, match.start()) for match in _PART_STARTS.finditer("".join(texts))} | {end}
     )
-    return Reply(range(start, end), tuple(range(*pair) for pair in pairwise(edges)))
+    return ReplySpan(range(start, end), tuple(range(*pair) for pair in pairwise(edges)))
 
 
 def _cut_short(message: Message) -> Iterator[Message]:

@@ -39,7 +39,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-class Endpoint:
+class EndpointClient:
     def __init__(self, url: str, tokenizer: Any, model: str | None = None) -> None:
         """`url` is the server's, its `/v1`, or that of one route. `tokenizer` is the original model's."""
         try:

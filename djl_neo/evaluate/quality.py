@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.evaluate import SCORING_VERSION
-from djl_neo.model.sample import Reply, Sample, common_length
+from djl_neo.model.sample import ReplySpan, Sample, common_length
 
 Quality = dict[str, Any]
 
@@ -93,7 +93,7 @@ class Scores:
         return list(values.split(list(map(len, self.samples))))
 
 
-def sure_spans(reply: Reply, reference_nll: Tensor) -> list[range]:
+def sure_spans(reply: ReplySpan, reference_nll: Tensor) -> list[range]:
     """What the original is sure of: the whole reply, or else any of its parts."""
     sure = [span for span in (reply.tokens, *reply.parts) if _predicting(reference_nll, span).sum() <= SURE_NATS]
     return sure[:1] if reply.tokens in sure else sure

@@ -11,7 +11,7 @@ _TEXT_PROMPT_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Reply:
+class ReplySpan:
     """The tokens of a sample that the model would write in one turn."""
 
     tokens: range
@@ -22,7 +22,7 @@ class Reply:
 @dataclass(frozen=True)
 class Sample:
     inputs: Mapping[str, Tensor]  # the model's keyword arguments for a batch of one, with `input_ids` [1, T]
-    replies: tuple[Reply, ...] | None = None  # None for plain text, of which every token counts
+    replies: tuple[ReplySpan, ...] | None = None  # None for plain text, of which every token counts
     lacks_reply: bool = False  # it ends with a prompt
     is_cut: bool = False  # it was a request longer than the served context
 

@@ -33,8 +33,8 @@ _LOST_WORKER = (
 )
 
 
-_announce: Callable[[QuantizationJob | None], QuantizationJob | None] | None = (
-    None  # set while this process is one of several ranks
+# Set while this process is one of several ranks.
+_announce: Callable[[QuantizationJob | None], QuantizationJob | None] | None = None
 )
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from djl_neo.evaluate.quality import Scores, margin, shared_prefixes
 from djl_neo.evaluate.replies import Generated, count_runaways
-from djl_neo.model.sample import Reply, Sample, text_sample
+from djl_neo.model.sample import ReplySpan, Sample, text_sample
 
 
 def test_the_margin_covers_the_true_mean_with_samples_of_unequal_length():
@@ -32,7 +32,7 @@ def test_positions_share_figures_exactly_where_they_have_seen_and_predict_the_sa
 
 def counted(probabilities, agrees, parts=()):
     """Of one reply after a prompt of one token."""
-    sample = Sample(text_sample(range(1 + len(agrees))).inputs, (Reply(range(1, 1 + len(agrees)), parts),))
+    sample = Sample(text_sample(range(1 + len(agrees))).inputs, (ReplySpan(range(1, 1 + len(agrees)), parts),))
     nll = [-math.log(each) for each in probabilities]
     figures = torch.tensor([[0.0] * len(agrees), agrees, nll, nll])
     replies = Scores([sample], torch.cat([figures, torch.zeros(4, 1)], 1)).quality()["replies"]

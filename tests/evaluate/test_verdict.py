@@ -9,7 +9,7 @@ import torch
 from djl_neo.calibration.held_out import Reserve
 from djl_neo.evaluate.quality import Scores
 from djl_neo.evaluate.scores import Scorer
-from djl_neo.model.sample import Reply, Sample, text_sample
+from djl_neo.model.sample import ReplySpan, Sample, text_sample
 from djl_neo.report import figures, gate
 from djl_neo.store.entry import read_entry
 from tests.tuned_model import chats, true_figures, write_chats
@@ -104,7 +104,7 @@ def test_a_close_count_of_changed_replies_takes_more_requests(held_out, unseen, 
     numbers, has_changed = itertools.count(), {}
 
     def requests(count, changed):
-        made = [Sample(text_sample([next(numbers), 0]).inputs, (Reply(range(1, 2)),)) for _ in range(count)]
+        made = [Sample(text_sample([next(numbers), 0]).inputs, (ReplySpan(range(1, 2)),)) for _ in range(count)]
         has_changed.update({int(sample.ids[0]): place < changed for place, sample in enumerate(made)})
         return made
 
