@@ -132,6 +132,6 @@ def test_a_neo_job_fills_the_bucket_and_ships_only_its_engine(tiny_model, s3, mo
     monkeypatch.setenv("SM_NEO_COMPILED_MODEL_DIR", str(tmp_path / "compiled"))
     monkeypatch.setenv("SM_NEO_COMPILATION_ERROR_FILE", str(tmp_path / "errors.json"))
     assert cli.main(["neo"]) == 0
-    assert {key.split("/")[1] for key in object_keys(s3)} == {"checkpoints", "deployments"}
+    assert {key.split("/")[1] for key in object_keys(s3)} == {"checkpoints", "deployments", "weights"}
     assert [path.name for path in (tmp_path / "compiled/djl_neo_cache").iterdir()] == ["deployments"]
     assert load_settings(tmp_path / "compiled").options.build_cache_dir == CACHE

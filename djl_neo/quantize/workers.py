@@ -35,7 +35,6 @@ _LOST_WORKER = (
 
 # Set while this process is one of several ranks.
 _announce: Callable[[QuantizationJob | None], QuantizationJob | None] | None = None
-)
 
 
 def _under_torchrun() -> bool:

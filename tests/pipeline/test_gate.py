@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transformers
 
-from djl_neo.runtimes.plan import DEFAULT_MAX_KL
+from djl_neo.report import gate
 from djl_neo.settings.methods import METHODS
 from tests.command_line import configure
 from tests.standins import spoiled_scale
@@ -113,7 +113,7 @@ def test_auto_climbs_in_order_whatever_else_is_stored(run, model, monkeypatch):
 
 
 def test_neither_auto_nor_compare_prefers_what_loses_more_than_a_rejected_method(run, model, monkeypatch, calibrations):
-    monkeypatch.setitem(DEFAULT_MAX_KL, 8, 1e-9)
+    monkeypatch.setitem(gate._MAX_KL, 8, 1e-9)
     configure(model, target_compute_capability="8.0")
     built, again = (run("build", model, quantize="auto") for _ in range(2))
     measured = [json.loads(path.read_text()) for path in model.glob("djl_neo_cache/*/*/report.json")]

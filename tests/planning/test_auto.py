@@ -44,7 +44,7 @@ def test_it_tries_what_fits_and_runs(host, shape, options, candidates):
 
 def test_4_bits_are_taken_before_8_only_if_they_are_as_faithful(host):
     plan = host.plan("quantize=auto runtime=vllm target_compute_capability=10.0")
-    limits = {str(each.candidate): each.max_kl for each in (plan, *plan.fallbacks)}
+    limits = {str(each.candidate): each.limit("max_kl") for each in (plan, *plan.fallbacks)}
     assert limits["nvfp4"] == limits["fp8"] < limits["awq_w4a16"]
 
 

@@ -43,7 +43,9 @@ def test_quantize_and_dtype_select_the_method(host, options, recipe):
 
 
 def test_the_narrowest_weights_set_the_default_limit(host):
-    fp8, int4, mixed = (host.plan(f"quantize={each}").max_kl for each in ("fp8", "awq", "fp8 module_formats=mlp:int4"))
+    fp8, int4, mixed = (
+        host.plan(f"quantize={each}").limit("max_kl") for each in ("fp8", "awq", "fp8 module_formats=mlp:int4")
+    )
     assert fp8 < int4 == mixed
 
 
@@ -64,7 +66,7 @@ def test_every_option_of_a_recipe_reaches_it(host):
     scheme = Scheme("int8", "channel", None, "int8", per_token=True, kv_cache="int8")
     assert plan.recipe == Recipe("smoothquant_int8", scheme, "float16", 0.0, "nearest", ("layers.0.mlp.up_proj",))
     assert plan.excluded == ("model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj")
-    assert (plan.max_kl, plan.smoothed) == (0, True)
+    assert (plan.limit("max_kl"), plan.smoothed) == (0, True)
 
 
 @pytest.mark.parametrize(

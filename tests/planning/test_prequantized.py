@@ -20,7 +20,7 @@ def test_our_checkpoints_are_served_as_they_are(host, name, options):
     write_manifest(host.checkpoint(recipe.scheme), recipe)
     plan = host.plan(f"runtime=trtllm {options}", environment_wins=True)
     assert (plan.prequantized, plan.method, plan.scheme) == (True, recipe.method, recipe.scheme)
-    assert (plan.recipe, plan.data, plan.max_kl, plan.warnings) == (None, None, None, ())
+    assert (plan.recipe, plan.data, plan.limit("max_kl"), plan.warnings) == (None, None, None, ())
 
 
 def test_the_options_that_made_a_checkpoint_may_stay(host):

@@ -13,7 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.model.source import ModelSource
+from djl_neo.report import figures
 from djl_neo.runtimes.embedded.model import load_model
 from tests.command_line import calibrations, contents, run
 
@@ -43,38 +45,47 @@ def cached(kit, name, expected):
 
 
 def assert_greedy(checkpoint, prompt, tokens):
-    """But for near-ties, which each CPU's bfloat16 decides in its own way."""
+    """But for near-ties, which each CPU's bfloat16 decides in its own way. A wrong token is about 2.5 behind."""
     ids = ModelSource(str(checkpoint)).tokenizer().encode(prompt) + tokens[:-1]
     logits = load_model(checkpoint, torch.float32).logits(torch.tensor([ids]))[0, -len(tokens) :]
-    assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() < 0.15
+    gaps, scheme = logits.amax(1) - logits[range(len(tokens)), tokens], Checkpoint(checkpoint).scheme
+    # Under 4-bit activations, a last bit's difference moves single logits by over a half.
+    assert gaps.mean() < 0.3 if scheme.activations == "nvfp4" else gaps.max() < 0.15
 
 
-def test_the_cache_hits_and_stays_as_it_was(run, kit, name, expected, cached, calibrations):
-    cache = kit / name / "cache"
-    before, keys = contents(cache / "checkpoints"), {path.parent.name for path in cache.glob("*/*/entry.json")}
-    built = run("build", kit / expected["source"], **cached)
+def test_the_cache_hits_and_only_its_figures_are_renewed(run, kit, name, expected, cached, calibrations):
+    def model_files():
+        stored = contents(kit / name / "cache" / "checkpoints")
+        return {
+            path: data for path, data in stored.items() if not path.endswith(("entry.json", "report.json", ".html"))
+        }
+
+    before, built = model_files(), run("build", kit / expected["source"], **cached)
     assert built.json["cached"] == {"checkpoint": True, "deployment": True}
-    assert built.checkpoint.name == expected["checkpoint_key"] and built.deployment.name in keys
-    assert built.json["report"]["quality"]["kl"] == expected["kl"]
-    assert contents(cache / "checkpoints") == before and not calibrations
-    assert {entry["key"] for entry in run("cache", "list", cache).json["entries"]} == keys
+    assert built.checkpoint.name == expected["checkpoint_key"] and "Scoring the stored" in built.log
+    assert built.json["report"]["quality"]["kl"] == pytest.approx(expected["kl"], rel=0.6)  # on other tokens
+    assert model_files() == before and not calibrations
+    again = run("build", kit / expected["source"], **cached)
+    assert again.json["report"] == built.json["report"] and "Scoring the stored" not in again.log
 
 
 def test_everything_stored_opens_and_answers_as_it_did(run, kit, name, expected, cached, calibrations):
     stored = kit / name
     checkpoint = stored / "cache" / "checkpoints" / expected["checkpoint_key"]
     folders = {
-        kit / expected["source"]: cached,
         stored / "output": {},
         stored / "packed": {},
         next(stored.glob("cache/deployments/*")): {},
         checkpoint: {"runtime": "embedded", "build_cache_dir": kit / "another-cache"},
+        kit / expected["source"]: cached,
     }
     answers = []
     for folder, options in folders.items():
         assert run("check", folder, **options).json["method"].startswith(expected["options"]["quantize"]), folder
         report = run("build", folder, **options).json["report"]
-        assert (report["verdict"], report["quality"]["kl"]) == ("passed", expected["kl"]), folder
+        assert report["verdict"] == "passed", folder
+        if options is not cached:  # without its data, a folder keeps the figures that it has
+            assert report["quality"]["kl"] == expected["kl"] and "0.1.0" in figures.summary(report["quality"]), folder
         answer = run("generate", folder, "--prompt", expected["prompt"], "--max-new-tokens", 12, **options)
         answers.append(answer.json["token_ids"])
     assert answers == [answers[0]] * len(folders) and len(answers[0]) == len(expected["token_ids"])
@@ -83,7 +94,8 @@ def test_everything_stored_opens_and_answers_as_it_did(run, kit, name, expected,
     assert not calibrations
 
 
-def test_a_new_build_loses_no_more(run, kit, expected):
+def test_a_new_build_loses_no_more(run, kit, expected, cached):
+    stored = run("build", kit / expected["source"], **cached).json["report"]["quality"]["kl"]
     built = run("build", kit / expected["source"], **expected["options"])
     assert not built.json["cached"]["checkpoint"]
-    assert built.json["report"]["quality"]["kl"] < 1.3 * expected["kl"]
+    assert built.json["report"]["quality"]["kl"] < 1.3 * stored

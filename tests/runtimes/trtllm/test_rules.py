@@ -119,7 +119,7 @@ def test_passing_the_sliding_window_is_pointed_out(host):
 def test_nvidias_quantizer_takes_other_architectures(host):
     plan = host.model("falcon").plan(f"{NATIVE} quantize=fp8")
     assert (plan.recipe, plan.runtime_recipe.method, plan.data.label) == (None, "fp8", "calibration.jsonl")
-    assert plan.max_kl is None and "quality goes unmeasured" in plan.warnings[0]
+    assert plan.limit("max_kl") is None and "quality goes unmeasured" in plan.warnings[0]
 
 
 @pytest.mark.parametrize(
