@@ -1,89 +1,68 @@
-"""What the self-test makes of a runtime that only rounds differently, and of one that lays weights out wrongly."""
+"""What the self-test measures of sound builds, and of the same with a fault, on the embedded runtime in bfloat16."""
 
 import argparse
-import copy
+import asyncio
+import re
+import shutil
+import tempfile
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
-import torch
-import transformers
+from safetensors.torch import load_file, save_file
 
-from djl_neo.evaluate.probes import compute_probes, probe_prompts
-from djl_neo.formats.grids import GRIDS, quantize_activations
-from djl_neo.model.source import ModelSource
-from djl_neo.server.selftest import REQUIRED_SHARE, is_decisive, is_plausible
-from djl_neo.settings.methods import METHODS
+from djl_neo import pipeline
+from djl_neo.checkpoint.schema import read_manifest
+from djl_neo.runtimes.embedded.serve import load
+from djl_neo.runtimes.runtime import Runtime
+from djl_neo.runtimes.serving import ServingOptions
+from djl_neo.server.selftest import Measurement, judge, measure, served_loss
+from djl_neo.settings.sources import load_settings
 
-
-def linears(layer: Any) -> list[torch.nn.Linear]:
-    return [module for module in layer.modules() if isinstance(module, torch.nn.Linear)]
-
-
-def round_activations(layer: Any) -> None:
-    scheme = METHODS["fp8_dynamic"].scheme
-    for linear in linears(layer):
-        linear.register_forward_pre_hook(lambda _, inputs: quantize_activations(inputs[0], scheme, None))
+QUICK = {"runtime": "embedded", "rounding": "nearest", "eval_size": "0"}
+QUICK |= {"calib_size": "2", "calib_max_seq_length": "256"}
 
 
-def round_weights(layer: Any) -> None:
-    for linear in linears(layer):
-        groups = linear.weight.view(-1, 64)
-        groups.copy_(GRIDS["int4"].fake_quantize(groups, groups.abs().amax(1, keepdim=True) / 7))
+def exchange(one: str, other: str) -> Callable[[str], str]:
+    pair = {one: other, other: one}
+    return lambda name: re.sub("|".join(map(re.escape, pair)), lambda found: pair[found[0]], name)
 
 
-def swap_gate_and_up(layer: Any) -> None:
-    layer.mlp.gate_proj, layer.mlp.up_proj = layer.mlp.up_proj, layer.mlp.gate_proj
+def faults(layer: int) -> dict[str, Callable[[str], str]]:
+    """Each gives the name under which a tensor is loaded."""
+    return {
+        "sound": lambda name: name,
+        "gate and up swapped in one layer": exchange(f".{layer}.mlp.gate_proj", f".{layer}.mlp.up_proj"),
+        "two layers swapped": exchange(f"layers.{layer}.", f"layers.{layer + 1}."),
+    }
 
 
-def interleave_rope(layer: Any) -> None:
-    for linear in (layer.self_attn.q_proj, layer.self_attn.k_proj):
-        halves = linear.weight.unflatten(0, (-1, 2, layer.self_attn.head_dim // 2))
-        linear.weight.copy_(halves.transpose(1, 2).flatten(0, 2))
+async def measure_with(checkpoint: Path, fault: Callable[[str], str]) -> Measurement:
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(shutil.copytree(checkpoint, scratch, dirs_exist_ok=True, copy_function=shutil.copyfile))
+        tensors = load_file(checkpoint / "model.safetensors")
+        save_file({fault(name): each for name, each in tensors.items()}, copy / "model.safetensors", {"format": "pt"})
+        runtime = await load(copy, {}, ServingOptions(dtype="bf16"))
+        runtime.decoding_steps = Runtime.decoding_steps
+        try:
+            return await measure(runtime, (read_manifest(checkpoint) or {})["probes"])
+        finally:
+            runtime.close()
 
 
-def rotate_value_heads(layer: Any) -> None:
-    weight = layer.self_attn.v_proj.weight
-    weight.copy_(weight.roll(layer.self_attn.head_dim, 0))
-
-
-def every_layer(change: Callable[[Any], object]) -> Callable[[Any], object]:
-    return lambda model: [change(layer) for layer in model.model.layers]
-
-
-CHANGES: dict[str, Callable[[Any], object]] = {
-    "bfloat16": lambda model: model.bfloat16(),
-    "FP8 activations, per token": every_layer(round_activations),
-    "INT4 weights, nearest, groups of 64": every_layer(round_weights),
-    "Gate and up swapped in the middle layer": lambda model: swap_gate_and_up(
-        model.model.layers[len(model.model.layers) // 2]
-    ),
-    "Every down projection's scale doubled": every_layer(lambda layer: layer.mlp.down_proj.weight.mul_(2)),
-    "The other RoPE layout": every_layer(interleave_rope),
-    "Gate and up swapped in every layer": every_layer(swap_gate_and_up),
-    "V heads out of order": every_layer(rotate_value_heads),
-}
-
-
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="laid out as Llama is")
-    source = ModelSource(parser.parse_args().model)
-    prompts = probe_prompts(source.tokenizer())
-    probes = list(filter(is_decisive, compute_probes(source.folder(), prompts)))
-    original = transformers.AutoModelForCausalLM.from_pretrained(source.folder()).float()
-    print(f"| Change | Agree, of {len(probes)} | Same first choice | Verdict |\n|---|---|---|---|")
-    for name, change in CHANGES.items():
-        change(model := copy.deepcopy(original))
-        answers = {
-            tuple(ids[:end]): token
-            for ids in prompts
-            for end, token in enumerate(model(torch.tensor([ids])).logits[0].argmax(1).tolist(), 1)
-        }
-        pairs = [(probe, answers[tuple(probe["prompt_ids"])]) for probe in probes]
-        agreed, same = sum(is_plausible(*pair) for pair in pairs), sum(p["top_ids"][0] == token for p, token in pairs)
-        verdict = "passes" if agreed >= round(REQUIRED_SHARE * len(probes)) else "fails"
-        print(f"| {name} | {agreed} | {same} | {verdict} |", flush=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="small, and named as Llama is")
+    parser.add_argument("--layer", type=int, default=15, help="the one with the fault")
+    parser.add_argument("methods", nargs="*", default=["awq", "fp8", "nvfp4"])
+    arguments = parser.parse_args()
+    for method in arguments.methods:
+        with tempfile.TemporaryDirectory() as cache:
+            built = pipeline.build(load_settings(arguments.model, QUICK | {"quantize": method, "build_cache_dir": cache}))
+            for name, fault in faults(arguments.layer).items():
+                found = asyncio.run(measure_with(built.checkpoint, fault))
+                print(f"{method}, {name}: {served_loss(found)}")
+                for check in judge(found):
+                    print(f"    {check}{' FAILS' * check.fails}", flush=True)
 
 
 if __name__ == "__main__":

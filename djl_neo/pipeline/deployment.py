@@ -169,7 +169,8 @@ def _probes(plan: Plan, folder: Path) -> list[dict[str, Any]]:
         return []
     from djl_neo.evaluate.probes import compute_probes, probe_prompts
 
-    return compute_probes(folder, probe_prompts(plan.source.tokenizer()), plan.source.trust_remote_code)
+    prompts = probe_prompts(plan.source.tokenizer())
+    return compute_probes(folder, prompts, plan.source.trust_remote_code, is_original=not plan.has_checkpoint)
 
 
 def _peak_memory() -> int:

@@ -17,7 +17,7 @@ from djl_neo.calibration.held_out import Reserve
 from djl_neo.checkpoint.schema import is_fp8_source
 from djl_neo.checkpoint.writer import CheckpointWriter
 from djl_neo.errors import InputError, NeoError
-from djl_neo.evaluate.probes import describe_probes, probe_samples
+from djl_neo.evaluate.probes import Probing, probe_samples
 from djl_neo.evaluate.quality import Scores
 from djl_neo.evaluate.scores import Comparison, Scorer
 from djl_neo.formats.linear import StoredLayer
@@ -35,7 +35,7 @@ from djl_neo.quantize.fake_quant import as_served
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.sensitivity import spend_budget
 from djl_neo.quantize.sequential import QuantizationJob, SequentialQuantizer
-from djl_neo.quantize.walk import Stream, layer_module, walk
+from djl_neo.quantize.walk import layer_module, walk
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def _quantize_layers(
 ) -> tuple[list[int], list[Scores], dict[int, dict[int, int]]]:
     """Each checkpoint's size and scores, and the experts that saw too little text."""
     comparison = Comparison(model, [model] * len(writers), held_out, compute)
-    probes = [Stream(comparison.original.runner, probe_inputs, compute) for _ in writers]
+    probing = Probing(comparison.original.runner, probe_inputs, len(writers), compute)
     unwritten: list[Callable[[], None]] = []
 
     def store_and_score(layer: Layer, number: int, quantized: StoredLayer) -> None:
@@ -126,7 +126,7 @@ def _quantize_layers(
         recipe = job.recipes[number]
         module = as_served(layer_module(layer, quantized, recipe.scheme, compute), recipe.dtype)
         comparison.advance(number, layer, module)
-        probes[number].advance(layer, module)
+        probing.advance(number, layer, module)
 
     with workers.ranks_for(job) as ranks, BackgroundQueue(compute.device) as writing:
         log.info("Quantizing to %s on %d x %s.", ", ".join(each.method for each in job.recipes), ranks.size, compute)
@@ -135,13 +135,14 @@ def _quantize_layers(
             progress = Progress("Quantizing layer", len(model.layers))
             for done, step in enumerate(walk(model, compute), 1):
                 comparison.advance_original(step)
+                probing.advance_original(step)
                 quantizer.quantize(step, partial(store_and_score, step.layer))
                 progress.show(done)
                 if on_layer:
                     on_layer(done, progress.total, progress.elapsed)
             while unwritten:
                 unwritten.pop()()
-    sizes = [writer.finish(describe_probes(stream)) for writer, stream in zip(writers, probes, strict=True)]
+    sizes = [writer.finish(probes) for writer, probes in zip(writers, probing.probes(), strict=True)]
     return sizes, comparison.scores(), quantizer.starved
 
 

@@ -33,6 +33,11 @@ def rope_type(config: ModelConfig) -> object:
     return rope.get("rope_type", rope.get("type"))
 
 
+def rope_depends_on_length(config: ModelConfig) -> bool:
+    """transformers scales such RoPE for each sequence. A server may do it once, for the longest that it takes."""
+    return "long_factor" in rope_settings(config) or rope_type(config) == "dynamic"
+
+
 def context_length(config: ModelConfig) -> int:
     """The model's context. With linear, dynamic and YaRN scaling, max_position_embeddings may lack the factor."""
     rope = rope_settings(config)

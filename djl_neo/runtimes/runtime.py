@@ -1,15 +1,17 @@
 """Defines `Runtime`, a loaded model that answers requests, and its base class for LMI's own handlers."""
 
+import asyncio
 import importlib
 import logging
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from types import AsyncGeneratorType, ModuleType
 from typing import Any
 
 from djl_neo import logs
 from djl_neo.errors import NeoError
+from djl_neo.evaluate.distance import Prediction
 from djl_neo.runtimes import protocol
 from djl_neo.runtimes.protocol import Input, Output
 
@@ -20,11 +22,16 @@ class Runtime(ABC):
     """A model in memory, as a backend's `load` returns it."""
 
     longest_prompt: int
-    probe_stride = 1  # the self-test asks every probe, or every so many
+    decoding_steps = 16  # that the self-test takes from each of its texts
+    unsimulated: str | None = None  # a setting by which it rightly computes something else than the checkpoint does
 
     @abstractmethod
-    async def next_token(self, prompt_ids: list[int]) -> int:
-        """The greedy choice after a prompt, for the self-test."""
+    async def decode(self, prompt_ids: list[int], count: int) -> list[Prediction]:
+        """`count` greedy tokens, past any end token. The first comes from the prefill, the others from decoding."""
+
+    async def prefill(self, ids: list[int], ends: Sequence[int]) -> list[Prediction]:
+        """The prediction after each prompt `ids[:end]`. A runtime that scores prompts needs only one request for it."""
+        return [first for (first,) in await asyncio.gather(*(self.decode(ids[:end], 1) for end in ends))]
 
     @abstractmethod
     async def answer(self, inputs: Input) -> Output | AsyncGenerator[Output, None]:
@@ -82,6 +89,14 @@ def stock_module(name: str, runtime: str) -> ModuleType:
             f"option.runtime={runtime} needs LMI's handler {name}, which cannot be imported ({error}); "
             "run in the LMI image of that runtime, 0.33 or later, or set option.runtime=embedded"
         ) from error
+
+
+def predictions(tokens: Sequence[int], listed: Sequence[Mapping[int, Any]] | None) -> list[Prediction]:
+    """From vLLM's or TensorRT-LLM's lists of `Logprob` by token id, which may be missing."""
+    if not listed or len(listed) != len(tokens):
+        listed = [{}] * len(tokens)
+    logprobs = ({token: each.logprob for token, each in step.items()} for step in listed)
+    return list(map(Prediction, tokens, logprobs))
 
 
 def shortest_limit(prompt_limits: list[Any], sequence_limit: Any) -> int:

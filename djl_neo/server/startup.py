@@ -16,6 +16,7 @@ from djl_neo.pipeline.marker import Marker, read_marker
 from djl_neo.planning import image
 from djl_neo.planning.checks import refuse_ignored
 from djl_neo.planning.planner import serving_options
+from djl_neo.report.files import REPORT_JSON, read_report
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.runtimes.runtime import Runtime
@@ -58,7 +59,7 @@ async def start(properties: Mapping[str, Any], async_mode: bool) -> Started:
     leave_mpi_job()
     runtime = await backend.load(deployment, rewritten, serving_options(settings))
     try:
-        await self_test(marker.probes[:: runtime.probe_stride], runtime.next_token, runtime.longest_prompt)
+        await self_test(runtime, marker.probes, _reported_kl(deployment))
     except Exception as error:
         runtime.close()
         if isinstance(error, SelfTestError):
@@ -129,6 +130,11 @@ def _build(settings: Settings, backend: Backend) -> Built:
         return build_here(settings)
     built = build_in_child(settings)
     return built if hold(built.deployment) else _build(settings, backend)  # pruned since the child exited
+
+
+def _reported_kl(deployment: Path) -> float | None:
+    report = read_report(deployment) if (deployment / REPORT_JSON).is_file() else {}
+    return (report.get("quality") or {}).get("kl")
 
 
 def _discard(deployment: Path, settings: Settings, error: SelfTestError) -> NeoError:

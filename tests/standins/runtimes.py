@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from pydantic import BaseModel, ConfigDict
 
@@ -46,6 +47,12 @@ def greedy(last_logits, prompt_ids, count):
         logits = last_logits(ids)
         ids.append(int(logits.roll(7).argmax() if fault == "garbage" else logits.argmax()))
         yield ids[-1]
+
+
+def likeliest(logits, count):
+    """As both libraries list the log-probabilities of one step."""
+    values, ids = logits.float().log_softmax(-1).topk(count)
+    return {token: SimpleNamespace(logprob=value) for token, value in zip(ids.tolist(), values.tolist(), strict=True)}
 
 
 class Message(BaseModel):

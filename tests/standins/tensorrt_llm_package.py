@@ -51,6 +51,7 @@ class SamplingParams:
     max_tokens: int = 32
     top_k: int | None = None
     ignore_eos: bool = False
+    logprobs: int | None = None
 
 
 class CompletionRequest(runtimes.CompletionRequest):
@@ -82,14 +83,25 @@ class LLM:
             raise RuntimeError("In-flight batching needs the attention plugin, packed input and a paged KV cache")
         self.graph, self.tokenizer = Graph(Path(model)), runtimes.load_tokenizer(model)
         self.args = SimpleNamespace(num_postprocess_workers=0)
+        self.args.gather_generation_logits = keywords.get("gather_generation_logits", False)
         runtimes.record("load", model=model, **keywords)
 
     def generate_async(self, inputs, sampling_params, streaming=False, **routing):
         ids = self.tokenizer.encode(inputs).ids if isinstance(inputs, str) else inputs
         if len(ids) + sampling_params.max_tokens > self.limits["max_seq_len"]:
             raise ValueError("The sum of prompt length and max_tokens should not exceed max_seq_len")
-        tokens = runtimes.greedy(lambda ids: self.graph.logits(torch.tensor(ids))[-1], ids, sampling_params.max_tokens)
-        return RequestOutput(ids, tokens, sampling_params.max_tokens, streaming)
+        if sampling_params.logprobs and not self.args.gather_generation_logits:
+            raise ValueError("`sampling_params.logprobs` requires `gather_generation_logits=True`")
+
+        def last_logits(ids):
+            logits = self.graph.logits(torch.tensor(ids))[-1]
+            if sampling_params.logprobs:
+                result.outputs[0].logprobs.append(runtimes.likeliest(logits, sampling_params.logprobs))
+            return logits
+
+        tokens = runtimes.greedy(last_logits, ids, sampling_params.max_tokens)
+        result = RequestOutput(ids, tokens, sampling_params.max_tokens, streaming)
+        return result
 
     def shutdown(self):
         runtimes.record("shutdown")
@@ -98,7 +110,7 @@ class LLM:
 class RequestOutput:
     def __init__(self, prompt_token_ids, tokens, count, streaming):
         self.prompt_token_ids, self.tokens, self.count, self.streaming = prompt_token_ids, tokens, count, streaming
-        self.outputs = [SimpleNamespace(token_ids=[])]
+        self.outputs = [SimpleNamespace(token_ids=[], logprobs=[])]
 
     async def aresult(self):
         self.outputs[0].token_ids += self.tokens

@@ -61,6 +61,7 @@ class EngineArgs:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     max_loras: int = 1
+    max_logprobs: int = 20
     seed: int = 0
     gpu_memory_utilization: float = 0.9
     cpu_offload_gb: float = 0.0
@@ -94,6 +95,9 @@ class SamplingParams:
     max_tokens: int = 16
     temperature: float = 1.0
     ignore_eos: bool = False
+    detokenize: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
 
 class AtomicCounter:
@@ -121,7 +125,8 @@ class AsyncLLMEngine:
         if arguments.quantization not in (None, "None", stored):  # the real parser reads "None" as None
             raise ValueError(f"Quantization method {stored} of the model does not match {arguments.quantization}")
         self.model, self.tokenizer = load_model(Path(arguments.model)), runtimes.load_tokenizer(arguments.model)
-        self.model_config = Ready(max_model_len=arguments.max_model_len)
+        self.model_config = Ready(max_model_len=arguments.max_model_len, max_logprobs=arguments.max_logprobs)
+        self.vllm_config = SimpleNamespace(cache_config=SimpleNamespace(kv_sharing_fast_prefill=False))
         runtimes.record("load", **vars(arguments))
 
     @classmethod
@@ -142,13 +147,25 @@ class AsyncLLMEngine:
         ids, new = prompt["prompt_token_ids"], []
         if sampling_params.temperature or len(ids) + sampling_params.max_tokens > self.model_config.max_model_len:
             raise ValueError("The stand-in takes only greedy requests within max_model_len")
-        for token in runtimes.greedy(self._last_logits, ids, sampling_params.max_tokens):
+        most, of_prompt = sampling_params.logprobs, sampling_params.prompt_logprobs
+        if max(most or 0, of_prompt or 0) > self.model_config.max_logprobs:
+            raise ValueError("Requested logprobs, which is greater than max allowed")
+        scored = of_prompt and [None, *(runtimes.likeliest(row, of_prompt) for row in self._logits(ids)[:-1])]
+        listed = []
+
+        def last_logits(ids):
+            logits = self._logits(ids)[-1]
+            listed.append(runtimes.likeliest(logits, most or 0))
+            return logits
+
+        for token in runtimes.greedy(last_logits, ids, sampling_params.max_tokens):
             new.append(token)
-            yield SimpleNamespace(outputs=[SimpleNamespace(token_ids=list(new))])
+            output = SimpleNamespace(token_ids=list(new), logprobs=most and list(listed))
+            yield SimpleNamespace(outputs=[output], prompt_logprobs=scored)
 
     @torch.inference_mode()
-    def _last_logits(self, ids):
-        return self.model.logits(torch.tensor([ids]))[0, -1]
+    def _logits(self, ids):
+        return self.model.logits(torch.tensor([ids]))[0]
 
     async def add_lora(self, request):
         runtimes.record("add_lora", name=request.lora_name, path=request.lora_path)
@@ -163,13 +180,13 @@ class AsyncLLMEngine:
 
 
 class FirstEngine:
-    """vLLM's V0 engine, which lacks two of the other's names."""
+    """vLLM's V0 engine, which lacks some of the other's names."""
 
     def __init__(self, engine):
         self.engine, self.shutdown_background_loop = engine, engine.shutdown
 
     def __getattr__(self, name):
-        if name in ("model_config", "shutdown"):
+        if name in ("model_config", "vllm_config", "shutdown"):
             raise AttributeError(name)
         return getattr(self.engine, name)
 

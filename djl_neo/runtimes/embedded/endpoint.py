@@ -95,9 +95,9 @@ class Endpoint:
             raise closing() from None
         return reply
 
-    def next_token(self, prompt_ids: list[int]) -> int:
-        """The greedy choice after `prompt_ids`, made as a request's would be."""
-        return self.worker.submit(lambda: next(self.engine.generate(Job(prompt_ids, 1))).id).result()
+    def run(self, job: Job) -> list[Token]:
+        """All of a job's tokens, made as a request's would be."""
+        return self.worker.submit(lambda: list(self.engine.generate(job))).result()
 
     def register(self, name: str, folder: Path) -> None:
         self.engine.adapters[name] = read_adapter(folder, self.engine.model)

@@ -1,15 +1,17 @@
 """Connects the embedded endpoint to DJL Serving's plain and async protocols."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import NeoError
+from djl_neo.evaluate.distance import LISTED_TOKENS, Prediction
 from djl_neo.runtimes import protocol
 from djl_neo.runtimes.embedded.endpoint import Endpoint, Reply, RequestError
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
+from djl_neo.runtimes.requests.job import Job
 from djl_neo.runtimes.requests.replies import model_list
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.runtimes.serving import ServingOptions
@@ -22,14 +24,20 @@ async def load(deployment: Path, properties: dict[str, Any], options: ServingOpt
 
 
 class EmbeddedRuntime(Runtime):
-    probe_stride = 3  # on a CPU, asking all of them would be a large part of a warm start
+    decoding_steps = 8  # one request runs at a time, so more would be a large part of a warm start
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.longest_prompt = endpoint.engine.longest_prompt
 
-    async def next_token(self, prompt_ids: list[int]) -> int:
-        return self.endpoint.next_token(prompt_ids)
+    async def decode(self, prompt_ids: list[int], count: int) -> list[Prediction]:
+        return [token.prediction for token in self.endpoint.run(Job(prompt_ids, count, alternatives=LISTED_TOKENS))]
+
+    async def prefill(self, ids: list[int], ends: Sequence[int]) -> list[Prediction]:
+        (token,) = self.endpoint.run(Job(ids, 1, alternatives=LISTED_TOKENS, score_prompt=True))
+        found = [Prediction(score.alternatives[0].id, score.logprobs) for score in token.prompt_scores]
+        found.append(token.prediction)
+        return [found[end - 1] for end in ends]
 
     def close(self) -> None:
         self.endpoint.close()

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from djl_neo.evaluate.distance import Prediction
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -38,6 +40,10 @@ class Score:
     logprob: float
     alternatives: Sequence["Score"] = ()
 
+    @property
+    def logprobs(self) -> dict[int, float]:
+        return {each.id: each.logprob for each in self.alternatives}
+
 
 @dataclass(frozen=True)
 class Token:
@@ -47,3 +53,7 @@ class Token:
     prompt_scores: Sequence[Score]  # on the first token, of all the prompt's but its first
     finish_reason: str | None  # on the last token: "stop" or "length"
     stop_reason: str | int | None  # the stop sequence, or the id if it is not an EOS
+
+    @property
+    def prediction(self) -> Prediction:
+        return Prediction(self.id, self.score.logprobs if self.score else {})

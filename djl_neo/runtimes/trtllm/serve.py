@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
-from djl_neo.runtimes.runtime import Runtime, StockRuntime, shortest_limit, stock_module
+from djl_neo.evaluate.distance import LISTED_TOKENS, Prediction
+from djl_neo.runtimes.runtime import Runtime, StockRuntime, predictions, shortest_limit, stock_module
 from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.trtllm import STOCK_HANDLER
 
@@ -40,13 +41,16 @@ def _scheduler(policy: str) -> Any:
 
 
 class TrtllmRuntime(StockRuntime):
-    async def next_token(self, prompt_ids: list[int]) -> int:
+    async def decode(self, prompt_ids: list[int], count: int) -> list[Prediction]:
         from tensorrt_llm import SamplingParams
 
-        # Without ignore_eos, an answer that is the end token comes back empty.
-        result = self.service.llm.generate_async(prompt_ids, SamplingParams(max_tokens=1, top_k=1, ignore_eos=True))
+        llm = self.service.llm
+        # An engine refuses to give log-probabilities unless it gathers the logits of every request.
+        scored = {"logprobs": LISTED_TOKENS} if getattr(llm.args, "gather_generation_logits", False) else {}
+        result = llm.generate_async(prompt_ids, SamplingParams(max_tokens=count, top_k=1, ignore_eos=True, **scored))
         await result.aresult()
-        return result.outputs[0].token_ids[0]
+        output = result.outputs[0]
+        return predictions(output.token_ids, output.logprobs if scored else None)
 
     def close(self) -> None:
         self.service.llm.shutdown()

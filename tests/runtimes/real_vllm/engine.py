@@ -1,10 +1,12 @@
 """What runs beside vLLM. It loads one model in a process, so each of these functions is called in a new one."""
 
+import asyncio
 import gc
 import importlib
 import json
 import platform
 from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 
 import torch
 from vllm import LLM, SamplingParams
@@ -16,6 +18,9 @@ from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 
+from djl_neo.pipeline.marker import read_marker
+from djl_neo.runtimes.vllm.serve import VllmRuntime
+from djl_neo.server.selftest import measure
 from tests.runtimes.real_vllm import kernels
 from tests.runtimes.real_vllm.audit import Audit
 
@@ -61,13 +66,20 @@ def audit(folder):
     return findings
 
 
-def answer(folder, question, prompts):
-    """The reply to a question, and the greedy token after each prompt."""
+def self_test(folder, question=None, dropped=None):
+    """What our self-test measures of a deployment, and the reply to a question. Parameters named so are zeroed."""
     llm = _load(folder)
-    [reply] = llm.chat([{"role": "user", "content": question}], SamplingParams(temperature=0, max_tokens=16))
-    greedy = SamplingParams(temperature=0, max_tokens=1, ignore_eos=True)
-    results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy, use_tqdm=False)
-    return reply.outputs[0].text, [one.outputs[0].token_ids[0] for one in results]
+    if dropped:
+        llm.apply_model(lambda model: [each.data.zero_() for name, each in model.named_parameters() if dropped in name])
+
+    async def generate(prompt, sampling, _request_id):  # LMI's engine would run in a process without our stand-ins
+        yield llm.generate(prompt, sampling, use_tqdm=False)[0]
+
+    engine = SimpleNamespace(generate=generate, vllm_config=llm.llm_engine.vllm_config)
+    runtime = VllmRuntime(SimpleNamespace(service=SimpleNamespace(vllm_engine=engine)), llm.llm_engine.model_config)
+    measurement = asyncio.run(measure(runtime, read_marker(folder).probes))
+    replies = question and llm.chat([{"role": "user", "content": question}], SamplingParams(temperature=0))
+    return measurement, replies and replies[0].outputs[0].text
 
 
 def schemes(folder, capability, linears):
