@@ -57,7 +57,9 @@ def main() -> None:
     arguments = parser.parse_args()
     for method in arguments.methods:
         with tempfile.TemporaryDirectory() as cache:
-            built = pipeline.build(load_settings(arguments.model, QUICK | {"quantize": method, "build_cache_dir": cache}))
+            built = pipeline.build(
+                load_settings(arguments.model, QUICK | {"quantize": method, "build_cache_dir": cache})
+            )
             for name, fault in faults(arguments.layer).items():
                 found = asyncio.run(measure_with(built.checkpoint, fault))
                 print(f"{method}, {name}: {served_loss(found)}")

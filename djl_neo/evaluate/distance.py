@@ -21,18 +21,20 @@ class Prediction:
 def kl(reference: Logprobs, other: Logprobs) -> float:
     """An estimate of KL(reference || other) over the whole vocabulary.
 
-    Split the vocabulary into the reference's likeliest tokens and the rest. The KL is that of the split, plus the
-    weighted mean of the KLs within the two parts. The rest is unknown, and is taken to differ as much as the first part.
+    The KL is the reference's mean of r - 1 - log r, where r is the ratio of a token's two probabilities. That is never
+    negative, so the likeliest tokens can stand for all. The rest adds what it has gained or lost as a whole.
     """
     head = sorted(reference, key=lambda token: -reference[token])[:REFERENCE_TOKENS]
     # No token that `other` leaves out is likelier than this. A runtime may list the prompt's own token as well.
     ceiling = sorted(other.values(), reverse=True)[:LISTED_TOKENS][-1]
-    pairs = [(reference[token], other.get(token, min(reference[token], ceiling))) for token in head]
-    pairs = [(max(own, _LOWEST), max(theirs, _LOWEST)) for own, theirs in pairs]
-    p, q = (sum(map(math.exp, side)) for side in zip(*pairs, strict=True))
-    within = sum(math.exp(own) * (own - theirs) for own, theirs in pairs) / p - math.log(p / q)
-    p_rest, q_rest = max(1 - p, _SMALLEST_SHARE), max(1 - q, _SMALLEST_SHARE)
-    return max(0.0, within + p * math.log(p / q) + p_rest * math.log(p_rest / q_rest))
+    p = [math.exp(max(reference[token], _LOWEST)) for token in head]
+    q = [math.exp(max(other.get(token, min(reference[token], ceiling)), _LOWEST)) for token in head]
+    rest = _term(max(1 - sum(p), _SMALLEST_SHARE), max(1 - sum(q), _SMALLEST_SHARE))
+    return sum(map(_term, p, q)) / sum(p) + rest
+
+
+def _term(p: float, q: float) -> float:
+    return max(0.0, q - p + p * math.log(p / q))
 
 
 def regret(reference: Logprobs, token: int) -> float:

@@ -36,11 +36,13 @@ Probe = dict[str, Any]
 # text, on which a checkpoint loses less than it will in service. It is model-written.
 _TEXTS = (
     "The ferry left an hour late, and by the time it reached the island the last bus had gone. Marta asked at the "
-    "harbour office whether anyone could drive her to the village. The clerk looked at the clock, then at her suitcase, "
-    "and said that his brother sometimes went that way after closing the shop, though he was not a man to be hurried.",
-    "Sea ice forms differently from the ice on a lake. As the water freezes, most of its salt is pushed out into narrow "
-    "channels, and the heavy brine sinks toward the ocean floor. This flow helps to drive currents that carry heat around "
-    "the planet, which is one reason why researchers measure the thickness of the ice every winter and not only its area.",
+    "harbour office whether anyone could drive her to the village. The clerk looked at the clock, then at her "
+    "suitcase, and said that his brother sometimes went that way after closing the shop, though he was not a man to be "
+    "hurried.",
+    "Sea ice forms differently from the ice on a lake. As the water freezes, most of its salt is pushed out into "
+    "narrow channels, and the heavy brine sinks toward the ocean floor. This flow helps to drive currents that carry "
+    "heat around the planet, which is one reason why researchers measure the thickness of the ice every winter and not "
+    "only its area.",
     'def merge_bookings(bookings, gap=0):\n    """Join the bookings of a room that overlap."""\n    merged = []\n'
     "    for start, end in sorted(bookings):\n        if merged and start <= merged[-1][1] + gap:\n"
     "            merged[-1][1] = max(merged[-1][1], end)\n        else:\n            merged.append([start, end])\n",

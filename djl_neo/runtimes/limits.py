@@ -33,9 +33,10 @@ def rope_type(config: ModelConfig) -> object:
     return rope.get("rope_type", rope.get("type"))
 
 
-def rope_depends_on_length(config: ModelConfig) -> bool:
-    """transformers scales such RoPE for each sequence. A server may do it once, for the longest that it takes."""
-    return "long_factor" in rope_settings(config) or rope_type(config) == "dynamic"
+def unsimulated_rope(config: ModelConfig) -> str | None:
+    """For the self-test. transformers scales such RoPE for each sequence, and a GPU runtime for the longest one."""
+    varies = "long_factor" in rope_settings(config) or rope_type(config) == "dynamic"
+    return "RoPE that depends on the sequence's length" if varies else None
 
 
 def context_length(config: ModelConfig) -> int:

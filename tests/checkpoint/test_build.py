@@ -158,7 +158,7 @@ def test_stored_probes_are_those_of_the_stored_weights(tiny_model, build):
     prompts = random_sequences(4, 48).tolist()
     (result,) = build(tiny_model, RECIPES["awq_w4a8"], probe_prompts=prompts)
     probes = read_manifest(result["folder"])["probes"]
-    assert len(probes) == 36
+    assert len(probes) == 4 * 41 and all(probe.pop("original") for probe in probes)
     assert probes == compute_probes(result["folder"], prompts)
 
 

@@ -9,11 +9,19 @@ from itertools import cycle
 
 import pytest
 
-from djl_neo.checkpoint.schema import read_manifest
+from djl_neo.server.selftest import judge
 from tests.architectures import CURRENT, save_architecture
-from tests.runtimes.real_vllm.agreement import NO_FINDINGS, PROMPTS, assert_vllm_agrees, build, compare
+from tests.runtimes.real_vllm.agreement import (
+    NO_FINDINGS,
+    PROMPTS,
+    assert_passes_with_room,
+    assert_vllm_agrees,
+    build,
+    compare,
+)
 from tests.runtimes.real_vllm.models import REFUSED_UNCHANGED, save_for_vllm
 from tests.runtimes.real_vllm.process import VllmFailure, in_vllm
+from tests.tiny_models import edit_weights
 
 pytestmark = pytest.mark.vllm
 
@@ -147,14 +155,36 @@ def test_vllm_answers_sensibly_and_as_the_checkpoint_predicts(smollm, tmp_path, 
     options = {"calib_size": "8", "calib_max_seq_length": "256"}
     options |= {"rounding": "compensated"} if method in COMPENSATED else {}
     built = build(smollm, tmp_path, options | METHODS[method])
-    probes = read_manifest(built.checkpoint)["probes"]
-
-    prompts = [probe["prompt_ids"] for probe in probes]
-    text, tokens = in_vllm("answer", built.deployment, "What is the capital of France?", prompts)
-
-    pairs = list(zip(tokens, (probe["top_ids"] for probe in probes), strict=True))
-    same, near = sum(token == top[0] for token, top in pairs), sum(token in top for token, top in pairs)
-    print(f"{method}: {text!r}; of {len(pairs)} probes, {same} the same and {near} among our first five")
+    found, text = in_vllm("self_test", built.deployment, "What is the capital of France?")
     assert "Paris" in text
-    assert same >= 0.7 * len(pairs)
-    assert near >= 0.95 * len(pairs)
+    assert_passes_with_room(found)
+
+
+def failures(deployment, **options):
+    return {check.name for check in judge(in_vllm("self_test", deployment, **options)[0]) if check.fails}
+
+
+@pytest.mark.parametrize(("name", "method"), [("qwen3", "nvfp4"), ("qwen3-moe", "fp8"), ("qwen3.5", "awq")])
+def test_the_self_test_passes_a_sound_build(source, tmp_path, name, method):
+    assert_passes_with_room(in_vllm("self_test", build(source(name), tmp_path, {"quantize": method}).deployment)[0])
+
+
+def test_the_self_test_notices_dropped_expert_biases(source, tmp_path):
+    deployment = build(source("gpt-oss"), tmp_path, {"quantize": "int8"}).deployment
+    assert_passes_with_room(in_vllm("self_test", deployment)[0])
+    assert failures(deployment, dropped="w2_bias") == {"prefill KL", "prefill regret"}
+
+
+def test_the_self_test_notices_latent_attention_that_decodes_with_clipped_weights(tmp_path):
+    """vLLM gets them by passing an identity through kv_b_proj, and a static input range under 1 clips the identity."""
+
+    def narrow_the_inputs(tensors):
+        for name, tensor in tensors.items():
+            tensor *= 1 / 16 if "kv_a_layernorm" in name else 16 if "kv_b_proj" in name else 1
+
+    model = save_for_vllm(tmp_path / "model", "deepseek-v3")
+    edit_weights(model, narrow_the_inputs)
+    options = {"quantize": "fp8", "runtime": "embedded"}  # whose plan need not leave that linear out
+    assert failures(build(model, tmp_path, options).deployment) == {"decoding KL", "share of decoded tokens changed"}
+    sound = build(model, tmp_path, options | {"exclude_modules": "kv_b_proj"})
+    assert_passes_with_room(in_vllm("self_test", sound.deployment)[0])

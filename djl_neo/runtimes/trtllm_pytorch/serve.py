@@ -10,11 +10,12 @@ from typing import Any
 
 from djl_neo import logs
 from djl_neo.errors import InputError
+from djl_neo.evaluate.distance import LISTED_TOKENS, Prediction
 from djl_neo.host.gpus import dotted
 from djl_neo.model.config import read_config
 from djl_neo.report.files import REPORT_JSON, read_report
 from djl_neo.runtimes import TORCH_DTYPES, protocol
-from djl_neo.runtimes.limits import context_length, limits_of
+from djl_neo.runtimes.limits import context_length, limits_of, unsimulated_rope
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
 from djl_neo.runtimes.requests.job import Job, Token
@@ -27,7 +28,7 @@ from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.trtllm import version
 from djl_neo.runtimes.trtllm.rules import default_length
 from djl_neo.runtimes.trtllm_pytorch.rules import DEFAULT_VERSION, library_options, refuse_untrusted_code
-from djl_neo.runtimes.trtllm_pytorch.sampler import Sampler
+from djl_neo.runtimes.trtllm_pytorch.sampler import WITH_TOP_LOGPROBS, Sampler
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Library(ServedModel):
         config = read_config(folder, options.trust_remote_code)
         limits = limits_of(options, default_length(config), context_length(config))
         self.vocab_size = config.shape.vocab_size
+        self.unsimulated = unsimulated_rope(config)
         self.max_input_len, self.max_seq_len = limits.max_input_len, limits.max_seq_len
 
         given, keywords = library_options(properties), asdict(limits) | self.sampler.llm_keywords
@@ -123,10 +125,11 @@ def _degree(folder: Path, offered: int, options: ServingOptions) -> int:
 class PytorchRuntime(Runtime):
     def __init__(self, library: Library) -> None:
         self.library, self.longest_prompt = library, library.longest_prompt
+        self.unsimulated = library.unsimulated
 
-    async def next_token(self, prompt_ids: list[int]) -> int:
-        (token,) = [token async for token in self.library.generate(Job(prompt_ids, 1))]
-        return token.id
+    async def decode(self, prompt_ids: list[int], count: int) -> list[Prediction]:
+        listed = LISTED_TOKENS if self.library.sampler.has(WITH_TOP_LOGPROBS) else None
+        return [token.prediction async for token in self.library.generate(Job(prompt_ids, count, alternatives=listed))]
 
     def close(self) -> None:
         self.library.llm.shutdown()

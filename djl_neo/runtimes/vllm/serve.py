@@ -9,7 +9,7 @@ from typing import Any
 from djl_neo.errors import InputError
 from djl_neo.evaluate.distance import LISTED_TOKENS, Prediction
 from djl_neo.model.config import ModelConfig, read_config
-from djl_neo.runtimes.limits import rope_depends_on_length
+from djl_neo.runtimes.limits import unsimulated_rope
 from djl_neo.runtimes.runtime import Runtime, StockRuntime, predictions, shortest_limit, stock_module
 from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.vllm import STOCK_HANDLER
@@ -36,18 +36,17 @@ def _unsimulated(config: ModelConfig, properties: dict[str, Any]) -> str | None:
     rounds_cache = str(properties.get("kv_cache_dtype", "auto")).lower() not in ("auto", "float16", "bfloat16")
     if rounds_cache and not (config.quantization or {}).get("kv_cache_scheme"):
         given.append("kv_cache_dtype")
-    if given:
-        return f"option.{given[0]}"
-    return "RoPE that is scaled for the longest sequence" if rope_depends_on_length(config) else None
+    return f"option.{given[0]}" if given else unsimulated_rope(config)
 
 
 class VllmRuntime(StockRuntime):
     def __init__(self, module: ModuleType, model_config: Any) -> None:
         super().__init__(module, shortest_limit([], model_config.max_model_len))
         most = getattr(model_config, "max_logprobs", 0)  # -1 for no limit
-        is_raw = getattr(model_config, "logprobs_mode", "raw_logprobs")
-        is_raw = getattr(is_raw, "value", is_raw) == "raw_logprobs"  # an enum in some versions
+        mode = getattr(model_config, "logprobs_mode", "raw_logprobs")
+        is_raw = getattr(mode, "value", mode) == "raw_logprobs"  # an enum in some versions
         self.listed = LISTED_TOKENS if is_raw and not 0 <= most < LISTED_TOKENS else None
+        # The first engine has no vllm_config, and is asked a prompt at a time.
         cache = getattr(getattr(self.service.vllm_engine, "vllm_config", None), "cache_config", None)
         self.scores_prompts = bool(self.listed and cache) and not getattr(cache, "kv_sharing_fast_prefill", False)
 

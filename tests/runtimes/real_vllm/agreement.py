@@ -8,6 +8,7 @@ import torch
 from djl_neo import pipeline
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.vllm import preflight
+from djl_neo.server.selftest import judge, served_loss
 from djl_neo.settings.sources import load_settings
 from tests.runtimes.real_vllm.process import in_vllm
 from tests.tiny_models import random_sequences
@@ -52,6 +53,13 @@ def assert_vllm_agrees(built):
     print(f"KL {found.distance:.2e}, which is {found.distance / found.noise:.2f} of the noise")
     assert found.findings == NO_FINDINGS, found
     assert found.agrees, found
+
+
+def assert_passes_with_room(measurement):
+    checks = judge(measurement)
+    print(*checks, served_loss(measurement), sep="; ")
+    assert measurement.is_scored and len(checks) == 4
+    assert all(check.value < 0.75 * check.limit for check in checks), checks
 
 
 def _distance(exact, other):

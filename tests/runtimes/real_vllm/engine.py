@@ -104,6 +104,7 @@ def _load(folder, **options):
         kernels.stand_in_for_fp8_linears()
         kernels.stand_in_for_quantized_experts()
         kernels.keep_int8_weights()
+        kernels.emulate_nvfp4()
         if platform.machine() == "x86_64" and not torch.cpu._is_vnni_supported():
             kernels.stand_in_for_int8_products()
         registry._run_in_subprocess = lambda inspect: inspect()  # which only keeps CUDA out of this process

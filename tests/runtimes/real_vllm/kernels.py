@@ -9,10 +9,12 @@ from types import SimpleNamespace
 import torch
 from compressed_tensors.compressors import unpack_from_int32
 from vllm import _custom_ops
+from vllm.model_executor.kernels import linear
 from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUInt8ScaledMMLinearKernel
 from vllm.model_executor.layers.activation import SiluAndMul, SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fusion import fused_act_quant
+from vllm.platforms import PlatformEnum
 
 EXPERT_METHODS = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
 
@@ -42,6 +44,11 @@ def stand_in_for_quantized_experts():
         kind = getattr(module, method)
         kind.process_weights_after_loading = kind.get_fused_moe_quant_config = lambda self, layer: None
         kind.apply = _run_experts
+
+
+def emulate_nvfp4():
+    """vLLM has an emulation of its own, which it offers only on GPUs."""
+    linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [linear.EmulationNvFp4LinearKernel]
 
 
 def keep_int8_weights():
