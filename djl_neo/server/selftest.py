@@ -38,6 +38,11 @@ class Measurement:
     steps: Sequence[Step]
 
     @property
+    def originals(self) -> list[Probe]:
+        """Empty where the original was not at hand."""
+        return [probe["original"] for probe in self.probes if "original" in probe]
+
+    @property
     def is_scored(self) -> bool:
         """Whether the runtime gave log-probabilities, and not those of a sampler that has left only one token."""
         predictions = [*self.prefill, *(each for step in self.steps for each in step)]
@@ -115,23 +120,25 @@ def judge(found: Measurement, exactly: bool = True) -> list[Check]:
     if not (exactly and len(probes) >= _FEWEST_PROBES and "noise" in probes[0]):
         return _gross_checks(found)
     noise_kl, noise_regret = ([probe["noise"][name] for probe in probes] for name in ("kl", "regret"))
-    prefill, decoding = [], []
+    checks = []
     if found.is_scored:
         noise = _trimmed_mean(noise_kl)
-        prefill.append(Check("prefill KL", _trimmed_mean(_kls(probes, found.prefill)), 0.015 + 1.5 * noise))
+        prefill = Check("prefill KL", _trimmed_mean(_kls(probes, found.prefill)), 0.015 + 1.5 * noise)
         distance = _trimmed_mean(kl(one.logprobs, other.logprobs) for one, other in steps)
-        decoding.append(Check("decoding KL", distance, 0.03 + 3 * noise))
+        checks += [_unless_nearer(prefill, _served_kl(found)), Check("decoding KL", distance, 0.03 + 3 * noise)]
     # The two measures of noise are about equal, but the regret rests on the few tokens that changed.
     noise = max(_capped_mean(noise_regret), _capped_mean(noise_kl))
-    prefill.append(Check("prefill regret", _mean_regret(probes, found.prefill), 0.03 + 2 * noise))
+    prefill = Check("prefill regret", _mean_regret(probes, found.prefill), 0.03 + 2 * noise)
     changed = fmean(one.token != other.token for one, other in steps)
-    decoding.append(Check("share of decoded tokens changed", changed, 0.25 + 1.5 * fmean(map(bool, noise_regret))))
+    decoding = Check("share of decoded tokens changed", changed, 0.25 + 1.5 * fmean(map(bool, noise_regret)))
+    return [*checks, _unless_nearer(prefill, _served_regret(found)), decoding]
 
-    # A GPU without kernels for a format's activations leaves them unrounded, and is then nearer to the original.
-    loss = served_loss(found)
-    if any(check.fails for check in prefill) and loss and loss.simulated and loss.served < loss.simulated:
-        prefill = [Check(f"served {loss.name}", loss.served, loss.simulated)]
-    return prefill + decoding
+
+def _unless_nearer(check: Check, loss: Loss | None) -> Check:
+    """A GPU without kernels for a format's activations leaves them unrounded, and is then nearer to the original."""
+    if check.fails and loss and loss.simulated and loss.served < loss.simulated:
+        return Check(f"served {loss.name}", loss.served, loss.simulated)
+    return check
 
 
 def _gross_checks(found: Measurement) -> list[Check]:
@@ -147,15 +154,22 @@ def _gross_checks(found: Measurement) -> list[Check]:
 
 
 def served_loss(found: Measurement) -> Loss | None:
-    if "original" not in found.probes[0]:
+    return _served_kl(found) if found.is_scored else _served_regret(found)
+
+
+def _served_kl(found: Measurement) -> Loss | None:
+    if not (originals := found.originals):
         return None
-    originals = [probe["original"] for probe in found.probes]
-    is_simulated = "kl" in originals[0]
-    if found.is_scored:
-        simulated = fmean(each["kl"] for each in originals) if is_simulated else None
-        return Loss("KL", fmean(_kls(originals, found.prefill)), simulated)
-    simulated = _mean_regret(originals, [Prediction(probe["top_ids"][0]) for probe in found.probes])
-    return Loss("regret", _mean_regret(originals, found.prefill), simulated if is_simulated else None)
+    simulated = fmean(each["kl"] for each in originals) if "kl" in originals[0] else None
+    return Loss("KL", fmean(_kls(originals, found.prefill)), simulated)
+
+
+def _served_regret(found: Measurement) -> Loss | None:
+    if not (originals := found.originals):
+        return None
+    choices = [Prediction(probe["top_ids"][0]) for probe in found.probes]
+    simulated = _mean_regret(originals, choices) if "kl" in originals[0] else None
+    return Loss("regret", _mean_regret(originals, found.prefill), simulated)
 
 
 def _logprobs(stored: Probe) -> Logprobs:

@@ -175,6 +175,13 @@ def test_a_test_that_cannot_run_says_so(built, caplog):
         assert "not self-tested" in caplog.text
 
 
+def test_wrong_tokens_fail_beside_right_log_probabilities(built, source):
+    runtime = Rehearsal(sound(source))  # whose KL from the original is the best there is
+    right = runtime.predict
+    runtime.predict = lambda logits: Prediction(int(logits.argmin()), right(logits).logprobs)
+    assert failures(runtime, probes_of(built("fp8"))) == {"prefill regret"}
+
+
 def test_output_that_is_not_finite_fails(built):
     runtime = Rehearsal(sound(built("fp8")))
     runtime.predict = lambda _: Prediction(0, dict.fromkeys(range(20), float("nan")))
