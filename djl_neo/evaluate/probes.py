@@ -23,12 +23,13 @@ from torch import Tensor, nn
 from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import InputError
 from djl_neo.evaluate.distance import LISTED_TOKENS, REFERENCE_TOKENS, Logprobs, Prediction, kl, regret
+from djl_neo.evaluate.scores import stored_module
 from djl_neo.host.compute import ComputeDevice, choose_device, release_gpu_memory, using_the_hardware
 from djl_neo.model.graph import Layer
 from djl_neo.model.runner import ModelRunner
 from djl_neo.model.sample import Sample, text_sample
 from djl_neo.quantize.fake_quant import as_served
-from djl_neo.quantize.walk import Step, Stream, layer_module
+from djl_neo.quantize.walk import Step, Stream
 
 Probe = dict[str, Any]
 
@@ -103,10 +104,7 @@ def compute_probes(
     with using_the_hardware():
         probing = Probing(checkpoint.model.runner(compute.device), probe_samples(prompts), 1, compute)
         for layer in checkpoint.model.layers:
-            weights = checkpoint.layer(layer).map(lambda tensor: tensor.to(compute.device))
-            module = layer_module(layer, weights, checkpoint.scheme, compute)
-            probing.advance(0, layer, as_served(module, checkpoint.config.dtype))
-            del weights, module
+            probing.advance(0, layer, as_served(stored_module(checkpoint, layer, compute), checkpoint.config.dtype))
         (probes,) = probing.probes()
     release_gpu_memory()
     if is_original:  # what the runtime's quantizer makes of it is unknown, and so is the noise

@@ -92,9 +92,7 @@ class Scorer:
                 del step.weights
                 for number, each in enumerate(checkpoints):
                     layer = each.model.layers[place]
-                    comparison.advance(
-                        number, layer, as_served(_stored_module(each, layer, compute), each.config.dtype)
-                    )
+                    comparison.advance(number, layer, as_served(stored_module(each, layer, compute), each.config.dtype))
             return comparison.scores()
 
     def conclude(self, scores: list[Scores], reserve: Reserve) -> list[Quality]:
@@ -152,11 +150,11 @@ def replay(folder: Path, samples: Sequence[Sample], trust_remote_code: bool = Fa
     with using_the_hardware():
         stream = Stream(checkpoint.model.runner(compute.device), samples, compute)
         for layer in checkpoint.model.layers:
-            stream.advance(layer, _stored_module(checkpoint, layer, compute))
+            stream.advance(layer, stored_module(checkpoint, layer, compute))
     return stream
 
 
-def _stored_module(checkpoint: Checkpoint, layer: Layer, compute: ComputeDevice) -> nn.Module:
+def stored_module(checkpoint: Checkpoint, layer: Layer, compute: ComputeDevice) -> nn.Module:
     weights = checkpoint.layer(layer).map(lambda tensor: tensor.to(compute.device))
     return layer_module(layer, weights, checkpoint.scheme, compute)
 
