@@ -16,25 +16,34 @@ def check_heads(config: ModelConfig, degree: int) -> None:
         raise InputError(f"a width of {uneven[0]} does not split {degree} ways")
 
 
-def check_groups(plan: Plan, degree: int) -> None:
+def check_groups(plan: Plan, degree: int, but_experts: bool = False) -> None:
     """A group shares one scale, so it cannot straddle two ranks."""
+    hidden = plan.config.shape.hidden_size
     for storage, linears in plan.linears_by_storage.items() if degree > 1 else ():
         if storage and (size := storage.group_size):
-            widths = {width for _, width in linears.values()}
+            widths = {width for rows, width in _shapes(plan, linears, but_experts) if rows == hidden}
             for width in plan.config.shape.split_widths:
                 if width in widths and width % (size * degree):
                     raise InputError(f"a width of {width} does not split {degree} ways into groups of {size}")
 
 
-def check_row_shares(plan: Plan, scheme: Scheme, degree: int) -> None:
+def check_row_shares(plan: Plan, scheme: Scheme, degree: int, but_experts: bool = False) -> None:
     """For kernels that need each rank's output rows in multiples of the group size."""
     shape, tile = plan.config.shape, scheme.group_size or 1
-    rows, keys = {rows for rows, _ in plan.linears_by_scheme[scheme].values()}, shape.kv_heads * shape.head_size
+    rows = {rows for rows, _ in _shapes(plan, plan.linears_by_scheme[scheme], but_experts)}
+    keys = shape.kv_heads * shape.head_size
     # A rank's output rows are its share of the next linear's input width, and at least one KV head.
     shares = {width // degree for width in rows.intersection(shape.split_widths) if width != shape.hidden_size}
     shares |= {max(keys // degree, shape.head_size)} if keys in rows and scheme.in_blocks else set()
     if odd := sorted(share for share in shares if share % tile):
         raise InputError(f"a rank would get {odd[0]} rows of a linear, and the kernel needs multiples of {tile}")
+
+
+def _shapes(plan: Plan, linears: dict[str, tuple[int, int]], but_experts: bool) -> set[tuple[int, int]]:
+    if not but_experts:
+        return set(linears.values())
+    dense = (layer.prefix + name for layer in plan.config.shape.layers for name in layer.shapes)  # an expert's has "{}"
+    return {linears[name] for name in dense if name in linears}
 
 
 def cut_block(plan: Plan) -> str | None:

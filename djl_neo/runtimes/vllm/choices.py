@@ -21,10 +21,12 @@ def moe_backend(plan: Plan) -> str | None:
     if model_type == "gpt_oss" and plan.config.shape.hidden_size % MARLIN_TILE:
         # Marlin cannot pad the hidden size, and Triton's INT4 kernel, which comes next, adds no biases.
         return "humming" if plan.scheme and any(each.weight_format is INT4 for each in schemes) else None
-    if model_type == "llama4_text" and plan.runtime_version >= FIRST_PREFERRING_HUMMING:
+    if model_type == "llama4_text" and plan.runtime_version >= FIRST_PREFERRING_HUMMING and not plan.has_adapters:
         # Humming stops at the first request, since Llama 4 weighs an expert's input and not its output.
         for scheme in schemes:
-            on_hopper = plan.capability == HOPPER if plan.capability else not scheme.activations
+            # Where the GPU is not known, Marlin is named if it would be any other GPU's choice anyway.
+            harmless = not scheme.activations and len(expert_schemes(plan)) == 1
+            on_hopper = plan.capability == HOPPER if plan.capability else harmless
             if on_hopper and scheme.weight_format in (INT4, NVFP4, MXFP8) and not scheme.widens_weights:
                 return "marlin"
     return None

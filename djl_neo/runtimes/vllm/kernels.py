@@ -1,6 +1,6 @@
 """The schemes that vLLM has kernels for: in which shapes, and on which GPUs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from djl_neo.errors import InputError
 from djl_neo.formats.catalog import FP8, MXFP4, MXFP8
@@ -8,6 +8,7 @@ from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_row_shares, cut_block
+from djl_neo.runtimes.vllm import options
 
 GROUP_SIZES = (32, 64, 128)
 MARLIN_TILE = 128
@@ -26,8 +27,8 @@ def check(plan: Plan) -> None:
         if scheme.chooses_group_size and scheme.group_size not in GROUP_SIZES:
             sizes = " or ".join(map(str, GROUP_SIZES))
             raise InputError(f"vLLM has no INT4 kernel for groups of {scheme.group_size}, only {sizes}.")
-        if scheme.weight_format is MXFP8 and plan.dtype != "bfloat16":
-            raise InputError("vLLM runs MXFP8 in bfloat16 alone; set option.dtype=bf16.")
+        if scheme.weight_format in (MXFP4, MXFP8) and plan.dtype != "bfloat16":
+            raise InputError(f"vLLM runs {scheme.weight_format} in bfloat16 alone; set option.dtype=bf16.")
         if scheme.widens_weights:
             _check_w4a8(plan, scheme)
         elif scheme.activations and not scheme.group_size and plan.expert_shapes(scheme):
@@ -62,14 +63,15 @@ def _check_experts(scheme: Scheme) -> None:
 
 def check_split(plan: Plan, degree: int) -> None:
     """The width that a rank gets of a linear's inputs has been held against the group size already."""
-    model_shape = plan.config.shape
+    model_shape, whole = plan.config.shape, options.keeps_experts_whole(plan)
     for scheme in plan.schemes:
         w4a8 = scheme.widens_weights and not (scheme.input_format and scheme.input_format.is_integer)
         if not w4a8 and not (scheme.in_blocks and degree > 1):
             continue
-        check_row_shares(plan, scheme, degree)
+        check_row_shares(plan, scheme, degree, but_experts=whole)
         for shape in plan.expert_shapes(scheme) if w4a8 else ():
-            if any(width % (W4A8_EXPERT_TILE * (1 if width == model_shape.hidden_size else degree)) for width in shape):
+            ranks = (1 if whole or width == model_shape.hidden_size else degree for width in shape)
+            if any(width % (W4A8_EXPERT_TILE * count) for width, count in zip(shape, ranks, strict=True)):
                 raise InputError(f"vLLM's W4A8 experts need each rank's widths in multiples of {W4A8_EXPERT_TILE}")
 
 
@@ -79,7 +81,8 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
     for scheme in (*plan.schemes, *(plan.foreign.schemes if plan.foreign else ())):
         own = scheme.weight_format
         if own.is_integer and not own.is_packed:
-            if not own.native_from <= capability < BLACKWELL:
+            only_experts = all(".experts." in name for name in plan.linears_by_scheme.get(scheme, [""]))  # Triton's
+            if capability < own.native_from or (capability >= BLACKWELL and not only_experts):
                 raise InputError("vLLM runs INT8 on compute capability 7.5 to 9.0")
         elif capability < (8, 0):
             raise InputError(f"vLLM runs {own} weights on compute capability 8.0 and up")
@@ -116,3 +119,20 @@ def off_marlins_tile(plan: Plan, scheme: Scheme) -> list[int]:
     model_shape, own = plan.config.shape, {width for _, width in plan.linears_by_scheme.get(scheme, {}).values()}
     widths = [width // plan.tensor_parallel for width in model_shape.split_widths if width in own]
     return [width for width in (*widths, *own & {model_shape.hidden_size}) if width % MARLIN_TILE]
+
+
+def lacks_marlin_tile(plan: Plan, scheme: Scheme, expert_shares: Iterable[int]) -> bool:
+    """Whether some rank's weight fits neither of Marlin's tiles, 64 x 128 and 128 x 64, unless it is padded."""
+    shape, degree, linears = plan.config.shape, plan.tensor_parallel, plan.linears_by_scheme.get(scheme, {})
+    hidden, split = shape.hidden_size, (*shape.split_widths, shape.kv_heads * shape.head_size)
+    weights = [each for share in expert_shares for each in ((2 * share, hidden), (hidden, share))]
+    for layer in shape.layers:
+        for group in (group for group in layer.groups if layer.prefix + group[0] in linears):
+            rows, columns = layer.fused_shape(group)
+            if len(group) == 1 and rows == hidden and columns in split:
+                weights.append((rows, columns // degree))
+            else:
+                parts = (layer.shapes[name][0] for name in group)
+                rows = sum(max(part // degree, shape.head_size) if part in split else part for part in parts)
+                weights.append((rows, columns))
+    return any(n % 64 or k % 64 or (n % MARLIN_TILE and k % MARLIN_TILE) for n, k in weights)

@@ -9,10 +9,10 @@ from djl_neo.errors import InputError
 from djl_neo.formats.catalog import FP8
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.vllm import versions
 
 DEFAULT_MEMORY_SHARE = 0.92
 DEFAULT_STEP_TOKENS = 8192  # the most that its server takes in one step, unless told otherwise
+FIRST_WITH_GEMMAS_KV_SCALES = (0, 24)
 LONGER_CONTEXT = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 _CALIBRATED_CACHES = {"fp8": FP8.name, "fp8_e4m3": FP8.name}
 
@@ -68,10 +68,14 @@ def asking_for_mistrals_layout(plan: Plan) -> list[str]:
     return [name for name in ("config_format", "load_format") if given(plan, name).lower() == "mistral"]
 
 
+def is_gemma_1(plan: Plan) -> bool:
+    return plan.config.architecture_name == "GemmaForCausalLM"
+
+
 def implied_kv_cache(plan: Plan) -> tuple[str, str] | None:
     """The option's name and the format, where vLLM is told to keep a cache that our scales would serve."""
     name = _CALIBRATED_CACHES.get(given(plan, "kv_cache_dtype").lower())
-    takes_none = versions.is_gemma_1(plan) and plan.runtime_version < versions.FIRST_WITH_GEMMAS_KV_SCALES
+    takes_none = is_gemma_1(plan) and plan.runtime_version < FIRST_WITH_GEMMAS_KV_SCALES
     return ("kv_cache_dtype", name) if name and not takes_none else None
 
 

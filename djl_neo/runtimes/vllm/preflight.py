@@ -32,7 +32,7 @@ def ask(plan: Plan, source: Path) -> None:
     if versions.installed() != plan.runtime_version or plan.runtime_version < versions.FIRST_ASKED:
         return
     logger.info("Asking vLLM whether it takes %s as %s", plan.config.architecture_name, plan.method)
-    here, linears = local_gpu(), plan.config.shape.linears()
+    linears = plan.config.shape.linears()
     stored = (name for file in weight_files(source) for name in read_index(file) if name.endswith(".weight"))
     others = [module for name in stored if (module := name.removesuffix(".weight")) not in linears]
     original = {key: value for key, value in plan.config.raw.items() if key != "quantization_config"}
@@ -41,7 +41,7 @@ def ask(plan: Plan, source: Path) -> None:
             "planned": _folder(Path(scratch, "planned"), source, planned_config(plan, others)),
             "original": _folder(Path(scratch, "original"), source, original),
             "options": engine_options(plan),
-            "kernels": bool(here and here.compute_capability == plan.capability),  # another GPU has other kernels
+            "kernels": _is_the_serving_gpu(plan),
             "answer": f"{scratch}/answer.json",
         }
         answer = _answer(question)
@@ -75,6 +75,12 @@ def engine_options(plan: Plan) -> dict[str, str]:
         "enable_lora": str(plan.has_adapters),
         "trust_remote_code": str(plan.config.trust_remote_code),
     }
+
+
+def _is_the_serving_gpu(plan: Plan) -> bool:
+    """On any other, vLLM would pick other kernels, so only its reading of the configuration is worth asking for."""
+    here = local_gpu()
+    return here is not None and here.compute_capability == plan.capability
 
 
 def _folder(folder: Path, source: Path, config: dict[str, Any]) -> str:

@@ -4,6 +4,8 @@ from djl_neo.runtimes import ASYNC_LINES, checkpoint_lines
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.vllm import STOCK_HANDLER, choices, options
 
+FIRST_DEPRECATING_FBGEMM = (0, 15)
+
 
 def properties(plan: Plan) -> dict[str, str | None]:
     lines: dict[str, str | None] = {
@@ -18,6 +20,8 @@ def properties(plan: Plan) -> dict[str, str | None]:
     if plan.scheme and plan.scheme.kv_cache:
         lines["option.kv_cache_dtype"] = "fp8"
     lines |= {f"option.{name}": value for name, value in choices.backends(plan).items()}
+    if plan.method == "fbgemm_fp8" and plan.runtime_version >= FIRST_DEPRECATING_FBGEMM:
+        lines["option.allow_deprecated_quantization"] = "true"
     lines |= {f"option.{name}": "auto" for name in options.asking_for_mistrals_layout(plan)}
 
     # The handler ignores names that it does not know, so what the user gave is restated in its own.

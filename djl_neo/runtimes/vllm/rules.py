@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from djl_neo.errors import InputError
+from djl_neo.formats.catalog import FP8
 from djl_neo.formats.unified_config import QUANT_METHOD as MODELOPT
 from djl_neo.host.gpus import Capability
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_groups
-from djl_neo.runtimes.vllm import experts, kernels, options, unquantized, versions
+from djl_neo.runtimes.vllm import architectures, experts, kernels, options, unquantized, versions
 
 VOCABULARY_PADDING = 64
+FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 
 
 def check(plan: Plan) -> None:
@@ -30,6 +32,11 @@ def check(plan: Plan) -> None:
         raise InputError("vLLM refuses Gemma 2 in float16, where it overflows; set option.dtype=bf16.")
     if plan.serving.passthrough.get("option.load_format") == "sagemaker_fast_model_loader":
         raise InputError("option.load_format=sagemaker_fast_model_loader needs shards that we do not make; remove it.")
+    if options.keeps_experts_whole(plan) and not config.shape.obstacle and not config.experts:
+        raise InputError(
+            f"vLLM refuses option.enable_expert_parallel for {config.architecture_name}, which has no experts."
+        )
+    architectures.check(plan)
     kernels.check(plan)
     for scheme in plan.foreign.schemes if plan.foreign and plan.foreign.quant_method == MODELOPT else ():
         if scheme.weight_format.is_integer:
@@ -40,7 +47,7 @@ def check(plan: Plan) -> None:
 
 
 def check_split(plan: Plan, degree: int) -> None:
-    check_groups(plan, degree)
+    check_groups(plan, degree, but_experts=experts.need_no_whole_groups(plan, degree))
     kernels.check_split(plan, degree)
     experts.check_split(plan, degree)
     vocabulary = -(-plan.config.shape.vocab_size // VOCABULARY_PADDING) * VOCABULARY_PADDING
@@ -52,11 +59,31 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
     if capability < (8, 0) and plan.runtime_version >= versions.FIRST_WITHOUT_T4:
         raise InputError("the vLLM of LMI 27 and later is compiled for compute capability 8.0 and up")
     kernels.check_gpu(plan, capability)
+    experts.check_gpu(plan, capability)
+    _check_fp8_cache(plan, capability)
     if plan.dtype == "bfloat16" and capability < (8, 0):
         raise InputError("bfloat16 needs compute capability 8.0 (set option.dtype=fp16)")
 
 
+def _check_fp8_cache(plan: Plan, capability: Capability) -> None:
+    """Without FP8 arithmetic, FlashInfer's attention alone reads such a cache."""
+    config, stored = plan.config, plan.scheme or plan.foreign
+    in_fp8 = (stored and stored.kv_cache) or options.given(plan, "kv_cache_dtype").lower().startswith("fp8")
+    if not in_fp8 or capability >= FP8.native_from or config.shape.obstacle:
+        return
+    model_type, with_images = config.raw.get("model_type"), options.given(plan, "language_model_only").lower() != "true"
+    for lacks, applies in (
+        ("attention sinks", model_type == "gpt_oss"),
+        ("images that attend both ways", model_type in ("gemma3", "paligemma") and with_images),
+        ("latent attention", bool(config.text.get("kv_lora_rank"))),
+        (f"heads of {config.shape.head_size}", config.shape.head_size not in FLASHINFER_HEAD_SIZES),
+    ):
+        if applies:
+            raise InputError(f"below compute capability 8.9, vLLM has no FP8 KV cache for {lacks}")
+
+
 def warnings(plan: Plan) -> Iterator[str]:
+    yield from architectures.warnings(plan)
     yield from kernels.warnings(plan)
     for name in options.asking_for_mistrals_layout(plan):
         yield f"option.{name}=mistral becomes auto: a deployment has Hugging Face's layout, and not Mistral's own."

@@ -10,7 +10,12 @@ from djl_neo.runtimes.plan import Plan
 LATENT = "kv_b_proj"
 # What a model's code in vLLM builds without quantization, by model type. The audit of its loader finds them.
 _IN_ANY_MODEL = ("indexer.wk", "indexer.weights_proj")
-_NEVER: dict[str, tuple[str, ...]] = {}
+_NEVER = {
+    "bloom": ("query_key_value",),  # its loader reorders the heads of whatever has that name, scales included
+    "jamba": ("mamba",),
+    "zamba2": ("*_adapter_list",),  # its loader renames their weights, and not their input scales
+}
+_NOTHING = ("mamba", "falcon_mamba")  # all their linears are in the first Mamba's mixer
 
 
 def globs(config: ModelConfig, schemes: list[Scheme]) -> list[str]:
@@ -20,8 +25,12 @@ def globs(config: ModelConfig, schemes: list[Scheme]) -> list[str]:
 
 
 def check(plan: Plan) -> None:
-    """Only a checkpoint that was quantized beforehand can fail this."""
-    for scheme, linears in plan.linears_by_scheme.items():
+    if plan.config.text.get("model_type") in _NOTHING:
+        raise InputError(
+            f"vLLM quantizes no linear of {plan.config.architecture_name}; set option.quantize=none or "
+            "option.runtime=embedded."
+        )
+    for scheme, linears in plan.linears_by_scheme.items():  # only a checkpoint that was made beforehand can fail here
         if scheme and scheme.static_activations:
             for name in (name for name in linears if name.endswith(f".{LATENT}")):
                 raise InputError(

@@ -7,6 +7,8 @@ from importlib import metadata
 from pathlib import Path
 from unittest.mock import patch
 
+from transformers import CONFIG_MAPPING
+
 from djl_neo import pipeline
 from djl_neo.errors import InputError
 from djl_neo.runtimes.vllm import preflight
@@ -20,10 +22,11 @@ BUILT, FINDINGS = "built.json", "findings.json"
 
 
 def model_types():
-    """Those that both have. The registry is read as text, since importing it would choose vLLM's platform."""
+    """The text models that both have. The registry is read as text, since importing it would choose vLLM's platform."""
     registry = metadata.distribution("vllm").locate_file("vllm/model_executor/models/registry.py").read_text()
     supported = registry.partition("\n_PREVIOUSLY_SUPPORTED_MODELS")[0]
-    return [model_type for model_type, name in ARCHITECTURES.items() if f'"{name}":' in supported]
+    both = (model_type for model_type, name in ARCHITECTURES.items() if f'"{name}":' in supported)
+    return [model_type for model_type in both if "text_config" not in CONFIG_MAPPING[model_type].sub_configs]
 
 
 def build(model_type, folder):

@@ -4,6 +4,7 @@ import enum
 import importlib.abc
 import importlib.machinery
 import os
+import runpy
 import sys
 import types
 from unittest.mock import MagicMock
@@ -16,7 +17,7 @@ COMPILED = (
     *("vllm._C", "vllm._C_stable_libtorch", "vllm._moe_C", "vllm._moe_C_stable_libtorch", "vllm._qutlass_C"),
     *("vllm._flashmla_C", "vllm._flashmla_extension_C", "vllm.vllm_flash_attn._vllm_fa2_C"),
     *("vllm.vllm_flash_attn._vllm_fa3_C", "vllm.vllm_flash_attn.layers", "vllm.vllm_flash_attn.cute"),
-    *("flashinfer", "flashinfer_cubin", "humming", "deep_gemm", "triton_kernels"),
+    *("flashinfer", "flashinfer_cubin", "humming", "deep_gemm", "cutlass", "quack", "triton_kernels"),
 )
 # What vLLM's C++ answers when built with CUDA 13, by compute capability. It is in csrc/, as scaled_mm_entry.cu.
 CUTLASS = {
@@ -72,16 +73,20 @@ class _Libraries(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 class InPlaceOfCuda(TorchFunctionMode):
-    """Puts on another device what vLLM asks for on the GPU by name."""
+    """Puts on another device what vLLM asks for on the GPU by name. Without values, scales count as equal."""
 
     def __init__(self, device):
         super().__init__()
         self.device = device
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.allclose, torch.equal) and args[0].is_meta:
+            return True
         if function is torch.Tensor.to:
             args = map(self._moved, args)
-        return function(*args, **{name: self._moved(value) for name, value in (kwargs or {}).items()})
+        if "device" in (kwargs or {}):
+            kwargs = kwargs | {"device": self.device if kwargs["device"] == 0 else self._moved(kwargs["device"])}
+        return function(*args, **kwargs or {})
 
     def _moved(self, value):
         return self.device if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
@@ -115,3 +120,11 @@ def become(capability):
     for namespace in ("_C", "_moe_C", "_C_cache_ops"):
         setattr(torch.ops, namespace, _Library(namespace))
     vars(torch.ops._C).update(CUTLASS)
+
+
+if __name__ == "__main__":  # in place of the process that `preflight` starts
+    become(tuple(map(int, os.environ["PRETENDED_CAPABILITY"].split("."))))
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+    runpy.run_module("djl_neo.runtimes.vllm.empty_model", run_name="__main__")

@@ -64,6 +64,7 @@ def _compressed(weights, **more):
 
 
 _BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_BLOCKS["modules_to_not_convert"] = ["lm_head", "model.layers.0.mlp.gate"]
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
 _INT4 = {"num_bits": 4, "strategy": "group", "group_size": 128}
 _TWO_OF_FOUR = {"format": "sparse-24-bitmask", "sparsity_structure": "2:4", "targets": ["Linear"]}

@@ -7,7 +7,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests.tiny_models import edit_config, edit_weights, write_tokenizer
 
 ARCHITECTURES = dict(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)  # the class, by model type
-MOST_PARAMETERS = 30_000_000
+MOST_PARAMETERS = 60_000_000
 # Each value replaces those of these settings that a configuration has.
 _SIZES = {
     "vocab_size vocab_size_per_layer_input unpadded_vocab_size": 320,
@@ -25,14 +25,28 @@ _SIZES = {
     "mamba_chunk_size chunk_size mamba_d_state ssm_state_size state_size": 16,
 }
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_ONE_DENSE_LAYER = {"first_k_dense_replace": 1, "num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}
 # What the rule above gets wrong, or what the published models have and the defaults lack.
 _SETTINGS = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 128},
     "bamba": {"attn_layer_indices": [1], "mamba_d_head": 64},
     "falcon_h1": {"mamba_d_head": 32},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_d_head": 64},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "num_hidden_layers": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "deepseek_v32": _ONE_DENSE_LAYER,
+    "glm_moe_dsa": _ONE_DENSE_LAYER,
+    "glm4_moe_lite": _ONE_DENSE_LAYER,
+    "hy_v3": _ONE_DENSE_LAYER,
+    "glm4_moe": {"head_dim": 64},
+    "gemma4_text": {"enable_moe_block": True},
+    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "minimax_m2": {"rotary_dim": 64},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"hidden_size": 256, "ffn_hidden_size": 256, "moe_num_experts": 8, "moe_top_k": 2},
+    },
     "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
 
@@ -49,7 +63,9 @@ def small_config(model_type):
     kept = sorted({0, 1, *map(kinds.index, kinds)})[:4]
     settings |= {name: [value[layer] for layer in kept] for name, value in lists.items()}
     settings |= {name: len(kept) for name in _LAYERS if name in default}
-    return transformers.AutoConfig.for_model(model_type, **settings | _SETTINGS.get(model_type, {}))
+    own = _SETTINGS.get(model_type, {})
+    settings |= {name: settings[name][: own.get("num_hidden_layers")] for name in lists}
+    return transformers.AutoConfig.for_model(model_type, **settings | own)
 
 
 def save_small(folder, model_type):

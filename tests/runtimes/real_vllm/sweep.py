@@ -48,15 +48,16 @@ def cases():
     yield from product(DENSE.keys() - {"smollm2-135m"}, FORMATS, DEGREES[::2])
     yield from product(["qwen3-32b"], MIXED, [""])
     yield from product(["gpt-oss-120b", "llama-4-scout"], ["quantize=gptq exclude_modules=layers.0.*.experts"], [""])
+    yield "gemma-3-27b", "quantize=none kv_cache_dtype=fp8", "language_model_only=false"
     yield from product(["smollm2-135m"], FORMATS, ["", "tensor_parallel_degree=3"])
     yield from product(SPARSE, FORMATS, DEGREES + OF_EXPERTS)
     yield from product(
         ["qwen3-32b", "qwen3-30b-a3b"], [each for each in FORMATS if "dtype" not in each], ["dtype=fp16"]
     )
     yield from product(["qwen3-32b", "qwen3-30b-a3b"], STATIC, [""])
-    yield from product(DENSE | SPARSE, ["quantize=gptq kv_cache_quant_algo=fp8"], [""])
+    yield from product(DENSE | SPARSE, ["quantize=gptq kv_cache_quant_algo=fp8"], ["language_model_only=true"])
     yield from product(QUANTIZED, [""], DEGREES + OF_EXPERTS)
-    yield from product(DENSE | SPARSE, ["quantize=none kv_cache_dtype=fp8"], [""])
+    yield from product(DENSE | SPARSE, ["quantize=none kv_cache_dtype=fp8"], ["language_model_only=true"])
     yield from product(
         SPARSE, ["quantize=fp8 module_formats=experts:int4", "quantize=gptq module_formats=experts:int8"], [""]
     )
@@ -82,7 +83,7 @@ def unchecked_plan(folder, model, options):
             return None
 
 
-def sweep(capability, chosen=None):
+def sweep(capability):
     for model in MODELS:  # first, since vLLM changes transformers' classes
         _shape(model)
     pretend_gpu.become(tuple(map(int, capability.split("."))))
@@ -92,7 +93,7 @@ def sweep(capability, chosen=None):
 
     target = f"runtime=vllm target_compute_capability={capability} target_runtime_version={__version__}"
     with tempfile.TemporaryDirectory() as folder:
-        for model, *parts in sorted(chosen or cases()):
+        for model, *parts in sorted(cases()):
             options = " ".join(filter(None, parts))
             if plan := unchecked_plan(Path(folder), model, f"{target} {options}"):
                 theirs, kernels = gpu_engine.objection(planned_config(plan, ["re:vision_tower"]), engine_options(plan))

@@ -1,6 +1,10 @@
+import json
+
 import pytest
 
 from djl_neo.host import packages
+from djl_neo.runtimes.vllm.preflight import engine_options
+from tests.runtimes.real_vllm.published import DENSE, QUANTIZED, SPARSE
 from tests.standins.host import host
 
 __all__ = ["host"]
@@ -139,3 +143,61 @@ def test_sliding_layers_are_charged_their_window(host):
     options = "runtime=vllm quantize=fp8 target_gpu=L40S target_gpu_memory_gb=40 max_model_len=32768"
     assert host.plan(f"{options} max_num_batched_tokens=2048").warnings == ()
     assert "too large" in host.refusal(f"{options} max_num_batched_tokens=2048 disable_hybrid_kv_cache_manager=true")
+
+
+def published(host, name):
+    (host.folder / "config.json").write_text(json.dumps((DENSE | SPARSE | QUANTIZED)[name]))
+    return host
+
+
+@pytest.mark.transformers5
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("gpt-oss-120b-mxfp4", "tensor_parallel_degree=8", None),
+        ("qwen3-235b-fp8", "tensor_parallel_degree=8 target_gpu=H100", None),
+        ("qwen3-235b-fp8", "tensor_parallel_degree=8 target_runtime_version=0.23", "groups of 128"),
+        ("qwen3-235b-a22b", "quantize=gptq tensor_parallel_degree=8 enable_expert_parallel=true", None),
+        ("qwen3-32b", "enable_expert_parallel=true", "has no experts"),
+        ("gpt-oss-120b", "quantize=gptq enable_lora=true", "takes no adapters"),
+        ("gpt-oss-120b", "quantize=gptq moe_backend=triton", "adds the biases"),
+        ("gpt-oss-120b", "quantize=gptq target_runtime_version=0.30", "0.31 or later"),
+        ("gpt-oss-120b-mxfp4", "kv_cache_dtype=fp8 target_gpu=A100", "attention sinks"),
+        ("phi-3-mini", "quantize=gptq kv_cache_quant_algo=fp8 target_gpu=A10G", "heads of 96"),
+        ("llama-gptq-reordered", "target_runtime_version=0.30", "0.29 or older"),
+        ("llama-reordered", "target_runtime_version=0.30", "0.29 or older"),
+        ("llama-2-of-4", "target_runtime_version=0.23", "0.22 or older"),
+        ("qwen3-30b-a3b", "quantize=mxfp4 tensor_parallel_degree=4 target_gpu=B200", "multiples of 128"),
+        ("qwen3-30b-a3b", "quantize=mxfp4 enable_lora=true target_gpu=B200", "no adapters"),
+        ("qwen3-30b-a3b", "quantize=nvfp4 tensor_parallel_degree=8 target_gpu=RTX-PRO-6000", "multiples of 64"),
+        ("qwen3-32b", "quantize=mxfp4 dtype=fp16", "bfloat16 alone"),
+    ],
+)
+def test_published_models_at_their_real_widths(host, name, options, reason):
+    """`make test-vllm-gpus` puts these and many more to vLLM itself."""
+    if reason:
+        assert reason in published(host, name).refusal(f"runtime=vllm {options}")
+    else:
+        assert published(host, name).plan(f"runtime=vllm {options}").tensor_parallel == 8
+
+
+@pytest.mark.transformers5
+@pytest.mark.parametrize(
+    ("name", "options", "option", "value"),
+    [
+        ("llama-4-scout", "quantize=gptq target_gpu=H100", "moe_backend", "marlin"),
+        ("llama-4-scout", "quantize=nvfp4 target_gpu=B200", "moe_backend", None),
+        ("qwen3-32b", "quantize=mxfp4 target_gpu=H100", "linear_backend", "marlin"),
+        ("qwen3-32b", "quantize=mxfp4 target_gpu=H100 linear_backend=humming", "linear_backend", "humming"),
+        ("llama-fbgemm", "", "allow_deprecated_quantization", "true"),
+    ],
+)
+def test_vllm_is_told_what_it_would_not_choose(host, name, options, option, value):
+    assert engine_options(published(host, name).plan(f"runtime=vllm {options}")).get(option) == value
+
+
+def test_an_architecture_that_vllm_lacks_is_named(host):
+    host.model("tinyllama", architectures=["CodeGenForCausalLM"], model_type="codegen", num_hidden_layers=1)
+    assert "cannot run CodeGenForCausalLM" in host.refusal("runtime=vllm")
+    assert "Neither vLLM" in host.model("tinyllama", architectures=["UnheardOfForCausalLM"]).warning("runtime=vllm")
+    assert host.model("tinyllama", architectures=["InternLM2ForCausalLM"]).plan("runtime=vllm").warnings == ()
