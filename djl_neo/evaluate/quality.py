@@ -33,7 +33,9 @@ class Scores:
 
     def quality(self) -> Quality:
         kl, agrees, nll, reference_nll = map(self._by_sample, self.figures)
-        # A sample's last token predicts nothing that is known.
+        # Nothing is written after a last reply. And no sample's last token predicts a known one.
+        ends = [-1 if sample.replies and not sample.lacks_reply else None for sample in self.samples]
+        kl, agrees = ([row[:end] for row, end in zip(rows, ends, strict=True)] for rows in (kl, agrees))
         excess = [(own - reference)[:-1] for own, reference in zip(nll, reference_nll, strict=True)]
         ratio, reference = math.exp(_mean(excess)), math.exp(_mean([each[:-1] for each in reference_nll]))
         losses, cut = self.layer_losses, [len(sample) for sample in self.samples if sample.is_cut]
