@@ -25,7 +25,7 @@ def kl(reference: Logprobs, other: Logprobs) -> float:
     negative, so the likeliest tokens can stand for all. The rest adds what it has gained or lost as a whole.
     """
     head = sorted(reference, key=lambda token: -reference[token])[:REFERENCE_TOKENS]
-    # No token that `other` leaves out is likelier than this. A runtime may list the prompt's own token as well.
+    # No token that `other` leaves out is likelier than this. A runtime lists the token that it chose too, however rare.
     ceiling = sorted(other.values(), reverse=True)[:LISTED_TOKENS][-1]
     p = [math.exp(max(reference[token], _LOWEST)) for token in head]
     q = [math.exp(max(other.get(token, min(reference[token], ceiling)), _LOWEST)) for token in head]

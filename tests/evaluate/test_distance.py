@@ -20,7 +20,7 @@ def test_the_estimate_is_near_the_whole_kl(spread):
     assert estimate == pytest.approx(float((reference.exp() * (reference - other)).sum()), rel=0.15)
 
 
-def test_an_unlikely_token_of_the_prompt_in_the_list_changes_nothing():
+def test_an_unlikely_token_added_to_the_list_changes_nothing():
     reference, other = torch.randn(2, 100, generator=torch.Generator().manual_seed(0)).log_softmax(-1)
     assert kl(listed(reference, 10), listed(other, 20) | {100: -30.0}) == kl(listed(reference, 10), listed(other, 20))
 

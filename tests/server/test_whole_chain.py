@@ -56,6 +56,7 @@ def lmi(python, installation, installed_engine, tmp_path_factory):
 def serve(start_server, lmi, folder, **options):
     server = start_server(configure(folder, **ASYNC, **SMALL, **SERVED, **options), lmi).ready()
     assert "Self-test passed" in server.log and "on the vllm runtime" in server.log
+    print(*(line for line in server.log.lines if "Self-test" in line or "Served loss" in line))
     return server
 
 

@@ -97,7 +97,6 @@ class SamplingParams:
     ignore_eos: bool = False
     detokenize: bool = True
     logprobs: int | None = None
-    prompt_logprobs: int | None = None
 
 
 class AtomicCounter:
@@ -126,7 +125,6 @@ class AsyncLLMEngine:
             raise ValueError(f"Quantization method {stored} of the model does not match {arguments.quantization}")
         self.model, self.tokenizer = load_model(Path(arguments.model)), runtimes.load_tokenizer(arguments.model)
         self.model_config = Ready(max_model_len=arguments.max_model_len, max_logprobs=arguments.max_logprobs)
-        self.vllm_config = SimpleNamespace(cache_config=SimpleNamespace(kv_sharing_fast_prefill=False))
         runtimes.record("load", **vars(arguments))
 
     @classmethod
@@ -147,11 +145,9 @@ class AsyncLLMEngine:
         ids, new = prompt["prompt_token_ids"], []
         if sampling_params.temperature or len(ids) + sampling_params.max_tokens > self.model_config.max_model_len:
             raise ValueError("The stand-in takes only greedy requests within max_model_len")
-        most, of_prompt = sampling_params.logprobs, sampling_params.prompt_logprobs
-        if max(most or 0, of_prompt or 0) > self.model_config.max_logprobs:
+        most, listed = sampling_params.logprobs, []
+        if (most or 0) > self.model_config.max_logprobs:
             raise ValueError("Requested logprobs, which is greater than max allowed")
-        scored = of_prompt and [None, *(runtimes.likeliest(row, of_prompt) for row in self._logits(ids)[:-1])]
-        listed = []
 
         def last_logits(ids):
             logits = self._logits(ids)[-1]
@@ -161,7 +157,7 @@ class AsyncLLMEngine:
         for token in runtimes.greedy(last_logits, ids, sampling_params.max_tokens):
             new.append(token)
             output = SimpleNamespace(token_ids=list(new), logprobs=most and list(listed))
-            yield SimpleNamespace(outputs=[output], prompt_logprobs=scored)
+            yield SimpleNamespace(outputs=[output])
 
     @torch.inference_mode()
     def _logits(self, ids):
@@ -180,13 +176,13 @@ class AsyncLLMEngine:
 
 
 class FirstEngine:
-    """vLLM's V0 engine, which lacks some of the other's names."""
+    """vLLM's V0 engine, which lacks two of the other's names."""
 
     def __init__(self, engine):
         self.engine, self.shutdown_background_loop = engine, engine.shutdown
 
     def __getattr__(self, name):
-        if name in ("model_config", "vllm_config", "shutdown"):
+        if name in ("model_config", "shutdown"):
             raise AttributeError(name)
         return getattr(self.engine, name)
 

@@ -1,7 +1,6 @@
 """Loads the checkpoint in LMI's vLLM handler."""
 
 import uuid
-from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -46,28 +45,17 @@ class VllmRuntime(StockRuntime):
         mode = getattr(model_config, "logprobs_mode", "raw_logprobs")
         is_raw = getattr(mode, "value", mode) == "raw_logprobs"  # an enum in some versions
         self.listed = LISTED_TOKENS if is_raw and not 0 <= most < LISTED_TOKENS else None
-        # The first engine has no vllm_config, and is asked a prompt at a time.
-        cache = getattr(getattr(self.service.vllm_engine, "vllm_config", None), "cache_config", None)
-        self.scores_prompts = bool(self.listed and cache) and not getattr(cache, "kv_sharing_fast_prefill", False)
 
     async def decode(self, prompt_ids: list[int], count: int) -> list[Prediction]:
-        output = (await self._generate(prompt_ids, max_tokens=count)).outputs[0]
-        return predictions(output.token_ids, output.logprobs)
-
-    async def prefill(self, ids: list[int], ends: Sequence[int]) -> list[Prediction]:
-        if not self.scores_prompts:
-            return await super().prefill(ids, ends)
-        result = await self._generate(ids, max_tokens=1, prompt_logprobs=self.listed)
-        listed = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]  # nothing predicts the first token
-        steps = [listed[end - 1] for end in ends]
-        return predictions([max(step, key=lambda token: step[token].logprob) for step in steps], steps)
-
-    async def _generate(self, prompt_ids: list[int], **fields: Any) -> Any:
+        """The prefill is asked this way too. Scoring a whole prompt is quicker, but ends an engine that takes LoRA."""
         from vllm import SamplingParams
 
-        greedy = SamplingParams(temperature=0.0, ignore_eos=True, logprobs=self.listed, detokenize=False, **fields)
+        greedy = SamplingParams(
+            max_tokens=count, temperature=0.0, ignore_eos=True, logprobs=self.listed, detokenize=False
+        )
         steps = self.service.vllm_engine.generate({"prompt_token_ids": prompt_ids}, greedy, f"probe-{uuid.uuid4()}")
-        return [step async for step in steps][-1]
+        output = [step async for step in steps][-1].outputs[0]
+        return predictions(output.token_ids, output.logprobs)
 
     def close(self) -> None:
         engine = self.service.vllm_engine

@@ -46,6 +46,22 @@ class _Loaded(Exception):
     pass
 
 
+class _Batching:
+    """`LLM` in the place of LMI's async engine, which would run in a process that lacks our stand-ins."""
+
+    def __init__(self, llm):
+        self.llm, self.waiting, self.results = llm, {}, {}
+
+    async def generate(self, prompt, sampling, request_id):
+        self.waiting[request_id] = prompt, sampling
+        await asyncio.sleep(0)  # for the other requests to arrive
+        if request_id not in self.results:
+            prompts, samplings = map(list, zip(*self.waiting.values(), strict=True))
+            self.results |= zip(self.waiting, self.llm.generate(prompts, samplings, use_tqdm=False), strict=True)
+            self.waiting = {}
+        yield self.results.pop(request_id)
+
+
 def score(folder, prompts, new_tokens):
     """The prompts with sampled continuations [B, T], the log-probabilities [B, T - 1, V] there, and the findings."""
     findings = _audit_loading()
@@ -72,10 +88,7 @@ def self_test(folder, question=None, dropped=None):
     if dropped:
         llm.apply_model(lambda model: [each.data.zero_() for name, each in model.named_parameters() if dropped in name])
 
-    async def generate(prompt, sampling, _request_id):  # LMI's engine would run in a process without our stand-ins
-        yield llm.generate(prompt, sampling, use_tqdm=False)[0]
-
-    engine = SimpleNamespace(generate=generate, vllm_config=llm.llm_engine.vllm_config)
+    engine = _Batching(llm)
     runtime = VllmRuntime(SimpleNamespace(service=SimpleNamespace(vllm_engine=engine)), llm.llm_engine.model_config)
     measurement = asyncio.run(measure(runtime, read_marker(folder).probes))
     replies = question and llm.chat([{"role": "user", "content": question}], SamplingParams(temperature=0))
