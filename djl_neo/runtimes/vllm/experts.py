@@ -57,8 +57,7 @@ def check_split(plan: Plan, degree: int) -> None:
             f"vLLM loads the scales of {plan.config.architecture_name}'s INT8 experts on one rank only, unless "
             "option.enable_expert_parallel=true"
         )
-    if plan.capability:
-        _check_tiles(plan, degree, plan.capability)
+    _check_tiles(plan, degree)
 
 
 def check_gpu(plan: Plan, capability: Capability) -> None:
@@ -69,11 +68,14 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
         raise InputError("vLLM needs Marlin for Llama 4's experts there, so all layers' experts need the same format")
 
 
-def _check_tiles(plan: Plan, degree: int, capability: Capability) -> None:
-    """These kernels of Blackwell lay their scales out in tiles of 128 rows, and vLLM does not pad to that."""
+def _check_tiles(plan: Plan, degree: int) -> None:
+    """The kernels that vLLM does not pad for. Blackwell's lay their scales out in tiles of 128 rows."""
+    major = plan.capability[0] if plan.capability else None
     for scheme in filter(plan.expert_shapes, plan.schemes):
-        tile = {(MXFP4, None, 10): 128, (NVFP4, NVFP4, 12): 64}  # gate and up together make NVFP4's 128
-        size = tile.get((scheme.weight_format, scheme.input_format, capability[0]), 1)
+        if scheme.weight_format is MXFP4:
+            size = 128 if major == 10 else 64  # the others run Marlin
+        else:
+            size = 64 if scheme.input_format is NVFP4 and major == 12 else 1  # gate and up together make the 128
         if odd := [width for width in sorted({*shares(plan, degree), plan.config.shape.hidden_size}) if width % size]:
             raise InputError(
                 f"a rank would get {odd[0]} of an expert's width, and this GPU's {scheme.weight_format} kernel needs "

@@ -19,6 +19,8 @@ _FUSED = {
 }
 _OF_AN_EXPERT = re.compile(r"(.+\.experts\.)\d+\.\w+")
 _STACK = re.compile(r"(.+\.experts\.)(gate_up|gate|up|down)_proj")
+# By model type: a pattern for unquantized modules that vLLM moves, so that their stored names no longer match.
+_MOVED = {"gemma3n_text": r"re:.*\.self_decoder\.(altup_projections|per_layer_model_projection)"}
 _PREDICTS = re.compile("mtp|nextn")
 
 
@@ -29,6 +31,7 @@ def key_inputs(plan: Plan) -> dict[str, str]:
     predicts = any(value for key, value in plan.config.text.items() if _PREDICTS.search(key))
     return (
         ({"ignore": "aliases"} if _aliases(plan) else {})
+        | ({"moved": "ignored"} if _moved(plan) else {})
         | ({"targets": "fused"} if plan.overridden else {})
         | ({"prediction_block": "ignored"} if predicts and plan.config.experts else {})
     )
@@ -38,7 +41,7 @@ def restate(stored: dict[str, Any], plan: Plan, tensors: Iterable[str] = ()) -> 
     """Changes a `quantization_config` in place. `tensors` are the names in the weight files."""
     # A stack under its bare name is a prediction block's, copied as it was. vLLM asks about the experts one by one.
     stacks = [_everything_under(match[1]) for name in tensors if (match := _STACK.fullmatch(name))]
-    ignored = [*(stored.get("ignore") or ()), *_aliases(plan), *stacks]
+    ignored = [*(stored.get("ignore") or ()), *_aliases(plan), *_moved(plan), *stacks]
     stored["ignore"] = _as_patterns(ignored) if experts.are_paired(plan) else list(dict.fromkeys(ignored))
     for group in stored["config_groups"].values() if plan.overridden else ():
         targets = [*group["targets"], *_fused_names(group["targets"])]
@@ -48,6 +51,10 @@ def restate(stored: dict[str, Any], plan: Plan, tensors: Iterable[str] = ()) -> 
 def _aliases(plan: Plan) -> list[str]:
     """A checkpoint of the first release lacks them, and another tool's may."""
     return [alias_of(name) for name in plan.excluded if alias_of(name) != name]
+
+
+def _moved(plan: Plan) -> list[str]:
+    return [pattern for kind, pattern in _MOVED.items() if kind == plan.config.text.get("model_type")]
 
 
 def _fused_names(targets: Iterable[str]) -> Iterator[str]:

@@ -72,6 +72,7 @@ def _check_fp8_cache(plan: Plan, capability: Capability) -> None:
     if not in_fp8 or capability >= FP8.native_from or config.shape.obstacle:
         return
     model_type, with_images = config.raw.get("model_type"), options.given(plan, "language_model_only").lower() != "true"
+    with_images &= plan.runtime_version > (0, 23)  # which does not tell its attention of them
     for lacks, applies in (
         ("attention sinks", model_type == "gpt_oss"),
         ("images that attend both ways", model_type in ("gemma3", "paligemma") and with_images),

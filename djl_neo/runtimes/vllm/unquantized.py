@@ -12,8 +12,8 @@ LATENT = "kv_b_proj"
 _IN_ANY_MODEL = ("indexer.wk", "indexer.weights_proj")
 _NEVER = {
     "bloom": ("query_key_value",),  # its loader reorders the heads of whatever has that name, scales included
+    "gemma3n_text": ("altup",),  # four columns wide, which no kernel takes
     "jamba": ("mamba",),
-    "zamba2": ("*_adapter_list",),  # its loader renames their weights, and not their input scales
 }
 _NOTHING = ("mamba", "falcon_mamba")  # all their linears are in the first Mamba's mixer
 
@@ -30,6 +30,8 @@ def check(plan: Plan) -> None:
             f"vLLM quantizes no linear of {plan.config.architecture_name}; set option.quantize=none or "
             "option.runtime=embedded."
         )
+    if plan.config.text.get("model_type") == "zamba2" and any(each.static_activations for each in plan.schemes):
+        raise InputError("vLLM's loader of Zamba 2 takes no static input scales; set option.fp8_scheme=FP8_DYNAMIC.")
     for scheme, linears in plan.linears_by_scheme.items():  # only a checkpoint that was made beforehand can fail here
         if scheme and scheme.static_activations:
             for name in (name for name in linears if name.endswith(f".{LATENT}")):

@@ -1,5 +1,6 @@
 """What vLLM can do from which version. Releases were sampled, so a feature may be a little older than it says here."""
 
+from collections.abc import Callable
 from typing import Any
 
 from djl_neo.formats.catalog import FP8, INT4, INT8, MXFP4, MXFP8, NVFP4, Format
@@ -52,12 +53,14 @@ def _needs_padding(plan: Plan) -> bool:
 
 
 def _marlin_needs_padding(plan: Plan) -> bool:
-    """It runs the formats with scales in bytes below Blackwell, and FP8 on a GPU without that arithmetic."""
+    """It runs floating-point weights on a GPU without their arithmetic, and NVFP4 with 16-bit inputs on any."""
     for scheme in plan.schemes if plan.capability else ():
         own = scheme.weight_format
         shares = experts.shares(plan, plan.tensor_parallel) if plan.expert_shapes(scheme) else ()
-        by_marlin = own in (MXFP4, MXFP8, FP8) and _capability(plan) < own.native_from
-        if by_marlin and lacks_marlin_tile(plan, scheme, shares):
+        by_marlin = not own.is_integer and _capability(plan) < own.native_from
+        by_marlin |= own is NVFP4 and not scheme.activations
+        only_experts = own is MXFP8 and _capability(plan)[0] == 12 and any(share % 64 for share in shares)
+        if only_experts or (by_marlin and lacks_marlin_tile(plan, scheme, shares)):
             return True
     return False
 
@@ -72,6 +75,17 @@ def _has_reordered_groups(plan: Plan) -> bool:
 
 def _has_sparse_targets(stored: dict[str, Any]) -> bool:
     return isinstance(sparsity := stored.get("sparsity_config"), dict) and bool(sparsity.get("targets"))
+
+
+def _quantizes(model_types: str, part: str) -> Callable[[Plan], bool]:
+    """Whether a model of one of these types has a quantized linear with this part in its name."""
+
+    def applies(plan: Plan) -> bool:
+        if plan.config.text.get("model_type") not in model_types.split("|"):
+            return False
+        return any(part in name for scheme in plan.schemes for name in plan.linears_by_scheme.get(scheme, ()))
+
+    return applies
 
 
 def _has_format(plan: Plan, weights: Format) -> bool:
@@ -138,7 +152,7 @@ NEEDS = (
         (0, 23),
     ),
     Need(
-        "pad FP8, MXFP4 or MXFP8 weights for Marlin, as these widths need on this GPU",
+        "pad FP8 or FP4 weights for Marlin, as these widths need on this GPU",
         _marlin_needs_padding,
         "choose another degree or method",
         (0, 33),
@@ -157,7 +171,32 @@ NEEDS = (
     Need("load a gpt-oss that we quantized", experts.are_paired, _AS_PUBLISHED, (0, 29)),
     Need("add the biases of INT8 experts", lambda plan: INT8 in experts.paired_formats(plan), _AS_PUBLISHED, (0, 30)),
     Need("add the biases of INT4 experts", lambda plan: INT4 in experts.paired_formats(plan), _AS_PUBLISHED, (0, 31)),
+    # The audit of the loaders finds these three in 0.23.
+    Need(
+        "quantize FlexOlmo's experts",
+        _quantizes("flex_olmo", ".experts."),
+        "set option.exclude_modules=experts",
+        (0, 24),
+    ),
+    Need(
+        "quantize LFM2's convolutions",
+        _quantizes("lfm2|lfm2_moe", ".conv."),
+        "set option.exclude_modules=conv",
+        (0, 24),
+    ),
+    Need(
+        "load a quantized Granite MoE",
+        _quantizes("granitemoe|granitemoeshared", ""),
+        "set option.quantize=none",
+        (0, 24),
+    ),
     Need("load reordered groups (desc_act, actorder)", _has_reordered_groups, _FROM_THE_ORIGINAL, until=(0, 29)),
+    Need(
+        "run the layout fbgemm_fp8 below compute capability 8.9",
+        lambda plan: plan.method == "fbgemm_fp8" and (0, 0) < _capability(plan) < FP8.native_from,
+        _FROM_THE_ORIGINAL,
+        until=(0, 22),
+    ),
     Need(
         "load sparse weights",
         lambda plan: plan.is_compressed and _has_sparse_targets(plan.config.quantization or {}),

@@ -7,8 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 # Every attention has these, and they keep their defaults unless the KV cache is quantized.
-# The experts' shapes are only room for a stored tensor, which no kernel reads.
-_OPTIONAL = re.compile(r"\.([qkv]_(scale|zero_point)|w(13|2)_weight_shape)$")
+# The experts' shapes are only room for a stored tensor, which no kernel reads, and their order of groups is
+# for checkpoints that reorder them.
+_OPTIONAL = re.compile(r"\.([qkv]_(scale|zero_point)|w(13|2)_(weight_shape|weight_g_idx|g_idx_sort_indices))$")
 
 
 class Audit(TorchDispatchMode):

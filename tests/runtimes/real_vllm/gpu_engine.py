@@ -37,6 +37,7 @@ def _repack_for_marlin(*arguments):
 
 
 torch.ops._C.gptq_marlin_repack = _repack_for_marlin
+torch.ops._C.static_scaled_fp8_quant = lambda *_: None  # it fills a tensor that it is given
 
 
 def objection(config, options):
@@ -130,7 +131,7 @@ def _prepare(engine, module, method):
     except KernelCalled:
         pass
     except Exception as error:
-        if not re.search(r"meta\b|Meta|NVIDIA driver|active drivers|must be on gpu", str(error)):
+        if not re.search(r"meta\b|Meta|active drivers|must be on gpu", str(error)):
             raise
 
 

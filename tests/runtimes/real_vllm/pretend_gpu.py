@@ -82,6 +82,10 @@ class InPlaceOfCuda(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function in (torch.allclose, torch.equal) and args[0].is_meta:
             return True
+        if function is torch.unique and args[0].is_meta:
+            return args[0].flatten()[:1]
+        if function is torch.Tensor.cuda:
+            return args[0]
         if function is torch.Tensor.to:
             args = map(self._moved, args)
         if "device" in (kwargs or {}):

@@ -25,6 +25,7 @@ _SIZES = {
     "mamba_chunk_size chunk_size mamba_d_state ssm_state_size state_size": 16,
 }
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _ONE_DENSE_LAYER = {"first_k_dense_replace": 1, "num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}
 # What the rule above gets wrong, or what the published models have and the defaults lack.
 _SETTINGS = {
@@ -32,22 +33,19 @@ _SETTINGS = {
     "bamba": {"attn_layer_indices": [1], "mamba_d_head": 64},
     "falcon_h1": {"mamba_d_head": 32},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_d_head": 64},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "num_hidden_layers": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2, "conv_dim": 256, "block_dim": 256}
+    | {"block_auto_adjust_ff_dim": False, "block_ff_dim": 256},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v32": _ONE_DENSE_LAYER,
-    "glm_moe_dsa": _ONE_DENSE_LAYER,
+    "deepseek_v32": _ONE_DENSE_LAYER | _SIGMOID,
+    "glm_moe_dsa": _ONE_DENSE_LAYER | _SIGMOID,
     "glm4_moe_lite": _ONE_DENSE_LAYER,
-    "hy_v3": _ONE_DENSE_LAYER,
+    "hy_v3": _ONE_DENSE_LAYER | {"expert_hidden_dim": 128},
     "glm4_moe": {"head_dim": 64},
     "gemma4_text": {"enable_moe_block": True},
-    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},
-    "minimax_m2": {"rotary_dim": 64},
-    "dbrx": {
-        "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8},
-        "ffn_config": {"hidden_size": 256, "ffn_hidden_size": 256, "moe_num_experts": 8, "moe_top_k": 2},
-    },
-    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2, "ffn_hidden_size": 1024},
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "deepseek_v3": _SIGMOID,
 }
 
 
