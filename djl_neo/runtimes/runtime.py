@@ -31,7 +31,8 @@ class Runtime(ABC):
 
     async def prefill(self, ids: list[int], ends: Sequence[int]) -> list[Prediction]:
         """The prediction after each prompt `ids[:end]`. A runtime that scores prompts needs only one request for it."""
-        return [first for (first,) in await asyncio.gather(*(self.decode(ids[:end], 1) for end in ends))]
+        longest_first = (self.decode(ids[:end], 1) for end in reversed(ends))  # which fills a prefix cache for the rest
+        return [first for (first,) in reversed(await asyncio.gather(*longest_first))]
 
     @abstractmethod
     async def answer(self, inputs: Input) -> Output | AsyncGenerator[Output, None]:

@@ -49,6 +49,18 @@ def greedy(last_logits, prompt_ids, count):
         yield ids[-1]
 
 
+def with_prefix_cache(logits):
+    """From a function that gives a sequence's logits [T, V], one that gives its last and computes no prefix twice."""
+    known = {}
+
+    def last_logits(ids):
+        if tuple(ids) not in known:
+            known.update((tuple(ids[:end]), row) for end, row in enumerate(logits(ids).detach(), 1))
+        return known[tuple(ids)]
+
+    return last_logits
+
+
 def likeliest(logits, count):
     """As both libraries list the log-probabilities of one step."""
     values, ids = logits.float().log_softmax(-1).topk(count)

@@ -82,6 +82,7 @@ class LLM:
         loaded_as = config.get("torch_dtype") or config.get("dtype")
         assert keywords.get("dtype", "auto") in ("auto", loaded_as), f"it would run in {loaded_as}"
         self.model = unified_reader.load_model(Path(model), keywords["tensor_parallel_size"])
+        self.last_logits = runtimes.with_prefix_cache(lambda ids: self.model(torch.tensor([ids])).logits[0])
         self.max_seq_len = keywords["max_seq_len"]
         runtimes.record("load", model=model, **keywords)
 
@@ -93,7 +94,7 @@ class LLM:
         if sampling_params.presence_penalty or sampling_params.frequency_penalty:
             assert sampling_params.prompt_ignore_length == len(inputs), "it would penalize the prompt's tokens"
         runtimes.record("generate", **asdict(sampling_params))
-        return RequestOutput(self.model, inputs, sampling_params, streaming)
+        return RequestOutput(self.last_logits, inputs, sampling_params, streaming)
 
     def shutdown(self):
         runtimes.record("shutdown")
@@ -130,5 +131,5 @@ class RequestOutput:
         yield self
 
     def _logits(self, ids):
-        self.latest = self.model(torch.tensor([ids])).logits[0, -1]
+        self.latest = self.model(ids)
         return self.latest

@@ -124,6 +124,7 @@ class AsyncLLMEngine:
         if arguments.quantization not in (None, "None", stored):  # the real parser reads "None" as None
             raise ValueError(f"Quantization method {stored} of the model does not match {arguments.quantization}")
         self.model, self.tokenizer = load_model(Path(arguments.model)), runtimes.load_tokenizer(arguments.model)
+        self.last_logits = runtimes.with_prefix_cache(self._logits)
         self.model_config = Ready(max_model_len=arguments.max_model_len, max_logprobs=arguments.max_logprobs)
         runtimes.record("load", **vars(arguments))
 
@@ -150,7 +151,7 @@ class AsyncLLMEngine:
             raise ValueError("Requested logprobs, which is greater than max allowed")
 
         def last_logits(ids):
-            logits = self._logits(ids)[-1]
+            logits = self.last_logits(ids)
             listed.append(runtimes.likeliest(logits, most or 0))
             return logits
 
