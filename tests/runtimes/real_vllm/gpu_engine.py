@@ -6,7 +6,7 @@ import re
 import tempfile
 import traceback
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import torch
 from safetensors.torch import load_file
@@ -37,7 +37,7 @@ def _repack_for_marlin(*arguments):
 
 
 torch.ops._C.gptq_marlin_repack = _repack_for_marlin
-torch.ops._C.static_scaled_fp8_quant = lambda *_: None  # it fills a tensor that it is given
+torch.ops._C.static_scaled_fp8_quant = MagicMock()  # it only fills a tensor that it is given
 
 
 def objection(config, options):
