@@ -1,7 +1,8 @@
 """Runs held-out samples through an original model and quantized ones, and compares their predictions."""
 
 import logging
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -14,6 +15,7 @@ from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.errors import InputError
 from djl_neo.evaluate import FEWEST_SURE, MAX_CHANGED_REPLIES
 from djl_neo.evaluate.quality import Quality, Scores, bounded, shared_prefixes
+from djl_neo.formats.scheme import Scheme
 from djl_neo.host.compute import ComputeDevice, choose_device, using_the_hardware
 from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 Outputs = tuple[ModelRunner, Tensor]  # a model's head, and its last layer's states [tokens, ...]
 
 _LAYER_LOSS_TOKENS = 128  # at least so many measure each layer's own loss
+_LAST_BIT = 2.0**-9  # the relative error of rounding to bfloat16
 _MARGIN = 1 / 5  # of the KL, that is aimed for
 _SURE_IF_CLOSE = 256  # replies that are wanted where the changed ones are near their limit
 _SURPLUS = 1.3  # over the text that seems to be needed for it, since that is itself an estimate
@@ -48,6 +51,22 @@ class Comparison:
         self.original = start(original)
         self._quantized = [self.original.fork() if model is original else start(model) for model in quantized]
         self._layer_losses: list[list[float]] = [[] for _ in quantized]
+
+    def dither(self, number: int, schemes: Iterable[Scheme]) -> None:
+        """Before the first layer, gives each request a draw of its own from the noise of 4-bit activations.
+
+        A last bit's difference decides how those round, so each runtime has another draw. Requests that share a system
+        prompt would share ours, and its luck would move every figure alike, by up to a factor of three.
+        """
+        if not any(scheme.input_format and scheme.input_format.bits == 4 for scheme in schemes):
+            return
+        stream = self._quantized[number]
+        for batch in stream.batches:
+            for row, sample in enumerate(self._samples[member] for member in batch.members):
+                if sample.replies is not None:
+                    states = batch.hidden.select(stream.runner.token_axis, row)
+                    seed = zlib.crc32(str(sample.ids.tolist()).encode())
+                    states *= 1 + _LAST_BIT * torch.randn(states.shape, generator=torch.Generator().manual_seed(seed))
 
     def advance_original(self, step: Step) -> None:
         self._layer_input = self.original.fork(self._first)
@@ -87,6 +106,8 @@ class Scorer:
         with using_the_hardware():
             heads = [each.model if self._own_heads else original for each in checkpoints]
             comparison = Comparison(original, heads, samples, compute)
+            for number, each in enumerate(checkpoints):
+                comparison.dither(number, each.schemes.by_target.values() if each.schemes else ())
             for place, step in enumerate(walk(original, compute)):
                 comparison.advance_original(step)
                 del step.weights

@@ -116,6 +116,8 @@ def _quantize_layers(
 ) -> tuple[list[int], list[Scores], dict[int, dict[int, int]]]:
     """Each checkpoint's size and scores, and the experts that saw too little text."""
     comparison = Comparison(model, [model] * len(writers), held_out, compute)
+    for number, recipe in enumerate(job.recipes):
+        comparison.dither(number, recipe.schemes)
     probing = Probing(comparison.original.runner, probe_inputs, len(writers), compute)
     unwritten: list[Callable[[], None]] = []
 

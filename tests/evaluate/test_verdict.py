@@ -2,15 +2,19 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from djl_neo.calibration.held_out import Reserve
+from djl_neo.errors import RuntimeRefusal
+from djl_neo.evaluate import scores
 from djl_neo.evaluate.quality import Scores
 from djl_neo.evaluate.scores import Scorer
 from djl_neo.model.sample import ReplySpan, Sample, text_sample
 from djl_neo.report import figures, gate
+from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.store.entry import read_entry
 from tests.tuned_model import chats, true_figures, write_chats
 
@@ -36,6 +40,31 @@ def test_changed_replies_fail_a_build_whatever_its_kl(run, tuned, held_out, monk
     _, sure, changed = true_figures(tuned, built.checkpoint, held_out)
     assert built.json["report"]["quality"]["replies"]["changed"] == pytest.approx(changed, abs=2)
     assert changed > sure / 20 and len(calibrations) == 1
+
+
+@pytest.mark.parametrize(("method", "differ"), [("nvfp4", True), ("nvfp4a16", False)])
+def test_requests_share_no_draw_of_the_noise_of_4_bit_activations(run, tuned, monkeypatch, method, differ):
+    states, token_figures = [], scores.token_figures
+
+    def record(samples, original, quantized, *more):
+        states.append([each[:20] for each in quantized[0][1].split(list(map(len, samples)))])
+        return token_figures(samples, original, quantized, *more)
+
+    monkeypatch.setattr(scores, "token_figures", record)
+    write_chats(tuned / "calibration.jsonl", chats(12, seed=0, system="The same for all requests."))
+    run("build", tuned, quantize=method, max_kl=40)
+    first, second, *_ = states[0]
+    assert ((first - second).norm() > 0.01 * first.norm()) == differ
+
+
+def test_auto_goes_on_when_the_runtime_refuses_a_candidate(run, tuned, monkeypatch, calibrations):
+    def stand_in_preflight(plan, _):
+        if plan.method == "fp8":
+            raise RuntimeRefusal("No kernel.")
+
+    monkeypatch.setitem(BACKENDS, "embedded", replace(BACKENDS["embedded"], preflight=stand_in_preflight))
+    assert "No kernel, so option.quantize=auto tries fp8_dynamic" in run("build", tuned, quantize="auto").log
+    assert "No kernel" in run("build", tuned, quantize="fp8", status=2).last_line and calibrations == [["fp8_dynamic"]]
 
 
 def test_a_third_of_few_requests_is_held_out_and_shown_whole(run, tuned):
