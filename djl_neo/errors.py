@@ -13,6 +13,10 @@ class InputError(NeoError):
     exit_status = 2
 
 
+class RuntimeRefusal(InputError):
+    """The installed runtime, asked before a build, would not load its result."""
+
+
 class QualityError(NeoError):
     """The quantized model lost more than the quality limit allows."""
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from djl_neo.errors import QualityError
+from djl_neo.errors import QualityError, RuntimeRefusal
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint, from_entry, from_source, keep_report, quantized
 from djl_neo.pipeline.reports import layer_names
 from djl_neo.planning.planner import is_possible
@@ -23,18 +23,26 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
     """The checkpoint of the plan, else of its first fallback that passes the gate."""
     cache_shape(plan.config, cache.local)
     failures: list[BuiltCheckpoint] = []
-    for attempt in (plan, *plan.fallbacks):
-        if failures:
-            logger.warning("%s, so option.quantize=auto tries %s", _brief(failures[-1]), attempt.candidate)
+    attempts, reason = (plan, *plan.fallbacks), None
+    for attempt in attempts:
+        if reason:
+            logger.warning("%s, so option.quantize=auto tries %s", reason, attempt.candidate)
             for warning in attempt.warnings:
                 if warning not in plan.warnings:
                     logger.warning("%s", warning)
-        checkpoint = quantized([attempt], cache)[0] if attempt.recipe else from_source(attempt, cache)
+        try:
+            checkpoint = quantized([attempt], cache)[0] if attempt.recipe else from_source(attempt, cache)
+        except RuntimeRefusal as refusal:
+            if attempt is attempts[-1] and not failures:
+                raise
+            reason = str(refusal).rstrip(".")
+            continue
         if checkpoint.passed:
             checkpoint = _most_accurate(checkpoint, failures, cache)
             _announce(checkpoint)
             return checkpoint
         failures.append(checkpoint)
+        reason = _brief(checkpoint)
 
     best = min(failures, key=lambda failure: gate.loss(failure.report))
     others = "".join(f"{_brief(failure)}. " for failure in failures if failure is not best)

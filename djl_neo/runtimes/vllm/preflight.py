@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from djl_neo.errors import InputError
+from djl_neo.errors import RuntimeRefusal
 from djl_neo.formats.compressed_config import quantization_config
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import local_gpu
@@ -46,7 +46,7 @@ def ask(plan: Plan, source: Path) -> None:
         }
         answer = _answer(question)
     if "refused" in answer:
-        raise InputError(
+        raise RuntimeRefusal(
             f"The installed vLLM would refuse {plan.config.architecture_name} as {plan.method}, so nothing was built. "
             f"It says: {answer['refused'][:600]}"
         )
