@@ -250,7 +250,7 @@ def test_code_that_would_not_run_is_refused_unless_the_owner_turns_it_off(with_o
     refuse_unrun_code(read_config(with_own_code), stated=False)
 
 
-@pytest.mark.parametrize("step", ["decoder_layers", "find_wiring", "saved_names"])
+@pytest.mark.parametrize("step", ["decoder_layers", "find_layer_graph", "saved_tensors"])
 def test_a_trace_that_fails_is_an_obstacle_with_the_models_name(step, tmp_path, monkeypatch):
     monkeypatch.setattr(f"djl_neo.model.graph.{step}", lambda *_: [][0])
     model_shape = read_config(save_architecture(tmp_path, "olmo-2")).shape

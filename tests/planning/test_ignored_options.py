@@ -24,7 +24,7 @@ def test_an_option_that_nobody_reads_is_refused_from_every_source(host):
 @pytest.mark.parametrize(
     ("runtime", "lines"),
     [
-        ("vllm", "option.enable_expert_parallel=true option.tool_call_parser=hermes option.speculative_config={}"),
+        ("vllm", "option.enable_prefix_caching=true option.tool_call_parser=hermes option.speculative_config={}"),
         ("trtllm", "option.gemm_plugin=auto option.host_cache_size=9 option.enable_chunked_prefill=true"),
         ("embedded", "gpu.maxWorkers=1 job_queue_size=9 option.predict_timeout=9"),
     ],
