@@ -7,8 +7,8 @@ ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "djl_neo/version.py").read_text(encoding="utf-8"))
 
 # LMI's own handler modules, which the tests drive, import pillow, pyyaml and requests.
-TEST = ["hypothesis", "pillow", "psutil", "pytest", "pytest-xdist", "pyyaml", "requests", "setuptools>=70.1"]
-ORACLES = ["accelerate", "compressed-tensors", "mistral-common>=1.11.7", "moto[server]", "openai", "peft"]
+TEST = ["hypothesis", "openai", "pillow", "psutil", "pytest", "pytest-xdist", "pyyaml", "requests", "setuptools>=70.1"]
+ORACLES = ["accelerate", "compressed-tensors", "mistral-common>=1.11.7", "moto[server]", "peft"]
 
 setup(
     name="djl_neo",

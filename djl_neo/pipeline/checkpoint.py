@@ -170,7 +170,7 @@ class _Lookup:
                     source.require_unchanged(cache.local)
                     self.store(staging, report, cache, relative, known)
                 return
-        self.result = self._outdated  # its data cannot be read now, and its report says what its figures are
+        self.result = self._outdated  # its report says that its figures are of the earlier kind
 
     def store(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from djl_neo.errors import InputError
 from djl_neo.evaluate import SCORING_VERSION
 from djl_neo.model.files import PROSE, is_named
 from djl_neo.pipeline.reports import rescored_report
@@ -51,7 +52,7 @@ def relatives(
 
 
 def report_for(plan: Plan, inputs: dict[str, Any], relative: CacheEntry) -> Report | None:
-    """None where the data cannot be read, or a new build would have far more unseen text to be scored on."""
+    """None where the data or the model cannot be read, or a new build would have far more unseen text to be scored on."""
     report, is_same_request = read_report(relative.folder), _scoring(relative.inputs) == _scoring(inputs)
     if is_same_request and not is_outdated(relative, plan):
         return report
@@ -76,8 +77,12 @@ def report_for(plan: Plan, inputs: dict[str, Any], relative: CacheEntry) -> Repo
         from djl_neo.model.lazy import LazyModel
 
         logger.info("Scoring the stored %s checkpoint again, which needs no calibration", plan.method)
-        scorer = Scorer(LazyModel(plan.source.folder(), plan.source.trust_remote_code), [relative.folder])
-        (quality,) = scorer.conclude(scorer.score(samples), held_out.reserve)
+        try:
+            scorer = Scorer(LazyModel(plan.source.folder(), plan.source.trust_remote_code), [relative.folder])
+            (quality,) = scorer.conclude(scorer.score(samples), held_out.reserve)
+        except InputError as error:  # as under an older transformers. The runtime may load these weights all the same
+            logger.warning("The stored checkpoint cannot be scored again here: %s", error)
+            return None
     return rescored_report(report, plan, quality, held_out.source, held_out_first(relative), notes)
 
 

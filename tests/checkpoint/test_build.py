@@ -214,6 +214,7 @@ def test_gradients_and_scoring_halve_their_batches_too(tiny_model, build, monkey
         assert stored["kl"] == pytest.approx(retried["quality"]["kl"], rel=1e-3)
 
 
+@pytest.mark.oracle
 def test_samples_of_unequal_length_score_as_each_does_alone(tiny_model, build, monkeypatch):
     without_bfloat16(monkeypatch)
     held_out = [random_sequences(1, length, seed=length)[0] for length in (150, 3, 41, 47, 48, 17, 42, 131)]

@@ -3,12 +3,13 @@
 import itertools
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from djl_neo.calibration.held_out import Reserve
-from djl_neo.errors import RuntimeRefusal
+from djl_neo.errors import InputError, RuntimeRefusal
 from djl_neo.evaluate import scores
 from djl_neo.evaluate.quality import Scores
 from djl_neo.evaluate.scores import Scorer
@@ -114,6 +115,11 @@ def test_weights_from_an_earlier_release_are_judged_again_without_calibrating(
         old = run("build", tuned, quantize="awq", max_kl=40)
     assert "as 0.1.0 scored it" in figures.summary(old.json["report"]["quality"])
     assert read_entry(old.checkpoint).release == "0.1.0"
+
+    with monkeypatch.context() as unreadable:
+        unreadable.setattr(Scorer, "score", Mock(side_effect=InputError("Too new")))
+        kept = run("build", tuned, quantize="awq", max_kl=40)
+    assert kept.json["report"]["quality"] == old.json["report"]["quality"] and "Too new" in kept.log
 
     assert "Scoring the stored" in run("build", tuned, quantize="awq", max_kl=40, status=3).log
     assert "Scoring the stored" not in run("build", tuned, quantize="awq", max_kl=40, status=3).log

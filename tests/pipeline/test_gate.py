@@ -130,6 +130,7 @@ def test_neither_auto_nor_compare_prefers_what_loses_more_than_a_rejected_method
     assert "int8" in comparison["recommended"] and "option.max_kl=0.3" in comparison["recommendation"]
 
 
+@pytest.mark.transformers5
 def test_layers_go_by_the_models_own_numbers_where_text_skips_some(run, model, monkeypatch):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.MllamaTextConfig(

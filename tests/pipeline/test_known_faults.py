@@ -62,7 +62,9 @@ def byte_scales(model):
     configure(model, quantize="awq", max_kl=99)
 
 
-@pytest.mark.parametrize("change", [own_head, two_ropes, mistral_layer_types, byte_scales])
+@pytest.mark.parametrize(
+    "change", [own_head, two_ropes, pytest.param(mistral_layer_types, marks=pytest.mark.transformers5), byte_scales]
+)
 def test_what_was_misread_is_built_again_and_never_scored_again(run, model, calibrations, change):
     change(model)
     run("build", model)

@@ -22,7 +22,11 @@ from tests.command_line import calibrations, contents, run
 __all__ = ["calibrations", "run"]
 
 BUILDS = {"764cb64.tar.gz": ["fp8", "awq"], "3d6cfe4.tar.xz": ["nvfp4", "mxfp4", "block", "budget", "moe"]}
-pytestmark = pytest.mark.parametrize(("archive", "name"), [(file, name) for file in BUILDS for name in BUILDS[file]])
+MARKS = {"moe": pytest.mark.transformers5}  # its source's config.json is in that version's form
+pytestmark = pytest.mark.parametrize(
+    ("archive", "name"),
+    [pytest.param(file, name, marks=MARKS.get(name, ())) for file in BUILDS for name in BUILDS[file]],
+)
 
 
 @pytest.fixture

@@ -188,7 +188,7 @@ def test_output_that_is_not_finite_fails(built):
     assert failures(runtime, probes_of(built("fp8"))) == {"prefill regret"}
 
 
-@pytest.mark.parametrize("archive", ["764cb64.tar.gz", "3d6cfe4.tar.xz"])
+@pytest.mark.parametrize("archive", ["764cb64.tar.gz", pytest.param("3d6cfe4.tar.xz", marks=pytest.mark.transformers5)])
 def test_the_probes_of_earlier_releases_pass_their_deployments_and_fail_another_model(built, tmp_path, archive):
     with tarfile.open(RELEASED / archive) as file:
         file.extractall(tmp_path, filter="data")
