@@ -52,7 +52,7 @@ def relatives(
 
 
 def report_for(plan: Plan, inputs: dict[str, Any], relative: CacheEntry) -> Report | None:
-    """None where the data or the model cannot be read, or a new build would have far more unseen text to be scored on."""
+    """None where the data or the model cannot be read, or a new build would be scored on far more unseen text."""
     report, is_same_request = read_report(relative.folder), _scoring(relative.inputs) == _scoring(inputs)
     if is_same_request and not is_outdated(relative, plan):
         return report
