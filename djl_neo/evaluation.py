@@ -12,7 +12,6 @@ from djl_neo.calibration.held_out import Amount, Request, Reserve
 from djl_neo.calibration.sequences import HeldOut, evaluation_samples
 from djl_neo.calibration.source import find_data
 from djl_neo.calibration.turns import reply_in_text
-from djl_neo.checkpoint.reader import Checkpoint
 from djl_neo.checkpoint.schema import stored_schemes
 from djl_neo.errors import InputError
 from djl_neo.evaluate.endpoint import EndpointClient
@@ -95,10 +94,10 @@ class _Evaluation:
         """Its part of the report, and the bits whose default limits apply."""
         source = self._candidate(name)
         folder, schemes = source.folder(), stored_schemes(source.config())
-        self._require_same_model(Checkpoint(folder, source.trust_remote_code).model, source)
+        scorer = Scorer(self.original, [folder])
+        self._require_same_model(scorer.checkpoints[0].model, source)
         held_out = self._held_out()
         samples = self._answered(held_out.samples)
-        scorer = Scorer(self.original, [folder])
         reserve = Reserve(sample for sample in held_out.reserve.unseen if not sample.lacks_reply)
         (quality,) = scorer.conclude(scorer.score(samples), reserve)
         if asked := [sample for sample in samples if tuple(sample.prompt) in self._generated]:

@@ -57,9 +57,9 @@ class Scores:
             | ({"cut": len(cut), "cut_at": max(cut)} if cut else {})
         )
 
-    def _sure(self) -> Iterator[tuple[int, list[range]]]:
+    def _sure(self, firsts: list[Tensor]) -> Iterator[tuple[int, list[range]]]:
         """For each distinct, whole reply: its sample's number, and its `sure_spans`."""
-        rows = zip(self.samples, self._by_sample(self.figures[3]), self._firsts(), strict=True)
+        rows = zip(self.samples, self._by_sample(self.figures[3]), firsts, strict=True)
         for number, (sample, reference_nll, is_first) in enumerate(rows):
             for reply in sample.replies or ():
                 if reply.is_whole and _predicting(is_first, reply.tokens).any():
@@ -75,7 +75,7 @@ class Scores:
 
         answers = [sample.answer.roll(-1) & first for sample, first in zip(self.samples, firsts, strict=True)]
         if any(mask.any() for mask in answers):
-            sure = [(agrees[number], spans) for number, spans in self._sure()]
+            sure = [(agrees[number], spans) for number, spans in self._sure(firsts)]
             changed = sum(not all(_predicting(row, span).all() for span in spans) for row, spans in sure)
             found["replies"] = {"held_out": len(sure), "sure": sum(bool(s) for _, s in sure), "changed": changed}
             found["assistant"] = over(answers)

@@ -97,11 +97,11 @@ class Scorer:
     def __init__(self, original: LazyModel, folders: Sequence[Path], own_heads: bool = True) -> None:
         """Without `own_heads`, all take the original's, which spares memory where they are known to have it."""
         self._original = original
-        self._checkpoints = [Checkpoint(folder, original.config.trust_remote_code) for folder in folders]
+        self.checkpoints = [Checkpoint(folder, original.config.trust_remote_code) for folder in folders]
         self._own_heads = own_heads
 
     def score(self, samples: Sequence[Sample]) -> list[Scores]:
-        original, checkpoints, compute = self._original, self._checkpoints, choose_device()
+        original, checkpoints, compute = self._original, self.checkpoints, choose_device()
         original.check_tokens(samples)
         with using_the_hardware():
             heads = [each.model if self._own_heads else original for each in checkpoints]

@@ -156,7 +156,7 @@ class _Lookup:
             if entry and (locked or self.is_sound(entry)):
                 found = from_entry(self.plan, entry, cached=True)
                 if kind == CHECKPOINTS or not found.passed:
-                    if not reuse.is_outdated(entry, self.plan):
+                    if not reuse.is_outdated(entry, found.report, self.plan):
                         self.result = found
                         return
                     self._outdated = self._outdated or found

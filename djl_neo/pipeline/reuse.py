@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from djl_neo.errors import InputError
-from djl_neo.evaluate import SCORING_VERSION
 from djl_neo.model.files import PROSE, is_named
 from djl_neo.pipeline.reports import rescored_report
 from djl_neo.pipeline.text import held_out_first, tried_quietly
-from djl_neo.report import Report
+from djl_neo.report import Report, figures
 from djl_neo.report.files import read_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.store.cache import Cache
@@ -25,12 +24,12 @@ def has_weights(entry: CacheEntry) -> bool:
     return "config.json" in entry.files
 
 
-def is_outdated(entry: CacheEntry, plan: Plan) -> bool:
+def is_outdated(entry: CacheEntry, report: Report, plan: Plan) -> bool:
     """Whether its figures are from an earlier kind of scoring, or leave out positions that are now served."""
-    quality, context = read_report(entry.folder)["quality"], plan.limits.max_seq_len
+    quality, context = report["quality"], plan.limits.max_seq_len
     if not quality or not has_weights(entry):
         return False
-    return quality.get("scoring_version", 1) < SCORING_VERSION or quality.get("cut_at", context) < context
+    return not figures.is_current(quality) or quality.get("cut_at", context) < context
 
 
 def relatives(
@@ -41,7 +40,11 @@ def relatives(
     local = [entry for kind in (CHECKPOINTS, REJECTIONS) for entry in cache.local.entries(kind) if has_weights(entry)]
     same = (cache.local.find(each.kind, each.key, warn=False) for each in local if weights_key(each.inputs) == wanted)
     sound = (entry for entry in same if entry and is_sound(entry))
-    for entry in sorted(sound, key=lambda each: (_scoring(each.inputs) != _scoring(inputs), is_outdated(each, plan))):
+
+    def staleness(entry: CacheEntry) -> tuple[bool, bool]:
+        return _scoring(entry.inputs) != _scoring(inputs), is_outdated(entry, read_report(entry.folder), plan)
+
+    for entry in sorted(sound, key=staleness):
         tried.add(entry.key)
         yield entry
     for key in sorted(set(cache.shared_with_same_weights(inputs)) - tried):
@@ -54,7 +57,7 @@ def relatives(
 def report_for(plan: Plan, inputs: dict[str, Any], relative: CacheEntry) -> Report | None:
     """None where the data or the model cannot be read, or a new build would be scored on far more unseen text."""
     report, is_same_request = read_report(relative.folder), _scoring(relative.inputs) == _scoring(inputs)
-    if is_same_request and not is_outdated(relative, plan):
+    if is_same_request and not is_outdated(relative, report, plan):
         return report
     if not (sequences := tried_quietly(plan, relative)):
         return None
