@@ -1,21 +1,46 @@
-"""Bounds a build's memory and scratch disk, and estimates its time, from the model's shape alone.
+"""Bounds a build's memory and scratch disk, and estimates the times of a start, from the model's shape alone.
 
-The coefficients are fitted to measurements. `make bench-scale` prints memory and time beside their measurements, and
-fails where a build takes more memory than its bound.
+The CPU's coefficients are fitted to measurements. `make bench-scale` prints memory and time beside their measurements,
+and fails where a build takes more memory than its bound. The rates of GPUs, disks and the network are assumed.
 """
 
 import math
+import re
 
 from djl_neo.host.cores import allowed_cores, has_native_bfloat16
+from djl_neo.host.gpus import Gpu
 from djl_neo.model.shape import EXPERT, LayerShape, ModelShape
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.runtimes.plan import CalibrationConfig
 
 _PROCESS_BYTES = 1_400_000_000  # Python, torch, transformers, and freed blocks that the allocator keeps
-_CORE_FLOPS, _BFLOAT16_CORE_FLOPS, _GPU_FLOPS = 65e9, 170e9, 100e12  # the GPU is between an A10G and an H100
+_PROCESS_SECONDS = 8  # to import torch and transformers, and to trace the model
+_CORE_FLOPS, _BFLOAT16_CORE_FLOPS = 65e9, 170e9
 _ROUNDING_SECONDS = 0.1e-6  # for each weight, on one core
-_GPU_IN_CORES = 50  # at rounding, which is many small kernels
-_READ_BYTES_PER_SECOND = 1e9
+_DISK_BYTES_PER_SECOND, _NETWORK_BYTES_PER_SECOND = 1e9, 300e6
+
+# From NVIDIA's data sheets: dense bfloat16 TFLOP/s (float32 for the T4, which lacks it), and the memory's TB/s.
+_GPU_PEAKS = {
+    "T4": (8, 0.3),
+    "A10G": (70, 0.6),
+    "L4": (121, 0.3),
+    "L40S": (362, 0.86),
+    "A100": (312, 1.6),
+    "H100": (989, 3.35),
+    "H200": (989, 4.8),
+    "B200": (2250, 7.7),
+    "GB200": (2500, 8.0),
+    "B300": (2250, 7.7),
+    "4500": (200, 0.8),  # RTX PRO
+    "6000": (480, 1.6),
+}
+_USUAL_GPU = "L40S"  # stands for one that is not known
+_SHARE_OF_PEAK = 0.4
+_CHOLESKY_FLOPS = 10e12
+# From the counts of `make bench-gpu`: elementwise traffic for each weight, and the time to launch a layer's kernels.
+_TRAFFIC_BYTES, _LAUNCH_SECONDS = 470, 0.15
+_GPU_RUNTIME_SECONDS = 60  # to start its processes, profile the model and capture CUDA graphs
+_ENGINE_BYTES_PER_SECOND = 100e6
 
 
 def memory_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig, stored_width: int) -> int:
@@ -34,7 +59,8 @@ def memory_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig, sto
 
     per_token = 4 * (shape.hidden_size + 2 * shape.head_size)  # a hidden state, and RoPE's cosines and sines
     head = 4 * shape.vocab_size * (shape.hidden_size + 400) + per_token * (2 * held_out + 3 * gradient_tokens)
-    return _PROCESS_BYTES + per_token * (tokens + 2 * held_out) + max(head, *map(layer_bytes, shape.layers))
+    streams = tokens * (1 + recipe.is_thorough) + 2 * held_out
+    return _PROCESS_BYTES + per_token * streams + max(head, *map(layer_bytes, shape.layers))
 
 
 def scratch_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig) -> int:
@@ -44,8 +70,14 @@ def scratch_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig) ->
     return sum(max(inputs, 4096 * count * recipe.is_thorough) for count in rows)
 
 
-def seconds(shape: ModelShape, recipe: Recipe, text: CalibrationConfig, experts_per_token: int, on_gpu: bool) -> float:
-    """A rough time for the checkpoint, on one GPU or on this host's cores. A running build projects a better one."""
+def fetching_seconds(size_bytes: int) -> float:
+    return size_bytes / _NETWORK_BYTES_PER_SECOND
+
+
+def seconds(
+    shape: ModelShape, recipe: Recipe, text: CalibrationConfig, experts_per_token: int, gpu: Gpu | None
+) -> float:
+    """A rough time for the checkpoint, on `gpu.count` GPUs or this host's cores. A running build projects a better."""
     tokens, gradient_tokens, held_out = _token_counts(recipe, text)
     active = sum(
         math.prod(size) * (min(layer.experts, experts_per_token) if EXPERT in name else 1)
@@ -53,16 +85,32 @@ def seconds(shape: ModelShape, recipe: Recipe, text: CalibrationConfig, experts_
         for name, size in layer.shapes.items()
     )
     active += len(shape.layers) * shape.heads * shape.head_size * text.seq_length  # causal attention's two products
-    # The work in forward passes of one token. Hessians add a third to a pass, and held-out text runs in two models.
-    passes = tokens * (1.35 if recipe.compensates else 1) + 4.5 * gradient_tokens + 2 * held_out
-    flops = 2 * (active * passes + shape.vocab_size * shape.hidden_size * 2 * (held_out + gradient_tokens))
+    head = shape.vocab_size * shape.hidden_size
+    # The work in forward passes of one token. Hessians add a third to a pass, and `thorough` has a second stream.
+    passes = tokens * ((1.35 if recipe.compensates else 1) + recipe.is_thorough) + 4.5 * gradient_tokens
+    calibrating = 2 * (active * passes + 2 * head * gradient_tokens)
+    scoring = 2 * (active + head) * 2 * held_out  # in two models
+    solves = 1 + 2 * bool(recipe.budget) + 7 * recipe.is_thorough
     weights = sum(layer.parameters for layer in shape.layers)
-    rounding = _ROUNDING_SECONDS * weights * (1 + 2 * bool(recipe.budget) + 7 * recipe.is_thorough)
-    reading = 2 * shape.parameters * (3 if gradient_tokens else 1) / _READ_BYTES_PER_SECOND
-    if on_gpu:
-        return reading + flops / _GPU_FLOPS + rounding / _GPU_IN_CORES
-    core_flops = _BFLOAT16_CORE_FLOPS if has_native_bfloat16() else _CORE_FLOPS
-    return reading + (flops / core_flops + rounding) / allowed_cores()
+    # A backward pass reads the layers twice more. The checkpoint, of about a byte a weight, is written once.
+    files = shape.parameters * (2 * (3 if gradient_tokens else 1) + 1) / _DISK_BYTES_PER_SECOND
+    if gpu is None:
+        core_flops = _BFLOAT16_CORE_FLOPS if has_native_bfloat16() else _CORE_FLOPS
+        return files + ((calibrating + scoring) / core_flops + _ROUNDING_SECONDS * weights * solves) / allowed_cores()
+
+    name = next((word for word in re.split(r"\W", gpu.name.upper()) if word in _GPU_PEAKS), _USUAL_GPU)
+    flops, bandwidth = (peak * _SHARE_OF_PEAK * 1e12 for peak in _GPU_PEAKS[name])
+    shared = calibrating / flops + _TRAFFIC_BYTES * weights * solves / bandwidth
+    # Every rank factorizes each Hessian and launches the same kernels, and the first one scores alone.
+    cholesky = sum(layer.fused_shape(group)[1] ** 3 / 3 for layer in shape.layers for group in layer.groups)
+    repeated = (cholesky / _CHOLESKY_FLOPS + _LAUNCH_SECONDS * len(shape.layers)) * solves * recipe.compensates
+    return files + shared / (gpu.count or 1) + repeated + scoring / flops
+
+
+def loading_seconds(size_bytes: int, on_gpu: bool, builds_engine: bool) -> float:
+    """From a checkpoint to the first request, with the start of Python and any engine's build."""
+    engine = _GPU_RUNTIME_SECONDS + size_bytes / _ENGINE_BYTES_PER_SECOND if builds_engine else 0
+    return _PROCESS_SECONDS + _GPU_RUNTIME_SECONDS * on_gpu + engine + size_bytes / _DISK_BYTES_PER_SECOND
 
 
 def _token_counts(recipe: Recipe, text: CalibrationConfig) -> tuple[int, int, int]:

@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from djl_neo.errors import InputError
 from djl_neo.formats.catalog import FORMATS
-from djl_neo.host.gpus import local_gpu
+from djl_neo.host.gpus import Gpu, local_gpu
 from djl_neo.model.files import weight_files
 from djl_neo.planning import build_cost
 from djl_neo.runtimes.plan import Plan
@@ -24,6 +24,8 @@ class Estimates:
     gpu_memory_bytes: int  # on each GPU: its share of the weights, and of one sequence of the greatest length
     build_memory_bytes: int
     build_seconds: int  # roughly, for the checkpoint alone
+    ready_seconds: int  # of a first start, until it serves
+    ready_parts: dict[str, int]  # its seconds of fetching, quantizing and loading
     disk_bytes: int  # the cache's peak during a build
 
 
@@ -33,6 +35,7 @@ def estimate(plan: Plan) -> Estimates:
     backend = BACKENDS[plan.runtime]
     copies = bool(plan.recipe) + (2 if backend.builds_engine else backend.rewrites_weights(plan))
     scratch = build_cost.scratch_bytes(plan.config.shape, plan.recipe, plan.calib_config) if plan.recipe else 0
+    parts = ready_parts(plan)
     return Estimates(
         parameters=plan.config.shape.parameters,
         size_bytes=size,
@@ -40,6 +43,8 @@ def estimate(plan: Plan) -> Estimates:
         gpu_memory_bytes=gpu_bytes(plan, plan.tensor_parallel, plan.limits.max_seq_len),
         build_memory_bytes=_build_bytes(plan),
         build_seconds=round(estimated_seconds(plan)),
+        ready_seconds=sum(parts.values()),
+        ready_parts=parts,
         disk_bytes=max(copies * size, size + scratch if scratch else 0),
     )
 
@@ -93,13 +98,28 @@ def _cached_tokens(plan: Plan, tokens: int) -> float:
 
 
 def estimated_seconds(plan: Plan) -> float:
-    """The build's time: on one GPU if the runtime needs any or this host has one, and else on this host's cores."""
-    if not plan.recipe:
+    """The checkpoint's time: on the GPUs that will serve or that this host has, and else on this host's cores."""
+    if not (recipe := plan.any_recipe):
         return 0.0
-    on_gpu = BACKENDS[plan.runtime].needs_gpu or local_gpu() is not None
+    gpu = plan.gpu or (Gpu("unknown", None, None) if BACKENDS[plan.runtime].needs_gpu else local_gpu())
+    gpu = gpu and replace(gpu, count=plan.tensor_parallel * plan.pipeline_parallel)  # all that a server's worker sees
     stated = plan.config.text.get("num_experts_per_tok")
     experts_per_token = stated if isinstance(stated, int) else 2
-    return build_cost.seconds(plan.config.shape, plan.recipe, plan.calib_config, experts_per_token, on_gpu)
+    return build_cost.seconds(plan.config.shape, recipe, plan.calib_config, experts_per_token, gpu)
+
+
+def ready_parts(plan: Plan) -> dict[str, int]:
+    """The seconds of a first start: with an empty cache or, under `require_cached`, with a filled one."""
+    size, backend, config = weight_bytes(plan), BACKENDS[plan.runtime], plan.config
+    is_cached = bool(plan.recipe) and plan.build.require_cached
+    is_for_this_host = not any(option.startswith("target_") for option in plan.spellings)
+    is_here = plan.source.local or (is_for_this_host and any(config.path.parent.glob("*.safetensors")))
+    original = 0 if is_here else size if plan.prequantized else config.shape.parameters * _BYTES[config.dtype]
+    return {
+        "fetching": round(build_cost.fetching_seconds(size if is_cached else original)),
+        "quantizing": 0 if is_cached else round(estimated_seconds(plan)),
+        "loading": round(build_cost.loading_seconds(size, backend.needs_gpu, backend.builds_engine)),
+    }
 
 
 def _build_bytes(plan: Plan) -> int:

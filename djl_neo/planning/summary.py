@@ -76,8 +76,8 @@ def as_text(plan: Plan) -> str:
         "Size": f"about {figures.size(sizes.size_bytes)}",
         "Memory": f"about {figures.size(sizes.gpu_memory_bytes)} a device to serve one full sequence"
         + (f", {figures.size(sizes.build_memory_bytes)} to quantize" if plan.recipe else ""),
-        "Time": plan.recipe
-        and f"roughly {sizes.build_seconds:,} s to quantize, of the {timeout:,} that a start may take",
+        "Time": f"roughly {sizes.ready_seconds:,} s until ready, of the {timeout:,} that a start may take: "
+        + ", ".join(f"{seconds:,} {part}" for part, seconds in sizes.ready_parts.items() if seconds),
         "Disk": sizes.disk_bytes and f"about {figures.size(sizes.disk_bytes)} in the cache",
     }
     return "\n".join(f"{name:<12} {value}" for name, value in rows.items() if value)

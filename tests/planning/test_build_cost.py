@@ -37,3 +37,20 @@ def test_more_experts_add_no_more_than_their_weights(gigabytes):
 
 def test_nearest_rounding_needs_no_hessians(gigabytes):
     assert gigabytes("llama-8b", "rounding=nearest") < gigabytes("llama-8b") - 4 * 14336**2 / 1e9
+
+
+def test_more_and_quicker_gpus_shorten_quantizing_alone(host):
+    host.model("llama-8b")
+    one, four, quick = (
+        estimate(host.plan(f"quantize=awq runtime=vllm target_instance_type=ml.{instance}")).ready_parts
+        for instance in ("g5.xlarge", "g5.12xlarge", "p5.4xlarge")
+    )
+    assert one["quantizing"] > 1.5 * four["quantizing"] > 1.5 * quick["quantizing"]
+    assert quick["quantizing"] == pytest.approx(36, rel=0.25)  # the manual's projection from counted operations
+    assert one["loading"] == four["loading"] and one["fetching"] == 0
+
+
+def test_a_start_that_may_not_calibrate_fetches_the_checkpoint_instead(host):
+    sizes = estimate(host.model("llama-8b").plan("quantize=awq runtime=vllm require_cached=true"))
+    assert sizes.ready_parts["quantizing"] == 0 < sizes.build_seconds
+    assert sizes.ready_seconds == sizes.ready_parts["fetching"] + sizes.ready_parts["loading"]
