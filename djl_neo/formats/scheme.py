@@ -79,6 +79,11 @@ class Scheme:
         return self.widens_weights and self.per_token
 
     @property
+    def rounds_queries(self) -> bool:
+        """With a floating-point KV cache, vLLM's attention kernels multiply in its format."""
+        return self.kv_format is not None and not self.kv_format.is_integer
+
+    @property
     def arithmetic(self) -> str:
         """What a GPU needs to multiply the rounded inputs, in a word or two."""
         return f"block {self.input_format}" if self.in_blocks else str(self.input_format)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from djl_neo.host.compute import using_threads
 from djl_neo.model.attention import BANDED, EAGER, set_kv_hook, use_attention
+from djl_neo.model.fallbacks import is_mamba_2
 from djl_neo.model.runner import Batch, ModelRunner
 from djl_neo.model.skeleton import TracingFailed, copy_module, one_line, quietly
 
@@ -188,10 +189,8 @@ def _shorten_scans(model: nn.Module) -> None:
 
     That is gigabytes at a real model's sizes, and the result is the same for any chunk.
     """
-    for module in model.modules():
-        settings = vars(module)
-        if "ssm_state_size" in settings and "chunk_size" in settings:
-            settings["chunk_size"] = _SCAN_CHUNK
+    for module in filter(is_mamba_2, model.modules()):
+        vars(module)["chunk_size"] = _SCAN_CHUNK
 
 
 def _randomize_weights(model: nn.Module) -> None:

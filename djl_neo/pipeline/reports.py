@@ -29,6 +29,7 @@ CARRIED_TOO = (
     "budget",
     "provenance",
     "edited",
+    "rounded_queries",
 )
 FAR_LONGER = 8  # times the scored length
 
@@ -56,6 +57,8 @@ def _with_evaluation(report: Report, plan: Plan, evaluation: str) -> Report:
         report["note"] = f"Quality went unmeasured: {'option.eval_size is 0' if turned_off else 'too little text'}."
     else:
         report["evaluation"] = evaluation
+        if plan.scheme and plan.scheme.rounds_queries:
+            report["rounded_queries"] = True
     return plain(report | {"provenance": provenance(plan)})
 
 

@@ -29,6 +29,8 @@ def is_outdated(entry: CacheEntry, report: Report, plan: Plan) -> bool:
     quality, context = report["quality"], plan.limits.max_seq_len
     if not quality or not has_weights(entry):
         return False
+    if plan.scheme and plan.scheme.rounds_queries and not report.get("rounded_queries"):
+        return True
     return not figures.is_current(quality) or quality.get("cut_at", context) < context
 
 

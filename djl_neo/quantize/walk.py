@@ -25,6 +25,7 @@ from djl_neo.host.background import BackgroundQueue
 from djl_neo.host.compute import ComputeDevice, reusable_size
 from djl_neo.host.offload import DiskOffload
 from djl_neo.model.attention import set_kv_hook, set_query_hook
+from djl_neo.model.fallbacks import mend_fallbacks
 from djl_neo.model.graph import Layer
 from djl_neo.model.layer_graph import LayerGraph, expert_lists
 from djl_neo.model.lazy import LazyModel
@@ -105,14 +106,14 @@ def layer_module(
         linear.weight = linear.weight.new_empty(0, dtype=dtype)  # some layers ask it which type to compute in
         put(module, name, linear)
     fill(module, lambda name, _: (tensor := weights.tensors[name]).to(dtype if tensor.is_floating_point() else None))
+    mend_fallbacks(module)
     if batched_experts:
         batch_experts(module)
     if scheme and scheme.kv_cache and weights.kv_scales and layer.attention:
         rounded, (key_scale, value_scale) = GRIDS[scheme.kv_cache].fake_quantize, weights.kv_scales
         attention = module.get_submodule(layer.attention)
         set_kv_hook(attention, lambda key, value: (rounded(key, key_scale), rounded(value, value_scale)))
-        if scheme.kv_format and not scheme.kv_format.is_integer:
-            # vLLM's kernels then multiply in that format, and round the queries to it under a scale of 1.
+        if scheme.rounds_queries:  # under a scale of 1, since we store none
             set_query_hook(attention, lambda query: rounded(query, torch.ones_like(key_scale)))
     return module.to(compute.device)  # for the buffers that it makes itself
 

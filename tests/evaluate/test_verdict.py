@@ -104,6 +104,15 @@ def test_requests_are_scored_up_to_the_served_context_and_again_when_it_grows(ru
     assert whole["replies"]["held_out"] == 15 and whole["positions"][-1]["end"] > 128 and len(calibrations) == 1
 
 
+def test_an_fp8_cache_that_was_scored_with_exact_queries_is_scored_again(run, tiny_model, monkeypatch, calibrations):
+    options = {"quantize": "fp8", "kv_cache_quant_algo": "fp8", "max_kl": 9}
+    with monkeypatch.context() as earlier:
+        earlier.setattr("djl_neo.formats.scheme.Scheme.rounds_queries", False)
+        old = run("build", tiny_model, **options).json["report"]["quality"]
+    assert run("build", tiny_model, **options).json["report"]["quality"]["kl"] > old["kl"]
+    assert "Scoring the stored" not in run("build", tiny_model, **options).log and len(calibrations) == 1
+
+
 def test_weights_from_an_earlier_release_are_judged_again_without_calibrating(
     run, tuned, monkeypatch, spoil, calibrations
 ):

@@ -8,10 +8,17 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
 
-from djl_neo.host.compute import using_the_hardware
+from djl_neo.host.compute import ComputeDevice, using_the_hardware
 from djl_neo.model.config import read_config
-from tests.architectures import ARCHITECTURES
+from djl_neo.model.lazy import LazyModel
+from djl_neo.model.sample import text_sample
+from djl_neo.quantize.walk import Stream, walk
+from djl_neo.runtimes.embedded.model import load_model
+from tests.architectures import ARCHITECTURES, save_architecture
+from tests.runtimes.real_vllm.small_models import save_small
+from tests.tiny_models import random_sequences
 
 STUB = """
 def kernel(*args, **kwargs):
@@ -53,6 +60,34 @@ def test_tracing_a_scan_takes_no_more_memory_for_long_chunks(tmp_path):
             assert read_config(configure(tmp_path, "no-attention", "Mamba2ForCausalLM", chunk_size=chunk)).shape.layers
         sizes.append(largest.size)
     assert sizes[0] == sizes[1]
+
+
+def test_a_real_pass_of_a_scan_is_transformers_own_without_its_largest_products(tmp_path):
+    """transformers 4.51 and 5.9 make them, and later releases do not."""
+    heads, state, chunk, ids = 8, 64, 64, random_sequences(2, 100)
+    folder = save_architecture(tmp_path, "no-attention", "float32", state_size=state, chunk_size=chunk)
+    expected = AutoModelForCausalLM.from_pretrained(folder)(ids, use_cache=False).logits
+    model, compute = LazyModel(folder), ComputeDevice(torch.device("cpu"), torch.float32, False)
+    stream = Stream(model.runner(compute.device), list(map(text_sample, ids)), compute)
+    with LargestTensor() as largest:
+        for step in walk(model, compute):
+            stream.advance(step.layer, step.module())
+    found = torch.stack([stream.runner.logits(states) for states in stream.states()])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert largest.size < ids.numel() * chunk * heads * state * 4 / 8
+
+
+@pytest.mark.transformers5
+def test_a_float32_buffer_does_not_stop_a_layer_in_bfloat16(tmp_path):
+    """Falcon-H1 multiplies by one before its convolution, which in transformers 5.9 takes only its weight's type."""
+    folder, ids = save_small(tmp_path, "falcon_h1"), random_sequences(1, 16)
+    expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids, use_cache=False).logits
+    model, compute = LazyModel(folder), ComputeDevice(torch.device("cpu"), torch.bfloat16, False)
+    stream = Stream(model.runner(compute.device), [text_sample(ids[0])], compute, torch.bfloat16)
+    for step in walk(model, compute):
+        stream.advance(step.layer, step.module(torch.bfloat16))
+    for found in (stream.runner.logits(stream.states()[0].float()), load_model(folder).logits(ids).cpu()):
+        assert (found - expected).norm() < 0.03 * expected.norm()
 
 
 @pytest.mark.transformers5

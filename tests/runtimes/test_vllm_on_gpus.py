@@ -60,7 +60,8 @@ def test_every_stored_tensor_of_every_architecture_is_loaded(tmp_path):
         for method, result in results.items()
         if result and "refused" not in result
     }
-    assert not faults and len(audited) >= LEAST_AUDITED
+    assert not faults, "\n".join(f"{case}: {fault}" for case, fault in sorted(faults.items()))
+    assert len(audited) >= LEAST_AUDITED
 
 
 def test_the_tables_of_architectures_are_vllms():

@@ -16,6 +16,7 @@ from djl_neo.host.compute import choose_device
 from djl_neo.model.attention import KVHook, set_kv_hook
 from djl_neo.model.config import ModelConfig
 from djl_neo.model.dummy import is_plain_linear
+from djl_neo.model.fallbacks import mend_fallbacks
 from djl_neo.model.graph import Layer, ModelGraph
 from djl_neo.model.leftovers import summarized, unused_tensors
 from djl_neo.model.origins import Origin
@@ -144,6 +145,7 @@ class Loader:
                 for name, reader in zip(names, readers, strict=True):
                     put(module, name, reader)
         fill(module, lambda name, _: self._placed(layer.template.path + name, stored.tensors[name]))
+        mend_fallbacks(module)
         if self.quantize_activations and self.scheme and self.scheme.kv_cache and stored.kv_scales:
             scales = (scale.to(self.compute.device) for scale in stored.kv_scales)
             self.kv_rounding[layer.number] = partial(_round_kv, GRIDS[self.scheme.kv_cache], *scales)

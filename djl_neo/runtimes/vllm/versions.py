@@ -134,6 +134,12 @@ NEEDS = (
     ),
     Need("leave experts unquantized", _leaves_experts_out, "take them out of option.exclude_modules", (0, 15)),
     Need(
+        "give experts another format than the method's",
+        lambda plan: any(scheme != plan.scheme and plan.expert_shapes(scheme) for scheme in plan.schemes),
+        "choose the method by the experts' format, and name the other linears in option.module_formats",
+        (0, 15),
+    ),
+    Need(
         "run experts with zero points",
         lambda plan: any(scheme.zero_point and plan.expert_shapes(scheme) for scheme in plan.schemes),
         "set option.awq_zero_point=false",

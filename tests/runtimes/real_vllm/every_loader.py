@@ -1,9 +1,11 @@
 """Audits vLLM's loader of every text architecture. `build` makes the folders, and `python -m ...every_loader FOLDER`
 then writes the findings of each, on a pretended GPU. They are apart because vLLM changes transformers' classes."""
 
+import gc
 import json
 import sys
-from importlib import metadata
+import traceback
+from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,6 +13,8 @@ from transformers import CONFIG_MAPPING
 
 from djl_neo import pipeline
 from djl_neo.errors import InputError
+from djl_neo.evaluate import probes
+from djl_neo.report import files
 from djl_neo.runtimes.vllm import preflight
 from djl_neo.settings.sources import load_settings
 from tests.runtimes.real_vllm import pretend_gpu
@@ -23,7 +27,7 @@ BUILT, FINDINGS = "built.json", "findings.json"
 
 def model_types():
     """The text models that both have. The registry is read as text, since importing it would choose vLLM's platform."""
-    registry = metadata.distribution("vllm").locate_file("vllm/model_executor/models/registry.py").read_text()
+    registry = Path(find_spec("vllm").origin).with_name("model_executor").joinpath("models/registry.py").read_text()
     supported = registry.partition("\n_PREVIOUSLY_SUPPORTED_MODELS")[0]
     both = (model_type for model_type, name in ARCHITECTURES.items() if f'"{name}":' in supported)
     return [model_type for model_type in both if "text_config" not in CONFIG_MAPPING[model_type].sub_configs]
@@ -43,10 +47,17 @@ def build(model_type, folder):
 def _build(source, method):
     options = QUICK | {"quantize": method, "build_cache_dir": str(source.parent / "cache")}
     try:
-        with patch.object(preflight, "_answer", return_value={}):
+        # No loader reads the probes or the report's page, which would take half of the time.
+        with (
+            patch.object(preflight, "_answer", return_value={}),
+            patch.object(probes, "_TEXTS", ()),
+            patch.object(files, "render", return_value=""),
+        ):
             built = pipeline.build(load_settings(str(source), options))
     except InputError as error:
         return {"refused": str(error)}
+    except Exception:  # a finding like any other, which must not hide those of the later architectures
+        return {"error": traceback.format_exc(limit=-3)}
     return {"deployment": str(built.deployment), "options": preflight.engine_options(built.plan)}
 
 
@@ -55,7 +66,7 @@ def audit(folder):
     from tests.runtimes.real_vllm.gpu_engine import loader_findings
 
     def findings(method):
-        if "refused" in built[method]:
+        if "deployment" not in built[method]:
             return built[method]
         after = loader_findings(Path(built[method]["deployment"]), built[method]["options"], predicts)
         if "error" in after:
@@ -67,11 +78,13 @@ def audit(folder):
         return built
     before = loader_findings(folder / "model", {"dtype": "bfloat16"}, predicts)
     if "error" in before:
-        return {"skipped": f"vLLM does not load the original: {before['error']}"}
+        crashes = {method: built[method] for method in METHODS if "error" in built[method]}
+        return crashes or {"skipped": f"vLLM does not load the original: {before['error']}"}
     return {method: findings(method) for method in METHODS}
 
 
 if __name__ == "__main__":
     pretend_gpu.become((9, 0))
+    gc.set_threshold(100_000)  # vLLM's modules hold millions of objects, which each full collection would visit
     for path in sorted(Path(sys.argv[1]).glob(f"*/{BUILT}")):
         path.with_name(FINDINGS).write_text(json.dumps(audit(path.parent)))

@@ -58,6 +58,7 @@ def test_fp8_on_an_a10g_runs_on_weights_only(host):
         ("phi3", "quantize=fp8 target_gpu=A100", "0.18", "0.19.1", "garbage"),
         ("phi3", "quantize=smoothquant smoothquant_per_channel=false target_gpu=H100", "0.8.4", "0.23", "garbage"),
         ("mixtral", "quantize=fp8 exclude_modules=layers.0.*.experts", "0.10.2", "0.15.1", "leave experts"),
+        ("mixtral", "quantize=fp8 module_formats=experts:int4", "0.10.2", "0.15.1", "experts another format"),
         ("mixtral", "quantize=smoothquant", "0.8.4", "0.10.2", "INT8 experts"),
         ("mixtral", "quantize=awq awq_zero_point=true", "0.26", "0.33", "zero points"),
         ("smollm", "quantize=awq", "0.20.1", "0.23", "multiple of 128"),
