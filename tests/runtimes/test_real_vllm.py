@@ -1,6 +1,7 @@
 """Real vLLM serves our checkpoints. `scripts/setup_vllm_env.sh` makes the environment.
 
-With DJL_NEO_TEST_WHOLE_MATRIX=1, every architecture gets every method.
+With DJL_NEO_TEST_WHOLE_MATRIX=1, every architecture of ours gets every method, and every other that both vLLM and
+transformers have is decoded in INT8.
 """
 
 import os
@@ -9,18 +10,22 @@ from itertools import cycle
 
 import pytest
 
+from djl_neo.errors import InputError
 from djl_neo.server.selftest import judge
 from tests.architectures import CURRENT, save_architecture
 from tests.runtimes.real_vllm.agreement import (
     NO_FINDINGS,
     PROMPTS,
+    TOLERATED_NOISES,
     assert_passes_with_room,
     assert_vllm_agrees,
     build,
     compare,
 )
+from tests.runtimes.real_vllm.every_loader import model_types
 from tests.runtimes.real_vllm.models import REFUSED_UNCHANGED, save_for_vllm
 from tests.runtimes.real_vllm.process import VllmFailure, in_vllm
+from tests.runtimes.real_vllm.small_models import save_small
 from tests.tiny_models import edit_weights
 
 pytestmark = pytest.mark.vllm
@@ -58,6 +63,30 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize(("name", "method"), list(matrix()))
 def test_vllm_loads_every_tensor_and_agrees(source, tmp_path, name, method):
     assert_vllm_agrees(build(source(name), tmp_path, METHODS[method] | NEEDED.get((name, method), {})))
+
+
+@pytest.mark.parametrize("model_type", model_types() if WHOLE_MATRIX else ["falcon_h1", "gpt_neox"])
+def test_an_architecture_that_the_cpu_build_runs_rightly_decodes_rightly_when_quantized(tmp_path, model_type):
+    try:
+        model = save_small(tmp_path / "model", model_type)
+    except Exception as error:
+        pytest.skip(f"no small model: {error!r}")
+    try:
+        built = build(model, tmp_path, {"quantize": "int8"})  # whose kernel alone takes any width
+    except InputError as error:
+        pytest.skip(f"refused: {error}")
+    try:
+        found = compare(built.deployment, built.checkpoint)
+    except VllmFailure as failure:
+        found = failure
+    if isinstance(found, VllmFailure) or not found.agrees:
+        try:
+            original = compare(model, model)
+        except VllmFailure as failure:
+            pytest.skip(f"vLLM does not run the original: {str(failure).splitlines()[-1]}")
+        if not original.agrees:
+            pytest.skip(f"vLLM and transformers disagree about the original: {original}")
+        pytest.fail(str(found))
 
 
 @pytest.mark.parametrize(
@@ -175,16 +204,34 @@ def test_the_self_test_notices_dropped_expert_biases(source, tmp_path):
     assert failures(deployment, dropped="w2_bias") == {"prefill KL", "prefill regret"}
 
 
-def test_the_self_test_notices_latent_attention_that_decodes_with_clipped_weights(tmp_path):
-    """vLLM gets them by passing an identity through kv_b_proj, and a static input range under 1 clips the identity."""
+@pytest.fixture(scope="session")
+def narrow_latents(tmp_path_factory):
+    """vLLM gets its decoding weights by passing an identity through kv_b_proj, which an input range under 1 clips."""
 
     def narrow_the_inputs(tensors):
         for name, tensor in tensors.items():
             tensor *= 1 / 16 if "kv_a_layernorm" in name else 16 if "kv_b_proj" in name else 1
 
-    model = save_for_vllm(tmp_path / "model", "deepseek-v3")
+    model = save_for_vllm(tmp_path_factory.mktemp("narrow"), "deepseek-v3")
     edit_weights(model, narrow_the_inputs)
+    return model
+
+
+def test_latent_attention_in_static_fp8_decodes_rightly_once_it_is_built_for_vllm(narrow_latents, tmp_path):
+    def against_noise(runtime):
+        built = build(narrow_latents, tmp_path, {"quantize": "fp8", "runtime": runtime})
+        found = compare(built.deployment, built.checkpoint)
+        print(runtime, found)
+        return found.prefill / found.noise, found.decoding / found.noise
+
+    prefill, decoding = against_noise("embedded")  # whose plan need not leave that linear out
+    assert prefill < TOLERATED_NOISES < decoding
+    assert max(against_noise("vllm")) < TOLERATED_NOISES
+
+
+def test_the_self_test_notices_latent_attention_that_decodes_with_clipped_weights(narrow_latents, tmp_path):
     options = {"quantize": "fp8", "runtime": "embedded"}  # whose plan need not leave that linear out
-    assert failures(build(model, tmp_path, options).deployment) == {"decoding KL", "share of decoded tokens changed"}
-    sound = build(model, tmp_path, options | {"exclude_modules": "kv_b_proj"})
+    failed = failures(build(narrow_latents, tmp_path, options).deployment)
+    assert failed == {"decoding KL", "share of decoded tokens changed"}
+    sound = build(narrow_latents, tmp_path, options | {"exclude_modules": "kv_b_proj"})
     assert_passes_with_room(in_vllm("self_test", sound.deployment)[0])

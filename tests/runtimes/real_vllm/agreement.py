@@ -27,6 +27,8 @@ class Comparison:
     findings: dict  # the audit's
     distance: float  # of vLLM in bfloat16 from the embedded runtime in float32
     noise: float  # of the embedded runtime in bfloat16 from the same
+    prefill: float  # the distance along the prompts alone
+    decoding: float  # and over the decoding steps alone. They are two fifths of the tokens, so `distance` shows them
 
     @property
     def agrees(self):
@@ -45,7 +47,9 @@ def compare(served, checkpoint):
         load_model(checkpoint, dtype).logits(torch.tensor(ids)).cpu()[:, :-1].log_softmax(-1)
         for dtype in (torch.float32, torch.bfloat16)
     )
-    return Comparison(findings, _distance(exact, torch.tensor(scores)), _distance(exact, rough))
+    scores, prompt = torch.tensor(scores), len(PROMPTS[0])
+    parts = (_distance(exact[:, part], scores[:, part]) for part in (slice(prompt), slice(prompt, None)))
+    return Comparison(findings, _distance(exact, scores), _distance(exact, rough), *parts)
 
 
 def assert_vllm_agrees(built):
