@@ -8,6 +8,8 @@ ROOT = Path(__file__).parent
 
 # LMI's own handler modules, which the tests drive, import pillow, pyyaml and requests.
 TEST = ["hypothesis", "openai", "pillow", "psutil", "pytest", "pytest-xdist", "pyyaml", "requests", "setuptools>=70.1"]
+GUIDED = ["llguidance>=0.7.29"]  # for response_format and a forced tool_choice. Both GPU runtimes bring it along
+TEST += [*GUIDED, "jsonschema"]
 ORACLES = ["accelerate", "compressed-tensors", "mistral-common>=1.11.7", "moto[server]", "peft"]
 
 setup(
@@ -32,6 +34,6 @@ setup(
         "tqdm",
         "transformers>=4.51",
     ],
-    extras_require={"test": TEST, "dev": [*TEST, *ORACLES, "build", "matplotlib", "mypy", "ruff"]},
+    extras_require={"guided": GUIDED, "test": TEST, "dev": [*TEST, *ORACLES, "build", "matplotlib", "mypy", "ruff"]},
     entry_points={"console_scripts": ["djl-neo = djl_neo.cli:main"]},
 )

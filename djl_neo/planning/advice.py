@@ -13,6 +13,7 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.methods import MODULE_FORMATS, family_of
 from djl_neo.settings.names import PREFIX
+from djl_neo.settings.readers import SHAPE_REPLIES
 from djl_neo.settings.sources import Settings
 
 _SMOOTHQUANT = ("smoothquant_alpha", "smoothquant_per_channel", "smoothquant_per_token")
@@ -51,7 +52,7 @@ def _without_effect(plan: Plan, settings: Settings) -> Iterator[str]:
         if field in reasons and given.name != "quant_algo":
             yield f"{given} has no effect: {reasons[field]}."
     for other in BACKENDS.values():
-        foreign = other.own_options - BACKENDS[plan.runtime].own_options
+        foreign = other.own_options - BACKENDS[plan.runtime].own_options - SHAPE_REPLIES.keys()  # those are refused
         for name in sorted(name for name in foreign if PREFIX + name in settings.passthrough):
             yield f"{PREFIX}{name} has no effect: it is {other.title}'s, and the runtime is {plan.runtime}."
 

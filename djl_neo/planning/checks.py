@@ -115,6 +115,7 @@ def ignored_settings(settings: Settings, backend: Backend) -> Iterator[str]:
         if is_set and name not in backend.own_options:
             elsewhere = ", or set option.runtime=vllm" if name in FOR_VLLM else ""
             yield f"{key} would change the replies, and is not read with {backend.title}; remove it{elsewhere}."
+    yield from backend.option_faults(settings.passthrough, settings.home)
     found = hooks(settings.home)
     if HANDLE in found and settings.passthrough.get("option.entryPoint", MODEL_PY).strip() in (MODEL_PY, "model"):
         return  # model.py is the entry point, and calls its hooks itself

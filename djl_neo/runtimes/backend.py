@@ -58,6 +58,8 @@ class Backend:
     batches_requests: bool = True
     uses_buckets: bool = False  # of KV cache lengths, where others have paged attention
     own_options: frozenset[str] = frozenset()  # the passed-through options that it reads
+    # Why it cannot honour the values of those options, given the passed-through lines and the folder that has them.
+    option_faults: Callable[[Mapping[str, str], Path | None], Iterable[str]] = lambda lines, home: ()
     reads: frozenset[str] = frozenset()  # other tools' layouts that it takes as they are, each by its `quant_method`
     default_length: Callable[[ModelConfig], int] = context_length  # of a sequence, where the user sets no limit
     w4a8_per_token: bool = False  # its kernel for INT4 weights takes FP8 inputs by token, and not under a stored scale

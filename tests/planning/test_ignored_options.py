@@ -52,12 +52,22 @@ def test_an_option_with_a_reader_of_its_own_passes(host, tmp_path, monkeypatch):
         ("quantize=fp8 runtime=trtllm quantizer=tensorrt_llm max_perplexity_increase=1", "option.max_perplexity"),
         ("runtime=trtllm enable_lora=true", "option.enable_lora"),
         ("runtime=trtllm chat_template=mine.jinja", "option.chat_template"),
-        ("runtime=embedded tool_call_parser=hermes", "option.tool_call_parser"),
+        ("runtime=embedded tool_call_parser=hermes", "option.tool_call_parser has no effect by itself"),
+        ("runtime=embedded enable_auto_tool_choice=true", "option.enable_auto_tool_choice needs"),
+        ("runtime=embedded enable_auto_tool_choice=true tool_call_parser=jamba", "option.tool_call_parser=jamba"),
+        ("runtime=trtllm_pytorch reasoning_parser=granite", "option.reasoning_parser=granite"),
+        ("runtime=trtllm_pytorch chat_template=mine.jinja", "option.chat_template=mine.jinja names no file"),
+        ("runtime=embedded chat_template={{'a}}", "option.chat_template is not a Jinja template"),
         ("runtime=vllm tgi_compat=true", "option.tgi_compat"),
     ],
 )
 def test_an_option_that_would_be_passed_over_is_refused(host, options, named):
     assert host.refusal(options).startswith(named)
+
+
+def test_a_laptop_may_plan_for_a_parser_that_only_vllm_has(host):
+    assert host.plan("enable_auto_tool_choice=true tool_call_parser=hermes reasoning_parser=qwen3").warnings == ()
+    assert "No server will start" in host.warning("enable_auto_tool_choice=true tool_call_parser=jamba")
 
 
 def test_an_option_for_speed_on_another_runtime_only_warns(host):

@@ -19,7 +19,7 @@ from tests.standins import runtimes, unified_reader
 runtimes.alias_submodules(__name__, "llmapi")
 
 CapacitySchedulerPolicy = Enum("CapacitySchedulerPolicy", "MAX_UTILIZATION GUARANTEED_NO_EVICT STATIC_BATCH")
-KEYWORDS = """dtype enable_chunked_prefill kv_cache_config max_batch_size max_input_len
+KEYWORDS = """dtype enable_chunked_prefill guided_decoding_backend kv_cache_config max_batch_size max_input_len
     max_num_tokens max_seq_len pipeline_parallel_size scheduler_config tensor_parallel_size trust_remote_code"""
 END_ID = 2
 
@@ -39,8 +39,14 @@ class SchedulerConfig:
     capacity_scheduler_policy: CapacitySchedulerPolicy
 
 
+@dataclass(kw_only=True)
+class GuidedDecodingParams:
+    json: str
+
+
 @dataclass
 class SamplingParams:
+    guided_decoding: GuidedDecodingParams | None = None
     max_tokens: int = 32
     top_k: int | None = None
     top_p: float | None = None
@@ -84,6 +90,7 @@ class LLM:
         self.model = unified_reader.load_model(Path(model), keywords["tensor_parallel_size"])
         self.last_logits = runtimes.with_prefix_cache(lambda ids: self.model(torch.tensor([ids])).logits[0])
         self.max_seq_len = keywords["max_seq_len"]
+        self.folder, self.guided_backend = model, keywords.get("guided_decoding_backend")
         runtimes.record("load", model=model, **keywords)
 
     def generate_async(self, inputs, sampling_params, streaming=False):
@@ -94,7 +101,24 @@ class LLM:
         if sampling_params.presence_penalty or sampling_params.frequency_penalty:
             assert sampling_params.prompt_ignore_length == len(inputs), "it would penalize the prompt's tokens"
         runtimes.record("generate", **asdict(sampling_params))
-        return RequestOutput(self.last_logits, inputs, sampling_params, streaming)
+        guide = sampling_params.guided_decoding
+        assert not guide or self.guided_backend == "llguidance", "it would ignore the schema"
+        assert not (guide and sampling_params.ignore_eos), "its matcher would fail on the token after the EOS"
+        logits = self.guided(guide.json, len(inputs)) if guide else self.last_logits
+        return RequestOutput(logits, inputs, sampling_params, streaming)
+
+    def guided(self, schema, start):
+        """The real library's matcher, from the first token of this call."""
+        import llguidance
+
+        def logits(ids):
+            found = self.last_logits(ids)
+            vocabulary = llguidance.LLTokenizer(str(Path(self.folder, "tokenizer.json")), len(found), END_ID)
+            matcher = llguidance.LLMatcher(vocabulary, llguidance.LLMatcher.grammar_from_json_schema(schema))
+            assert matcher.consume_tokens(list(ids[start:]))
+            return found.masked_fill(torch.tensor(list(matcher.compute_logit_bias())) == 0, -torch.inf)
+
+        return logits
 
     def shutdown(self):
         runtimes.record("shutdown")

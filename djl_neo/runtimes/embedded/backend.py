@@ -9,6 +9,7 @@ from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.embedded import LONGEST_DEFAULT_SEQUENCE
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.requests.chat_options import CHAT_OPTIONS, chat_option_faults
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.splitting import check_groups, cut_block
@@ -53,6 +54,8 @@ EMBEDDED = Backend(
     serves_adapters=True,
     batches_requests=False,
     uses_buckets=True,
+    own_options=CHAT_OPTIONS,
+    option_faults=chat_option_faults,
     default_length=lambda config: min(context_length(config), LONGEST_DEFAULT_SEQUENCE),
     check_split=check_groups,  # nothing is split, but a degree that no GPU runtime takes is refused here too
     warnings=warnings,

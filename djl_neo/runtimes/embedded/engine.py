@@ -14,6 +14,7 @@ from djl_neo.host.cores import allowed_cores
 from djl_neo.model.weights import is_finite
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.embedded import LONGEST_DEFAULT_SEQUENCE
+from djl_neo.runtimes.embedded.grammar import Grammar
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.embedded.sampling import Sampler
 from djl_neo.runtimes.limits import context_length, rope_settings, rope_type, sequence_length
@@ -66,8 +67,13 @@ class Engine(ServedModel):
     def _generate(self, job: Job) -> Iterator[Token]:
         sampler, transcript = Sampler(job.sampling, job.prompt_ids), Transcript(job, self.tokenizer, self.eos_ids)
         logits, prompt_scores = self.prefill(job.prompt_ids, job.alternatives if job.score_prompt else None)
+        grammar = Grammar(job.schema, self.tokenizer, len(logits), self.eos_ids) if job.schema else None
         while True:
-            chosen = sampler.choose(logits)
+            if grammar and transcript.is_guided:
+                chosen = sampler.choose(grammar.masked(logits))
+                grammar.advance(chosen)
+            else:
+                chosen = sampler.choose(logits)
             score = None if job.alternatives is None else scores(logits[None], [chosen], job.alternatives)[0]
             token = transcript.add(chosen, score, prompt_scores)
             yield token

@@ -5,19 +5,19 @@ Left out are those that only label a request or tune a cache, such as `user`: no
 
 _OFF_WHEN_EMPTY = """
     additional_model_outputs allowed_token_ids audio bad bad_sequences bad_token_ids bad_words bad_words_ids
-    cached_prompt chat_template documents ec_transfer_params embedding_bias end_id eos_token_id extra_body functions
+    cached_prompt chat_template ec_transfer_params embedding_bias end_id eos_token_id extra_body functions
     grammar guided_choice guided_decoding guided_decoding_backend guided_grammar guided_json guided_regex
     guided_whitespace_pattern image images kv_transfer_params logit_bias logits_processors logprob_token_ids
     lora_request max_length max_time media_io_kwargs mm_processor_kwargs moderation prediction prompt_embeds
-    prompt_logprobs prompt_token_ids random_seed reasoning_effort repetition_detection requestType sampling_params
+    prompt_logprobs prompt_token_ids random_seed repetition_detection requestType sampling_params
     stop_words structural_tag structured_outputs suffix thinking_token_budget tool_prompt top_p_decay top_p_min
     top_p_reset_ids vllm_xargs web_search_options
 """
 _OFF_WHEN_FALSE = """
-    early_stopping include_stop_str_in_output return_context_logits return_mm_kwargs return_prompt_text return_token_ids
+    early_stopping return_context_logits return_mm_kwargs return_prompt_text return_token_ids
     return_token_offsets return_tokens_as_token_ids store use_beam_search watermark watermarking
 """
-_OFF_WHEN_TRUE = "detokenize include_reasoning parallel_tool_calls skip_special_tokens spaces_between_special_tokens"
+_OFF_WHEN_TRUE = "detokenize spaces_between_special_tokens"
 _OFF_AT_0 = """
     beam_search_diversity_rate diversity_penalty min_new_tokens min_tokens no_repeat_ngram_size penalty_alpha priority
     prompt_ignore_length routed_experts_prompt_start
@@ -37,9 +37,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "min_length": (0, 1),
     "mm_payload": ("tensors",),
     "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
     "service_tier": ("auto", "default"),
-    "tool_choice": ("auto", "none"),  # which a chat obeys
     "top_n_tokens": (0, 1),  # LMI reads it as n
     "truncation_side": ("left",),
     "verbosity": ("medium",),

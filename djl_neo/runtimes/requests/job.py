@@ -1,7 +1,7 @@
 """Defines what a runtime is asked to generate, and the tokens that it answers with."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from djl_neo.evaluate.distance import Prediction
 
@@ -30,6 +30,10 @@ class Job:
     alternatives: int | None = None  # how many of the likeliest tokens a Score lists; None for no scores
     score_prompt: bool = False
     adapter: str | None = None
+    shown: Mapping[int, str] = field(default_factory=dict)  # the special tokens that stay in the text
+    keeps_stop: bool = False  # the stop sequence stays in the text
+    schema: str | None = None  # the JSON schema that the reply must follow
+    schema_after: str | None = None  # a pattern for the text up to which it need not, such as the end of reasoning
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ from dataclasses import fields
 from typing import Any
 
 from djl_neo.model.mistral_chat import chat_ids, formats_chats_itself
+from djl_neo.runtimes.requests.grammars import check_grammar, reply_schema
 from djl_neo.runtimes.requests.job import Job, Sampling
+from djl_neo.runtimes.requests.layouts import reply_layout
 from djl_neo.runtimes.requests.schemas import (
     DEFAULT_MODEL,
     ChatRequest,
@@ -21,9 +23,16 @@ from djl_neo.runtimes.requests.served import ServedModel
 # The stock handlers' defaults. A chat reply may take all the room that is left.
 INPUTS_NEW_TOKENS = 30
 COMPLETION_NEW_TOKENS = 16
+TEMPLATE_FIELDS = (
+    *("add_generation_prompt", "add_special_tokens", "chat_template_kwargs", "continue_final_message"),
+    *("documents", "reasoning_effort"),
+)
 
 
 def make_job(request: Request, model: ServedModel) -> Job:
+    if request.truncate == -1:
+        room = min(model.max_input_len, model.max_seq_len - (request.max_tokens or 1))
+        request = request.model_copy(update={"truncate": max(room, 1)})
     if isinstance(request, InputsRequest):
         ids = encode(request.inputs, model, request.add_special_tokens, request.truncate)
         default_length = INPUTS_NEW_TOKENS
@@ -32,7 +41,8 @@ def make_job(request: Request, model: ServedModel) -> Job:
     elif isinstance(request, CompletionRequest):
         prompt = request.prompt
         ids = encode(prompt, model, request.add_special_tokens, request.truncate) if isinstance(prompt, str) else prompt
-        default_length, alternatives = COMPLETION_NEW_TOKENS, request.logprobs
+        default_length = 1 if request.max_tokens == 0 else COMPLETION_NEW_TOKENS  # the reply then leaves that one out
+        alternatives = request.logprobs
         score_prompt = request.echo and alternatives is not None
     else:
         ids = encode_chat(request, model)
@@ -41,6 +51,12 @@ def make_job(request: Request, model: ServedModel) -> Job:
 
     ids = ids[-request.truncate :] if request.truncate else ids
     check_prompt(ids, request.max_tokens or 1, model)
+    if schema := reply_schema(request):
+        if request.ignore_eos:
+            raise bad_input("ignore_eos would go on past the JSON that response_format or tool_choice asks for")
+        check_grammar(schema, model.tokenizer)
+    layout = reply_layout(request, model, ids) if isinstance(request, ChatRequest) else None
+    markers = layout.markers if layout else ()
     return Job(
         prompt_ids=ids,
         max_new_tokens=request.max_tokens or min(default_length, model.max_seq_len - len(ids)),
@@ -50,6 +66,14 @@ def make_job(request: Request, model: ServedModel) -> Job:
         alternatives=alternatives,
         score_prompt=score_prompt,
         adapter=choose_adapter(request, model),
+        shown={
+            token: text
+            for token, text in model.special_tokens.items()
+            if text in markers or not request.skip_special_tokens
+        },
+        keeps_stop=request.include_stop_str_in_output,
+        schema=schema,
+        schema_after=layout.answer_after if layout else None,
     )
 
 
@@ -84,7 +108,7 @@ def make_sampling(parameters: Parameters, defaults: SamplingFields) -> Sampling:
 def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
     tools = request.tools if request.tools and request.tool_choice != "none" else None
     if formats_chats_itself(model.tokenizer):
-        for name in ("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "add_special_tokens"):
+        for name in TEMPLATE_FIELDS:
             if getattr(request, name) != ChatRequest.model_fields[name].default:
                 raise bad_input(f"the model's tokenizer formats chats without a template, and cannot obey {name}")
         try:
@@ -107,12 +131,16 @@ def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
     # Templates ask whether a message has the key tool_calls.
     messages = [each.model_dump(exclude=None if each.tool_calls else {"tool_calls"}) for each in request.messages]
     template = model.tokenizer.get_chat_template(tools=tools)
-    if tools and "tools" not in template:
+    if tools and "tools" not in template and not request.forces_call:
         raise bad_input("the model's chat template has no place for tools; describe them in a system message")
+    if request.documents and "documents" not in template:
+        raise bad_input("the model's chat template has no place for documents; put them in a message")
+    if request.reasoning_effort and "reasoning_effort" not in template and "enable_thinking" not in template:
+        raise bad_input("the model's chat template has no place for reasoning_effort; leave it out")
     if "tool_calls" not in template:
         messages = list(map(with_calls_as_text, messages))
     try:
-        text = model.tokenizer.apply_chat_template(messages, **request.chat_template_kwargs | settings)
+        text = model.tokenizer.apply_chat_template(messages, **request.template_arguments | settings)
     except Exception as error:  # a template raises what it likes, for instance about the order of roles
         raise bad_input(f"the model's chat template refused the messages: {error}") from None
     return encode(text, model, request.add_special_tokens, request.truncate)

@@ -1,14 +1,21 @@
 """Writes replies as LMI's async handlers do: one JSON object, or a stream of them."""
 
 import json
+import random
+import string
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from djl_neo.model.mistral_chat import formats_chats_itself
+from djl_neo.runtimes.requests.chat_options import TOOL_PARSERS
 from djl_neo.runtimes.requests.job import Job, Score, Token
+from djl_neo.runtimes.requests.layouts import reply_layout
+from djl_neo.runtimes.requests.parsers import Call, Parser
 from djl_neo.runtimes.requests.schemas import DEFAULT_MODEL, ChatRequest, CompletionRequest, InputsRequest, Request
 from djl_neo.runtimes.requests.served import ServedModel
 
@@ -49,15 +56,15 @@ class Writer(ABC):
         """What the latest token adds to a stream."""
 
 
-def writer_for(request: Request, job: Job, tokenizer: Any, wants_events: bool = False) -> Writer:
+def writer_for(request: Request, job: Job, model: ServedModel, wants_events: bool = False) -> Writer:
     """Only OpenAI's schemas are streamed as server-sent events, and only to a client that wants them."""
     if isinstance(request, InputsRequest):
-        return InputsWriter(request, job, tokenizer)
+        return InputsWriter(request, job, model.tokenizer)
     writer: Writer
     if isinstance(request, CompletionRequest):
-        writer = CompletionWriter(request, job, tokenizer)
+        writer = CompletionWriter(request, job, model.tokenizer)
     else:
-        writer = ChatWriter(request, job, tokenizer)
+        writer = ChatWriter(request, job, model)
     writer.as_events = request.stream and wants_events
     return writer
 
@@ -143,8 +150,10 @@ class OpenAIWriter(Writer):
             yield head | {"choices": [], "usage": self.usage(count)}
 
     def choice(self, tokens: list[Token], first: bool, streaming: bool) -> Json:
-        ending = {"finish_reason": tokens[-1].finish_reason, "stop_reason": tokens[-1].stop_reason}
-        return {"index": 0} | self.content(tokens, first, streaming) | ending
+        return {"index": 0} | self.content(tokens, first, streaming) | self.ending(tokens[-1])
+
+    def ending(self, token: Token) -> Json:
+        return {"finish_reason": token.finish_reason, "stop_reason": token.stop_reason}
 
     def usage(self, generated: int) -> Json:
         prompt = len(self.job.prompt_ids)
@@ -154,13 +163,47 @@ class OpenAIWriter(Writer):
 class ChatWriter(OpenAIWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, request: ChatRequest, job: Job, model: ServedModel) -> None:
+        super().__init__(request, job, model.tokenizer)
+        self.request, self.calls_sent = request, 0
+        self.parser = Parser(reply_layout(request, model, job.prompt_ids).read)
+        self.is_mistrals = model.chat.tools is TOOL_PARSERS["mistral"] or formats_chats_itself(model.tokenizer)
+
     def content(self, tokens: list[Token], first: bool, streaming: bool) -> Json:
-        message = ({"role": "assistant"} if first else {}) | {"content": text_of(tokens)}
+        request, parts = self.request, self.parser.add(text_of(tokens), last=bool(tokens[-1].finish_reason))
+        calls = parts.calls if request.parallel_tool_calls else parts.calls[: 1 - self.calls_sent]
+        further = {
+            "tool_calls": [self.tool_call(call, streaming) for call in calls],
+            "reasoning": parts.reasoning or None if request.include_reasoning else None,
+        }
+        message: Json = ({"role": "assistant"} if first else {}) | {"content": parts.content}
+        if streaming:
+            message |= {name: value for name, value in further.items() if value}
+        else:
+            message |= further
+            if not parts.content and (calls or parts.reasoning) and not request.forces_call:  # as vLLM has it
+                message["content"] = None
         scored = [
             self.entry(score) | {"top_logprobs": [self.entry(other) for other in score.alternatives]}
             for score in scores_of(tokens)
         ]
         return {"delta" if streaming else "message": message, "logprobs": {"content": scored} if scored else None}
+
+    def tool_call(self, call: Call, streaming: bool) -> Json:
+        # Mistral's templates refuse a later request in which a call's id is not nine letters or digits.
+        short = "".join(random.SystemRandom().choices(string.ascii_letters + string.digits, k=9))
+        fields = {
+            "id": short if self.is_mistrals else f"chatcmpl-tool-{uuid.uuid4().hex[:16]}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        self.calls_sent += 1
+        return fields | {"index": self.calls_sent - 1} if streaming else fields
+
+    def ending(self, token: Token) -> Json:
+        """As with OpenAI, a call of the tool that the request named ends in "stop"."""
+        chose_calls = self.calls_sent and token.finish_reason == "stop" and not self.request.named_tool
+        return super().ending(token) | ({"finish_reason": "tool_calls"} if chose_calls else {})
 
     def entry(self, score: Score) -> Json:
         text = self.tokenizer.decode([score.id])
@@ -175,12 +218,17 @@ class CompletionWriter(OpenAIWriter):
         self.echo = ""
         if request.echo:
             self.echo = request.prompt if isinstance(request.prompt, str) else tokenizer.decode(job.prompt_ids)
-        self.offset = 0
+        self.offset, self.only_echoes = 0, request.max_tokens == 0
+
+    def add(self, token: Token) -> list[str]:
+        if self.only_echoes:  # a job scores its prompt along with its first token
+            token = replace(token, text="", score=None, finish_reason="length", stop_reason=None)
+        return super().add(token)
 
     def content(self, tokens: list[Token], first: bool, streaming: bool) -> Json:
         text = (self.echo if first else "") + text_of(tokens)
         scores = [*tokens[0].prompt_scores, *scores_of(tokens)]
-        if not scores:
+        if self.job.alternatives is None or not (scores or self.only_echoes):
             return {"text": text, "logprobs": None}
         unscored = self.job.prompt_ids[:1] if first and self.job.score_prompt else []  # nothing predicts the first
         pieces = [self.tokenizer.decode([token]) for token in unscored + [score.id for score in scores]]

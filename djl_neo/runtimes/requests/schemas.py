@@ -132,25 +132,50 @@ def place_of(name: str, value: object) -> str | None:
         for place, schema in places.items()
         if name in spellings(schema)
     }
-    return None if value in (*EMPTY, *defaults.values()) else " or ".join(defaults)
+    asks_for_nothing = value in (*EMPTY, *defaults.values()) or (name, value) == ("tool_choice", "none")
+    return None if asks_for_nothing else " or ".join(defaults)
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = {}
+
+    @model_validator(mode="after")
+    def has_its_schema(self) -> "ResponseFormat":
+        if self.type == "json_schema" and not isinstance(self.json_schema.get("schema"), dict):
+            raise ValueError('json_schema must be {"name": ..., "schema": {...}}')
+        if self.json_schema and self.type != "json_schema":
+            raise ValueError('json_schema needs "type": "json_schema" beside it')
+        return self
 
 
 class Parameters(Schema, SamplingFields):
     """What the schemas share. Where a sampling field is None, the model's generation_config.json decides."""
 
-    max_tokens: int | None = either("max_completion_tokens", "max_tokens", "max_new_tokens", ge=1)
+    max_tokens: int | None = either("max_completion_tokens", "max_tokens", "max_new_tokens", ge=0)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = either("stop", "stop_sequences", default=[])
     stop_token_ids: Ids = []
     ignore_eos: bool = either("ignore_eos", "ignore_eos_token", default=False)
-    truncate: int | None = either("truncate_prompt_tokens", "truncate", ge=1)
+    truncate: int | None = either("truncate_prompt_tokens", "truncate", ge=-1)  # -1 for as many as fit
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    response_format: ResponseFormat = ResponseFormat()
     do_sample: bool | None = None
     add_special_tokens: bool = True
     stream: bool = False
     model: str = DEFAULT_MODEL
     adapters: Annotated[str, BeforeValidator(only_adapter)] = either("adapters", "adapter", "adapter_id", default="")
+
+    @model_validator(mode="after")
+    def leaves_something(self) -> "Parameters":
+        if self.max_tokens == 0 and not getattr(self, "echo", False):
+            raise ValueError("max_tokens or max_new_tokens must be 1 or more, unless a prompt is sent with echo")
+        if self.truncate == 0:
+            raise ValueError("truncate or truncate_prompt_tokens must be 1 or more, or -1 for as many as fit")
+        return self
 
     @property
     def greedy(self) -> bool:
@@ -196,22 +221,29 @@ class Message(Schema):
     model_config = ConfigDict(extra="allow")  # a template may read `name` and the like
     passed_on = ("tools", "model")  # some templates look for tools in a system message, and a reply names its model
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
     content: Annotated[str, BeforeValidator(joined_parts)]
     tool_calls: Annotated[list[dict[str, Any]], BeforeValidator(parsed_arguments)] = []
 
     @model_validator(mode="before")
     @classmethod
-    def may_only_call(cls, fields: object) -> object:
-        """vLLM gives a template an empty text for the null content of such a message."""
-        only_calls = isinstance(fields, dict) and fields.get("tool_calls") and fields.get("content") is None
-        return {**fields, "content": ""} if only_calls and isinstance(fields, dict) else fields
+    def as_templates_expect(cls, fields: object) -> object:
+        """As vLLM does, gives an assistant's null content as an empty text, and its reasoning under both names."""
+        if not isinstance(fields, dict) or fields.get("role") != "assistant":
+            return fields
+        reasoning = fields.get("reasoning") or fields.get("reasoning_content")
+        content = {"content": ""} if fields.get("content") is None else {}
+        return fields | content | {"reasoning": reasoning, "reasoning_content": reasoning}
 
 
 class ChatRequest(OpenAIRequest):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     tools: list[dict[str, Any]] = Field([], fail_fast=True)
-    tool_choice: str = "auto"
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    documents: list[dict[str, Any]] = Field([], fail_fast=True)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    include_reasoning: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -224,6 +256,50 @@ class ChatRequest(OpenAIRequest):
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
+
+    @model_validator(mode="after")
+    def forced_tool_is_offered(self) -> "ChatRequest":
+        if self.forces_call and not self.tool_schemas:
+            raise ValueError("tool_choice forces a call, and there are no tools")
+        if isinstance(self.tool_choice, dict) and self.named_tool not in self.tool_schemas:
+            raise ValueError(
+                'tool_choice must be {"type": "function", "function": {"name": ...}}, '
+                f"with one of these names: {', '.join(self.tool_schemas)}"
+            )
+        return self
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def named_tool(self) -> str | None:
+        match self.tool_choice:
+            case {"function": {"name": str(name)}}:
+                return name
+        return None
+
+    @property
+    def tool_schemas(self) -> dict[str, dict[str, Any] | None]:
+        """The schema of each tool's arguments, by its name."""
+        schemas = {}
+        for tool in self.tools:
+            match tool:
+                case {"function": {"name": str(name)} as function} if name and isinstance(
+                    function.get("parameters") or {}, dict
+                ):
+                    schemas[name] = function.get("parameters")
+                case _:
+                    raise ValueError('each of tools must be {"type": "function", "function": {"name", "parameters"}}')
+        return schemas
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        """As in vLLM, an effort also turns thinking on or off, for the templates that know only that."""
+        effort = self.reasoning_effort
+        arguments = ({"enable_thinking": effort != "none"} if effort else {}) | self.chat_template_kwargs
+        given = {"reasoning_effort": effort, "documents": self.documents}
+        return arguments | {name: value for name, value in given.items() if value}
 
 
 Request = InputsRequest | CompletionRequest | ChatRequest

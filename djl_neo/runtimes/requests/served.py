@@ -1,5 +1,6 @@
 """Describes a loaded model to requests: its names, tokenizer, limits and generation defaults."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,9 @@ from pydantic import ValidationError
 
 from djl_neo.errors import InputError
 from djl_neo.model.files import read_json
+from djl_neo.model.mistral_chat import formats_chats_itself
 from djl_neo.model.source import ModelSource
+from djl_neo.runtimes.requests.chat_options import HARMONY, read_chat_options
 from djl_neo.runtimes.requests.schemas import DEFAULT_MODEL, SamplingFields
 from djl_neo.runtimes.serving import ServingOptions
 
@@ -51,6 +54,28 @@ class ServedModel:
         self.defaults = read_defaults(folder)
         self.tokenizer = ModelSource(str(folder), trust_remote_code=options.trust_remote_code).tokenizer()
         self.eos_ids = frozenset([*self.defaults.eos_ids, self.tokenizer.eos_token_id]) - {None}
+        self.chat = read_chat_options(options.passthrough, options.home)
+        if self.chat.template:
+            if formats_chats_itself(self.tokenizer):
+                raise InputError(
+                    "This model's tokenizer formats chats without a template; remove option.chat_template."
+                )
+            self.tokenizer.chat_template = self.chat.template
+        self.speaks_harmony = {*HARMONY.markers} <= {*self.special_tokens.values()}
+        if self.speaks_harmony:  # the first generation_config.json of gpt-oss lacks the token that ends a call
+            self.eos_ids |= {token for token, text in self.special_tokens.items() if text == "<|call|>"}
+        elif self.chat.needs_harmony:
+            raise InputError(
+                "The parsers openai and openai_gptoss read gpt-oss's channels, and this model has no tokens for them; "
+                "set option.tool_call_parser and option.reasoning_parser to the model's own layout."
+            )
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The tokens that decoding leaves out, by id."""
+        added = {} if formats_chats_itself(self.tokenizer) else self.tokenizer.added_tokens_decoder
+        ids = sorted({*self.tokenizer.all_special_ids, *(token for token, each in added.items() if each.special)})
+        return dict(zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True))
 
     def answer_to(self, *names: object) -> None:
         """Adds names for the base model. A path or a Hub id counts whole and by its last part."""

@@ -1,5 +1,6 @@
 """Detokenizes incrementally, into text that can be sent at once: whole characters, and no part of a stop string."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from djl_neo.runtimes.requests.job import Job, Score, Token
 BROKEN = "\N{REPLACEMENT CHARACTER}"
 # Enough tokens to reach back to the start of a character, with special tokens in between.
 CONTEXT_TOKENS = 8
+# Enough characters for a job's `schema_after` to match in.
+RECENT_CHARACTERS = 256
 
 
 class Transcript:
@@ -17,19 +20,30 @@ class Transcript:
     def __init__(self, job: Job, tokenizer: Any, eos_ids: frozenset[int]) -> None:
         self.job, self.eos_ids, self.count = job, eos_ids, 0
         self.detokenizer, self.stops = Detokenizer(tokenizer, job.prompt_ids), StopFilter(job.stops)
+        self.recent = ""
+        self.is_guided = bool(job.schema) and not job.schema_after  # the next token must follow the job's schema
 
     def add(self, token: int, score: Score | None, prompt_scores: Sequence[Score] = ()) -> Token:
         self.count += 1
         stopped = token in self.job.stop_ids
         last = stopped or self.count == self.job.max_new_tokens
-        text = "" if stopped else self.detokenizer.add(token)
+        text = "" if stopped else self._text_of(token)
         text = self.stops.add(text + self.detokenizer.rest() if last else text)
         if self.stops.matched:
+            text += self.stops.matched if self.job.keeps_stop else ""
             return Token(token, text, score, prompt_scores, "stop", self.stops.matched)
         if last:
             cause = token if stopped and token not in self.eos_ids else None
             return Token(token, text + self.stops.held, score, prompt_scores, "stop" if stopped else "length", cause)
         return Token(token, text, score, prompt_scores, None, None)
+
+    def _text_of(self, token: int) -> str:
+        job = self.job
+        text = self.detokenizer.flush() + job.shown[token] if token in job.shown else self.detokenizer.add(token)
+        if job.schema and job.schema_after and not self.is_guided:
+            self.recent = self.recent[-RECENT_CHARACTERS:] + text
+            self.is_guided = bool(re.search(job.schema_after, self.recent))
+        return text
 
 
 class Detokenizer:
@@ -57,6 +71,11 @@ class Detokenizer:
         self.context, self.pending = self.pending, []
         return text
 
+    def flush(self) -> str:
+        """Gives out the rest, though it be part of a character."""
+        text, self.pending = self.rest(), []
+        return text
+
     def rest(self) -> str:
         """The text that has not been given out."""
         before, text = self.decode(self.context), self.decode(self.context + self.pending)
@@ -71,13 +90,15 @@ class StopFilter:
         self.stops = stops
         self.held = ""
         self.matched: str | None = None
+        self.following = ""  # the text that came with the match, after it
 
     def add(self, text: str) -> str:
         text, self.held = self.held + text, ""
         # The sequence that ends first wins, so the result does not depend on where tokens divide the text.
         found = [(start + len(stop), start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]
         if found:
-            _, start, self.matched = min(found)
+            end, start, self.matched = min(found)
+            self.following = text[end:]
             return text[:start]
         for start in range(len(text)):
             if any(stop.startswith(text[start:]) for stop in self.stops):

@@ -30,7 +30,7 @@ class Envelope:
         if self.adapter and request.adapters not in ("", self.adapter):
             raise bad_input(f"a header or query names the adapter {self.adapter!r}, and the body {request.adapters!r}")
         request.adapters = self.adapter or request.adapters
-        return writer_for(request, make_job(request, model), model.tokenizer, self.wants_events)
+        return writer_for(request, make_job(request, model), model, self.wants_events)
 
 
 def asks_for_models(inputs: Input) -> bool:

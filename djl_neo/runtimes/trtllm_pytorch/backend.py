@@ -10,6 +10,7 @@ from djl_neo.model.files import read_json
 from djl_neo.runtimes import ASYNC_LINES, Layout, checkpoint_lines
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.requests.chat_options import CHAT_OPTIONS, chat_option_faults
 from djl_neo.runtimes.trtllm.backend import TRTLLM
 from djl_neo.runtimes.trtllm_pytorch import rules, serve
 
@@ -74,7 +75,8 @@ TRTLLM_PYTORCH = Backend(
     installed_version=TRTLLM.installed_version,
     default_version=rules.DEFAULT_VERSION,
     needs_gpu=True,
-    own_options=frozenset(rules.LIBRARY_OPTIONS),
+    own_options=CHAT_OPTIONS.union(rules.LIBRARY_OPTIONS),
+    option_faults=chat_option_faults,
     reads=frozenset({"modelopt", "fp8", "mxfp4"}),
     default_length=TRTLLM.default_length,
     runs_per_token=rules.runs_per_token,

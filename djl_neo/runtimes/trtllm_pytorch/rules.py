@@ -30,6 +30,7 @@ LIBRARY_OPTIONS: dict[str, Any] = {
     "free_gpu_memory_fraction": Annotated[float, Field(gt=0, lt=1)],
     "enable_block_reuse": bool,
     "batch_scheduler_policy": Literal["max_utilization", "guaranteed_no_evict", "static_batch"],
+    "guided_decoding_backend": Literal["llguidance", "none"],
 }
 
 # By quant_algo: runs of compute capabilities, from the least to the greatest.

@@ -18,7 +18,8 @@ from djl_neo.runtimes import TORCH_DTYPES, protocol
 from djl_neo.runtimes.limits import context_length, limits_of, unsimulated_rope
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
-from djl_neo.runtimes.requests.job import Job, Token
+from djl_neo.runtimes.requests.grammars import can_guide
+from djl_neo.runtimes.requests.job import Job, Score, Token
 from djl_neo.runtimes.requests.replies import Writer, model_list
 from djl_neo.runtimes.requests.schemas import RequestError, bad_input
 from djl_neo.runtimes.requests.served import ServedModel
@@ -28,7 +29,7 @@ from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.trtllm import version
 from djl_neo.runtimes.trtllm.rules import default_length
 from djl_neo.runtimes.trtllm_pytorch.rules import DEFAULT_VERSION, library_options, refuse_untrusted_code
-from djl_neo.runtimes.trtllm_pytorch.sampler import WITH_TOP_LOGPROBS, Sampler
+from djl_neo.runtimes.trtllm_pytorch.sampling_params import WITH_TOP_LOGPROBS, SamplingTranslator
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Library(ServedModel):
         release = version.installed_release() or dotted(DEFAULT_VERSION)
         refuse_untrusted_code(folder, options, release)  # a finished deployment has had no plan on this host
         degree = _degree(folder, int(properties.get("tensor_parallel_degree", 1)), options)
-        self.sampler = Sampler(release)
+        self.sampling = SamplingTranslator(release)
         from tensorrt_llm import LLM
         from tensorrt_llm.llmapi import CapacitySchedulerPolicy, KvCacheConfig, SchedulerConfig
 
@@ -57,7 +58,10 @@ class Library(ServedModel):
         self.unsimulated = unsimulated_rope(config)
         self.max_input_len, self.max_seq_len = limits.max_input_len, limits.max_seq_len
 
-        given, keywords = library_options(properties), asdict(limits) | self.sampler.llm_keywords
+        given, keywords = library_options(properties), asdict(limits) | self.sampling.llm_keywords
+        self.guides = given.pop("guided_decoding_backend", None) != "none" and can_guide(self.tokenizer)
+        if self.guides:
+            keywords["guided_decoding_backend"] = "llguidance"
         if policy := given.pop("batch_scheduler_policy", None):
             policy = CapacitySchedulerPolicy[policy.upper()]
             keywords["scheduler_config"] = SchedulerConfig(capacity_scheduler_policy=policy)
@@ -75,35 +79,52 @@ class Library(ServedModel):
     def check(self, job: Job) -> None:
         if job.score_prompt:
             raise bad_input("this runtime does not score a prompt; leave out decoder_input_details, or echo")
-        self.sampler.check(job)
+        if job.schema and not self.guides:  # the library would pass over the schema
+            raise bad_input("option.guided_decoding_backend=none rules out response_format and a forced tool_choice")
+        self.sampling.check(job)
 
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
-        """What the library cannot stream is asked for a few tokens at a time. It reuses their KV cache."""
-        from tensorrt_llm import SamplingParams
-
+        """Calls the library until the reply is done. Each further call reuses the KV cache of the one before."""
         transcript, ids = Transcript(job, self.tokenizer, self.eos_ids), list(job.prompt_ids)
-        streaming = self.sampler.can_stream(job)
         while True:
-            before, left = transcript.count, job.max_new_tokens - transcript.count
-            count = left if streaming else min(left, _UNSTREAMED_TOKENS)
-            parameters = SamplingParams(max_tokens=count, **self.sampler.keywords(job))
-            result = self.llm.generate_async(list(ids), parameters, streaming=streaming)
-            try:
-                async for step in result:
-                    output = step.outputs[0]  # all of this call's tokens so far
-                    for place in range(transcript.count - before, len(output.token_ids)):
-                        ids.append(output.token_ids[place])
-                        listed = {} if job.alternatives is None else output.logprobs[place]
-                        token = transcript.add(ids[-1], self.sampler.score(job, ids[-1], listed))
-                        yield token
-                        if token.finish_reason:
-                            return
-            finally:  # a stop, or a client who left
-                if not result.finished:
-                    result.abort()
-            if transcript.count - before < count:
-                reason = result.outputs[0].finish_reason
-                raise RuntimeError(f"TensorRT-LLM ended it after {transcript.count} tokens, with the reason {reason!r}")
+            is_guided = transcript.is_guided
+            async with aclosing(self._call(job, list(ids), is_guided)) as chosen:
+                async for token_id, score in chosen:
+                    ids.append(token_id)
+                    token = transcript.add(token_id, score)
+                    yield token
+                    if token.finish_reason:
+                        return
+                    if transcript.is_guided != is_guided:  # the library's grammar holds from a call's first token
+                        break
+
+    async def _call(self, job: Job, ids: list[int], is_guided: bool) -> AsyncGenerator[tuple[int, Score | None], None]:
+        """What the library cannot stream is asked for a few tokens at a time, unless that would restart a grammar."""
+        from tensorrt_llm import SamplingParams
+        from tensorrt_llm.llmapi import GuidedDecodingParams
+
+        streaming, keywords = self.sampling.can_stream(job), self.sampling.keywords(job)
+        left = job.max_new_tokens - (len(ids) - len(job.prompt_ids))
+        count = left if streaming or is_guided else min(left, _UNSTREAMED_TOKENS)
+        if is_guided:  # a grammar takes no token after its EOS, so the library itself has to stop there
+            keywords |= {"guided_decoding": GuidedDecodingParams(json=job.schema), "ignore_eos": False}
+        result = self.llm.generate_async(ids, SamplingParams(max_tokens=count, **keywords), streaming=streaming)
+        given = 0
+        try:
+            async for step in result:
+                output = step.outputs[0]  # all of this call's tokens so far
+                while given < len(output.token_ids):
+                    token, listed = output.token_ids[given], {} if job.alternatives is None else output.logprobs[given]
+                    given += 1
+                    yield token, self.sampling.score(job, token, listed)
+        finally:  # a stop, or a client who left
+            if not result.finished:
+                result.abort()
+        reason = result.outputs[0].finish_reason
+        if is_guided and reason == "stop":  # it has dropped the EOS
+            yield self.tokenizer.eos_token_id, None
+        elif given < count:
+            raise RuntimeError(f"TensorRT-LLM ended it after {given} of {count} tokens, with the reason {reason!r}")
 
 
 def _degree(folder: Path, offered: int, options: ServingOptions) -> int:
@@ -128,7 +149,7 @@ class PytorchRuntime(Runtime):
         self.unsimulated = library.unsimulated
 
     async def decode(self, prompt_ids: list[int], count: int) -> list[Prediction]:
-        listed = LISTED_TOKENS if self.library.sampler.has(WITH_TOP_LOGPROBS) else None
+        listed = LISTED_TOKENS if self.library.sampling.has(WITH_TOP_LOGPROBS) else None
         return [token.prediction async for token in self.library.generate(Job(prompt_ids, count, alternatives=listed))]
 
     def close(self) -> None:

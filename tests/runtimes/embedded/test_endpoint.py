@@ -234,7 +234,7 @@ def nested(depth):
         ({"text": "a"}, "JSON object with inputs, messages or prompt"),
         ({"inputs": ""}, "inputs: String should have at least 1"),
         ({"inputs": ["a"]}, "inputs: Input should be a valid string"),
-        ({"inputs": "a", "parameters": {"max_new_tokens": 0}}, "parameters.max_new_tokens"),
+        ({"inputs": "a", "parameters": {"max_new_tokens": -1}}, "parameters.max_new_tokens"),
         ({"inputs": "a", "parameters": {"stop_sequences": [""]}}, "stop_sequences"),
         ({"inputs": "a", "adapters": "french"}, "adapter 'french' is not registered"),
         ({"inputs": "a" * 100}, "101 tokens, and the limit is 100.*max_input_len"),
@@ -248,9 +248,9 @@ def nested(depth):
         ({"messages": [{"role": "user"}]}, "messages.0.content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text only"),
         ({"messages": CHAT, "tools": [{"type": "function"}]}, "no place for tools"),
-        ({"messages": CHAT, "tool_choice": "required"}, "does not support tool_choice"),
+        ({"messages": CHAT, "tool_choice": "required"}, "there are no tools"),
         ({"messages": CHAT, "n": 2}, "does not support n;"),
-        ({"messages": CHAT, "response_format": {"type": "json_object"}}, "does not support response_format"),
+        ({"inputs": "Hi", "max_tokens": 0}, "1 or more"),
     ],
 )
 def test_a_bad_request_is_refused_at_once(endpoint, body, message):

@@ -3,12 +3,14 @@
 import asyncio
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from djl_neo.errors import InputError
 from djl_neo.runtimes.requests.job import Job, Sampling
+from djl_neo.runtimes.requests.replies import text_of
 from djl_neo.runtimes.requests.schemas import RequestError
 from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.trtllm_pytorch import serve
@@ -83,6 +85,20 @@ def test_scores_are_the_models_own_with_or_without_streaming(library, tiny_model
     expected = load_model(tiny_model)(ids[None, :-1]).logits[0, 2:].log_softmax(-1).max(-1)
     assert ids[3:].tolist() == expected.indices.tolist() and tokens[-1].finish_reason == "length"
     assert [token.score.logprob for token in tokens] == pytest.approx(expected.values.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("release", ["1.0.0", "1.3.0"])
+def test_a_schema_holds_from_the_start_or_from_the_end_of_reasoning(library, release):
+    started, long_answer = library(release), "a" * 20  # more than one call gives where the library cannot stream
+    free = Job([1, 50, 60], 40, stop_ids=started.eos_ids, alternatives=0)
+    guided = replace(free, schema=json.dumps({"const": long_answer}))
+    tokens = generated(started, guided)
+    assert json.loads(text_of(tokens)) == long_answer and tokens[-1].finish_reason == "stop"
+
+    first = next(token.text for token in generated(started, free) if token.text)
+    assert text_of(generated(started, replace(guided, schema_after="(?s)."))) == f'{first}"{long_answer}"'
+    with pytest.raises(RequestError, match="guided_decoding_backend=none"):
+        generated(library(release, {"guided_decoding_backend": "none"}), guided)
 
 
 def test_a_score_from_after_a_filter_is_withheld(library):

@@ -17,7 +17,7 @@ _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
 @dataclass(frozen=True)
-class Sampler:
+class SamplingTranslator:
     version: str  # such as 1.3.0rc26
 
     def has(self, release: Release) -> bool:

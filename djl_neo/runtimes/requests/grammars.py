@@ -1,0 +1,70 @@
+"""Gives the JSON schema that `response_format` or a forced `tool_choice` holds a reply to, and compiles it.
+
+Both of our runtimes enforce it with llguidance, so a schema that one takes, the other takes too.
+"""
+
+import json
+from typing import Any
+
+from djl_neo.runtimes.requests.schemas import ChatRequest, Request, bad_input
+
+Json = dict[str, Any]
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def reply_schema(request: Request) -> str | None:
+    """As JSON. A forced call leaves no content for `response_format` to apply to."""
+    if isinstance(request, ChatRequest) and request.forces_call:
+        schemas = {name: {"type": "object"} | (each or _NO_ARGUMENTS) for name, each in request.tool_schemas.items()}
+        named = request.named_tool
+        return json.dumps(schemas[named] if named else _calls(schemas, request.parallel_tool_calls))
+    wanted = request.response_format
+    if wanted.type == "text":
+        return None
+    return json.dumps(wanted.json_schema["schema"] if wanted.type == "json_schema" else {"type": "object"})
+
+
+def _calls(schemas: dict[str, Json], several: bool) -> Json:
+    """A list of calls, in the form in which vLLM has a model write them."""
+    definitions, calls = {}, []
+    for index, (name, schema) in enumerate(schemas.items()):
+        place = f"#/$defs/tool{index}"
+        definitions[f"tool{index}"] = _moved(schema, place)
+        properties = {"name": {"const": name}, "parameters": {"$ref": place}}
+        calls.append(_NO_ARGUMENTS | {"properties": properties, "required": list(properties)})
+    at_most = {} if several else {"maxItems": 1}
+    return {"type": "array", "items": {"anyOf": calls}, "minItems": 1, **at_most, "$defs": definitions}
+
+
+def _moved(schema: Any, place: str) -> Any:
+    """A schema for use at `place` inside another. Its references start from the root, so they move with it."""
+    if isinstance(schema, list):
+        return [_moved(each, place) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(value, place) for key, value in schema.items()}
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = place + reference[1:]
+    return moved
+
+
+def check_grammar(schema: str, tokenizer: Any) -> None:
+    """Refuses what could not be enforced, before the request reaches the model."""
+    asked = "response_format or a forced tool_choice"
+    try:
+        from llguidance import LLMatcher
+    except ImportError:
+        raise bad_input(f"{asked} needs llguidance on the server; run `pip install llguidance` there") from None
+    if not can_guide(tokenizer):
+        raise bad_input(f"{asked} needs a model whose tokenizer is loaded from tokenizer.json; serve it with vLLM")
+    try:
+        fault = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
+    except ValueError as error:
+        fault = str(error)
+    if fault:
+        raise bad_input(f"the schema of {asked} cannot be enforced: {fault}")
+
+
+def can_guide(tokenizer: Any) -> bool:
+    return hasattr(tokenizer, "backend_tokenizer")
