@@ -74,14 +74,14 @@ test-llm-compressor: install $(ENVS)/llm-compressor/.installed
 test-vllm:
 	scripts/setup_vllm_env.sh $(ENVS)/vllm $(NEWEST_CPU_VLLM)
 	$(ENVS)/vllm/bin/python -m pytest -m vllm tests/runtimes/test_real_vllm.py tests/evaluate $(ARGS)
-# $(call on_pretended_gpus,environment,version): the Python of that CUDA build, over the environment's other packages.
+# $(call on_pretended_gpus,environment,version,more tests): the Python of that CUDA build, over the environment's other packages.
 define on_pretended_gpus
 	test -d $(ENVS)/vllm-$(2) || $(1)/bin/uv pip install --quiet --python $(1)/bin/python --no-deps --target $(ENVS)/vllm-$(2) vllm==$(2)
-	PYTHONPATH=$(abspath $(ENVS))/vllm-$(2) $(1)/bin/python -m pytest -m vllm tests/runtimes/test_vllm_on_gpus.py $(ARGS)
+	PYTHONPATH=$(abspath $(ENVS))/vllm-$(2) $(1)/bin/python -m pytest -m vllm tests/runtimes/test_vllm_on_gpus.py $(3) $(ARGS)
 endef
 test-vllm-gpus:
 	scripts/setup_vllm_env.sh $(ENVS)/vllm $(NEWEST_CPU_VLLM)
-	$(call on_pretended_gpus,$(ENVS)/vllm,0.33.0)
+	$(call on_pretended_gpus,$(ENVS)/vllm,0.33.0,tests/runtimes/test_vllm_kv_cache.py)
 	test -f $(ENVS)/lmi/.installed || scripts/setup_vllm_env.sh $(ENVS)/lmi $(LMI_27)
 	$(call on_pretended_gpus,$(ENVS)/lmi,0.23.0)
 test-lmi: install java

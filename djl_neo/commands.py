@@ -10,7 +10,7 @@ import logging
 import os
 import shlex
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,10 +49,12 @@ def run(arguments: Namespace) -> Result | None:
 def check(arguments: Namespace) -> Result:
     """Show the plan, from config.json alone."""
     from djl_neo.pipeline.finished import finished_deployment
+    from djl_neo.pipeline.forecast import start_warnings
     from djl_neo.planning.checks import check_disk
     from djl_neo.planning.planner import make_plan
     from djl_neo.planning.summary import as_text, describe
     from djl_neo.planning.target import spell_target
+    from djl_neo.store.cache import Cache
     from djl_neo.store.location import locate
 
     if not arguments.model:
@@ -60,9 +62,10 @@ def check(arguments: Namespace) -> Result:
     settings = _settings(arguments)
     if folder := finished_deployment(settings):
         return _describe_deployment(folder, settings)
-    plan = make_plan(settings)
+    plan, cache = make_plan(settings), Cache(locate(settings.options.build_cache_dir, settings.home))
     if not spell_target(settings):  # or the build may run on that host, with that host's disk
-        check_disk(plan, locate(settings.options.build_cache_dir, settings.home).folder)
+        check_disk(plan, cache.local.folder)
+    plan = replace(plan, warnings=(*plan.warnings, *start_warnings(plan, cache)))
     for warning in plan.warnings:
         logger.warning("%s", warning)
     return Result(describe(plan), as_text(plan))

@@ -18,7 +18,8 @@ _NESTED = ("thinker_config", "text_config", "llm_config", "language_config")  # 
 
 _WINDOW_SETTINGS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 # transformers' defaults, for a config.json without `layer_types`.
-_FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6, "gpt_oss": 2, "cohere2": 4}
+_FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6, "gpt_oss": 2, "cohere2": 4, "llama4_text": 4}
+_EVERY_LAYER_SLIDES = ("mistral", "mixtral", "phi3", "starcoder2")
 
 
 @dataclass(frozen=True)
@@ -89,13 +90,15 @@ class ModelConfig:
 
     @property
     def windows(self) -> list[int | None]:
-        """How many tokens each layer attends to, where some layers slide and others see the whole sequence."""
+        """How many tokens each layer attends to. None for one that sees the whole sequence."""
         text, count = self.text, self.layers
         kinds = text.get("layer_types")
         if not isinstance(kinds, list) or len(kinds) != count:
             period = text.get("sliding_window_pattern", _FULL_ATTENTION_EVERY.get(str(text.get("model_type"))))
             period = period if isinstance(period, int) and period > 0 else 1
-            kinds = ["sliding_attention" if (number + 1) % period else "full_attention" for number in range(count)]
+            period = count + 1 if text.get("model_type") in _EVERY_LAYER_SLIDES else period
+            local = "chunked_attention" if text.get("attention_chunk_size") else "sliding_attention"
+            kinds = [local if (number + 1) % period else "full_attention" for number in range(count)]
         sizes = [text.get(_WINDOW_SETTINGS.get(str(kind), "")) for kind in kinds]
         return [size if isinstance(size, int) and size > 0 else None for size in sizes]
 

@@ -39,6 +39,8 @@ class LayerTrace:
     inputs: dict[str, Tensor] = field(default_factory=dict)  # each module's first input, in the order of the calls
     returns: int | None = None  # the length of the tuple that it returns, if it returns one
     attentions: dict[str, tuple[torch.Size, torch.Size]] = field(default_factory=dict)  # the shapes of K and V
+    conv_values: int = 0  # what linear attention or Mamba keeps for one sequence, as in `LayerShape`
+    state_values: int = 0
 
     @property
     def attention(self) -> str | None:
@@ -93,9 +95,11 @@ class DummyModel:
         use_attention(model, EAGER)
         try:
             with self._tracing():
-                self.logits = self.run(input_ids=self.ids, use_cache=True).logits
+                output = self.run(input_ids=self.ids, use_cache=True)
         except Exception as error:  # anything that its code raises
             raise TracingFailed(f"{type(model).__name__} does not run on text alone ({one_line(error)}).") from error
+        self.logits = output.logits
+        self._note_states(getattr(output, "past_key_values", None) or getattr(output, "cache_params", None))
         self.attention = self._choose_attention()
 
     def run(self, **inputs: Any) -> Any:
@@ -136,6 +140,19 @@ class DummyModel:
     @cached_property
     def _runner(self) -> ModelRunner:
         return self.runner(copy_module(self.model))
+
+    def _note_states(self, cache: Any) -> None:
+        """Reads the sizes from transformers' own cache. Before version 5 each model had its own, and none is noted."""
+
+        def states(layer: Any, name: str) -> list[Tensor]:
+            found = getattr(layer, name, None)
+            return [each for each in (found.values() if isinstance(found, dict) else [found]) if torch.is_tensor(each)]
+
+        for number, layer in enumerate(getattr(cache, "layers", ())):
+            if trace := self.traces.get(number):
+                # A convolution's is [B, channels, kernel], of which the newest input need not be kept.
+                trace.conv_values = sum(state[0, ..., 1:].numel() for state in states(layer, "conv_states"))
+                trace.state_values = sum(state[0].numel() for state in states(layer, "recurrent_states"))
 
     def _choose_attention(self) -> str:
         def note(trace: LayerTrace, name: str, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -164,7 +164,7 @@ class ModelGraph:
         latent = setting("kv_lora_rank", 0) and setting("kv_lora_rank", 0) + setting("qk_rope_head_dim", 0)
         layers = []
         for layer in self.layers:
-            kv_values = 2 * kv_heads * head_size
+            kv_values = 0 if self.dummy.traces[layer.number].state_values else 2 * kv_heads * head_size
             if self.dummy.attention == BANDED:
                 kv_values = len(self.dummy.traces[layer.number].attentions) * (latent or sum(layer.kv_widths))
             layers.append(self._layer_shape(layer, kv_values))
@@ -223,7 +223,8 @@ class ModelGraph:
         stored = {name: full.removeprefix(prefix) for name, full in stored.items()}
         shapes = {stored[name]: _shape(module.get_submodule(name.replace(EXPERT, "0"))) for name in stored}
         named = tuple(tuple(stored[name] for name in group) for group in groups if group)
-        return LayerShape(prefix, shapes, named, layer_graph.experts, kv_values)
+        trace = self.dummy.traces[layer.number]
+        return LayerShape(prefix, shapes, named, layer_graph.experts, kv_values, trace.conv_values, trace.state_values)
 
 
 def _shape(linear: nn.Module) -> tuple[int, int]:

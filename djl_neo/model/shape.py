@@ -16,6 +16,8 @@ class LayerShape:
     groups: tuple[tuple[str, ...], ...]  # linears that runtimes fuse, and that are quantized together or not at all
     experts: int
     kv_values: int  # the numbers that one token adds to the KV cache
+    conv_values: int = 0  # of linear attention or Mamba: the past inputs that a sequence keeps for its convolution
+    state_values: int = 0  # and its recurrent state
 
     def linears(self) -> dict[str, tuple[int, int]]:
         """Each linear's shape by its full name, with every expert's."""

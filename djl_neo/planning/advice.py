@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from djl_neo.host.gpus import local_gpu
-from djl_neo.planning.checks import ignored_settings, listed, serving_memory, unmet_needs, usable_bytes
-from djl_neo.planning.estimates import estimated_seconds, gpu_bytes
+from djl_neo.planning.checks import ignored_settings, listed, unmet_needs
+from djl_neo.planning.estimates import estimated_seconds, gpu_bytes, serving_memory, usable_bytes
 from djl_neo.planning.image import lacking_lines
 from djl_neo.planning.target import spell_target
 from djl_neo.quantize.allocation import BitAllocator

@@ -9,7 +9,7 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.host.gpus import KNOWN_GPUS, MOST_GPUS_IN_A_HOST
-from djl_neo.planning.estimates import estimate, gpu_bytes, weight_bytes
+from djl_neo.planning.estimates import estimate, gpu_bytes, serving_memory, usable_bytes, weight_bytes
 from djl_neo.report import figures
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.plan import Plan
@@ -23,7 +23,6 @@ from djl_neo.settings.sources import Settings
 HIGHEST_DEGREE = 128
 # A GPU without room for this many tokens beside the weights is useless, whatever the limits are set to.
 SHORTEST_USEFUL_SEQUENCE = 2048
-_NAMING_MEMORY = {"target_gpu_memory_gb", "target_gpu", "target_instance_type"}
 
 
 def refusal(check: Callable[..., Any], *arguments: Any) -> str | None:
@@ -240,16 +239,6 @@ def _check_memory(plan: Plan) -> None:
         f"and a KV cache of {tokens} tokens take {figures.size(needed)} a GPU at TP {plan.tensor_parallel}, where "
         f"{figures.size(usable_bytes(plan, memory))} are usable; {', or '.join([*remedies, 'use a larger GPU'])}."
     )
-
-
-def serving_memory(plan: Plan) -> int | None:
-    """The memory of one serving GPU. The embedded runtime needs none, unless the user names a target."""
-    matters = BACKENDS[plan.runtime].needs_gpu or plan.spellings.keys() & _NAMING_MEMORY
-    return plan.gpu.memory_bytes if plan.gpu and matters else None
-
-
-def usable_bytes(plan: Plan, memory: int) -> float:
-    return BACKENDS[plan.runtime].usable_memory(plan) * memory
 
 
 def _required_tokens(plan: Plan) -> int:

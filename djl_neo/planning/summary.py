@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from djl_neo.host.gpus import dotted
-from djl_neo.planning.estimates import bits_per_weight, estimate, format_shares
+from djl_neo.planning.estimates import Estimates, bits_per_weight, estimate, format_shares
 from djl_neo.quantize.recipe import Budget
 from djl_neo.report import figures, gate
 from djl_neo.runtimes.plan import Plan
@@ -71,8 +71,9 @@ def as_text(plan: Plan) -> str:
         "Quality": plan.recipe and _quality_check(plan),
         "Runtime": plan.runtime + (f", on {plan.gpu}" if plan.gpu else ", no GPU known"),
         "Parallelism": f"TP {plan.tensor_parallel} (valid: {degrees}), PP {plan.pipeline_parallel}",
-        "Limits": f"{limits.max_batch_size} requests, {limits.max_input_len} tokens of prompt, "
+        "Limits": f"at most {limits.max_batch_size} requests, {limits.max_input_len} tokens of prompt, "
         f"{limits.max_seq_len} with the answer, {limits.max_num_tokens} in a step",
+        "Capacity": sizes.kv_tokens is not None and capacity(plan, sizes),
         "Size": f"about {figures.size(sizes.size_bytes)}",
         "Memory": f"about {figures.size(sizes.gpu_memory_bytes)} a device to serve one full sequence"
         + (f", {figures.size(sizes.build_memory_bytes)} to quantize" if plan.recipe else ""),
@@ -81,6 +82,15 @@ def as_text(plan: Plan) -> str:
         "Disk": sizes.disk_bytes and f"about {figures.size(sizes.disk_bytes)} in the cache",
     }
     return "\n".join(f"{name:<12} {value}" for name, value in rows.items() if value)
+
+
+def capacity(plan: Plan, sizes: Estimates) -> str:
+    count, batch = sizes.concurrent_requests or 0, plan.limits.max_batch_size
+    text = (
+        f"a KV cache of about {sizes.kv_tokens:,} tokens, for {count:,} request{'s' * (count != 1)} of "
+        f"{plan.limits.max_seq_len:,} tokens at a time"
+    )
+    return text + f"; {batch} fit only if they are shorter" * (count < batch)
 
 
 def _excluded(plan: Plan) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 # LMI's options and handlers know only the short spellings, and torch only the long ones.
 LMI_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 TORCH_DTYPES = {short: long for long, short in LMI_DTYPES.items()}
+DTYPE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 ASYNC_LINES = {"option.rolling_batch": "disable", "option.async_mode": "true"}
 
 

@@ -10,6 +10,7 @@ from djl_neo.host.gpus import Capability, dotted
 from djl_neo.host.packages import Version
 from djl_neo.model.config import ModelConfig
 from djl_neo.runtimes import Layout
+from djl_neo.runtimes.kv_cache import whole_request_bytes
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.runtime import Runtime
@@ -70,8 +71,7 @@ class Backend:
     context: Callable[[Plan], int] = lambda plan: context_length(plan.config)  # the positions that the model knows
     # Both GPU runtimes keep about a tenth of the memory for activations, workspaces and CUDA itself.
     usable_memory: Callable[[Plan], float] = lambda plan: 0.9
-    # The tokens that a sliding layer's cache holds beyond its window. None where it holds the whole sequence.
-    window_slack: Callable[[Plan], int | None] = lambda plan: None
+    request_bytes: Callable[[Plan, int, int], int] = whole_request_bytes  # of a GPU's KV cache: (plan, degree, tokens)
     # An option of its own that asks for a quantized KV cache, and that cache's format.
     implied_kv_cache: Callable[[Plan], tuple[str, str] | None] = lambda plan: None
     check: Callable[[Plan], None] = lambda plan: None

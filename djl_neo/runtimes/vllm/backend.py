@@ -10,7 +10,18 @@ from djl_neo.model.headers import read_index
 from djl_neo.runtimes import ASYNC_LINES, Layout
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.vllm import experts, faults, names, options, preflight, rules, serve, unquantized, versions
+from djl_neo.runtimes.vllm import (
+    experts,
+    faults,
+    names,
+    options,
+    paging,
+    preflight,
+    rules,
+    serve,
+    unquantized,
+    versions,
+)
 from djl_neo.runtimes.vllm.properties import properties
 from djl_neo.settings.names import FOR_VLLM
 
@@ -49,7 +60,7 @@ VLLM = Backend(
     needs=versions.NEEDS,
     context=options.context,
     usable_memory=options.usable_memory,
-    window_slack=options.window_slack,
+    request_bytes=paging.request_bytes,
     implied_kv_cache=options.implied_kv_cache,
     check=rules.check,
     check_split=rules.check_split,

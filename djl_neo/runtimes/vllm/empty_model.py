@@ -61,6 +61,8 @@ def engine_arguments(folder: Path, options: Mapping[str, str]) -> Any:
             flags.append(f"{actions[name].option_strings[0]}={value}")
         elif name in actions and value.lower() == "true":
             flags.append(actions[name].option_strings[0])
+        elif name in actions:
+            flags += [flag for flag in actions[name].option_strings[1:] if flag.startswith(("--no-", "--disable-"))]
     return EngineArgs.from_cli_args(_parser().parse_args(flags))
 
 

@@ -11,7 +11,6 @@ from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 
 DEFAULT_MEMORY_SHARE = 0.92
-DEFAULT_STEP_TOKENS = 8192  # the most that its server takes in one step, unless told otherwise
 FIRST_WITH_GEMMAS_KV_SCALES = (0, 24)
 LONGER_CONTEXT = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 _CALIBRATED_CACHES = {"fp8": FP8.name, "fp8_e4m3": FP8.name}
@@ -52,10 +51,9 @@ def allows_longer_context(plan: Plan) -> bool:
     return added.get(LONGER_CONTEXT, os.environ.get(LONGER_CONTEXT, "")).strip().lower() in ("1", "true")
 
 
-def window_slack(plan: Plan) -> int | None:
-    """How many tokens a sliding layer's cache holds beyond its window: one step's. None if it holds them all."""
-    keeps_all = given(plan, "disable_hybrid_kv_cache_manager").lower() == "true" or given(plan, "kv_transfer_config")
-    return None if keeps_all else plan.serving.max_num_tokens or DEFAULT_STEP_TOKENS
+def keeps_every_token(plan: Plan) -> bool:
+    """Whether a sliding layer's cache also holds what has left its window."""
+    return given(plan, "disable_hybrid_kv_cache_manager").lower() == "true" or bool(given(plan, "kv_transfer_config"))
 
 
 def keeps_experts_whole(plan: Plan) -> bool:

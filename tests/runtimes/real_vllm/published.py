@@ -89,3 +89,24 @@ QUANTIZED = {
         "llama-3.3-70b", quant_method="fbgemm_fp8", activation_scale_ub=1200.0, modules_to_not_convert=["lm_head"]
     ),
 }
+
+
+def _deep(config, layers, **more):
+    return config | {"num_hidden_layers": layers, "max_position_embeddings": 32768} | more
+
+
+_QWEN3_NEXT = _model("Qwen3NextForCausalLM", "qwen3_next", 2048, 5120, 16, 2, 151936, head_dim=256) | _experts(512)
+_QWEN3_NEXT |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+_GRANITE = _model("GraniteMoeHybridForCausalLM", "granitemoehybrid", 2048, 8192, 32, 8, 100352, num_local_experts=0)
+_GRANITE |= {"mamba_n_heads": 64, "mamba_d_state": 128, "shared_intermediate_size": 8192}
+# One for each kind of KV cache, with enough layers for its pattern. Gemma's last group of sliding layers is not full.
+CACHES = {
+    "full": _deep(SPARSE["qwen3-235b-a22b"], 2),
+    "latent": _deep(SPARSE["deepseek-v3"], 2),
+    "sliding": _deep(_GEMMA, 13),
+    "alternating": _deep(SPARSE["gpt-oss-120b"], 4),
+    "all-sliding": _deep(_model("MistralForCausalLM", "mistral", 4096, 14336, 32, 8, 32000), 2, sliding_window=4096),
+    "chunked": _deep(SPARSE["llama-4-scout"], 4, attention_chunk_size=8192),
+    "linear": _deep(_QWEN3_NEXT, 4),
+    "mamba": _deep(_GRANITE, 4, layer_types=["mamba", "mamba", "attention", "mamba"]),
+}
