@@ -1,9 +1,7 @@
 """Calls the `handle` in a user's model.py. As in LMI's vLLM handler, it gets each call first; None passes it on."""
 
-import importlib.util
 import inspect
 import logging
-import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +12,7 @@ from djl_neo import logs
 from djl_neo.errors import InputError
 from djl_neo.runtimes import protocol
 from djl_neo.runtimes.protocol import Input
-from djl_neo.settings.model_py import HANDLE, MODEL_PY
+from djl_neo.settings.model_py import HANDLE, MODEL_PY, import_model_py
 
 logger = logging.getLogger(__name__)
 
@@ -53,16 +51,7 @@ class UsersHandle:
 
 def load_users_handle(home: Path | None, async_mode: bool) -> UsersHandle | None:
     """Imports model.py and returns its `handle`, if any. The worker has already run the file, to find formatters."""
-    if home is None or not (home / MODEL_PY).is_file():
-        return None
-    spec = importlib.util.spec_from_file_location("djl_neo_users_model", home / MODEL_PY)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"{MODEL_PY} cannot be imported ({type(error).__name__}: {error}); mend it") from error
-    function = getattr(module, HANDLE, None)
+    function = getattr(import_model_py(home), HANDLE, None)
     if not callable(function):
         return None
     if inspect.iscoroutinefunction(function) and not async_mode:

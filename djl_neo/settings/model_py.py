@@ -1,8 +1,14 @@
-"""Finds the hooks that the user's model.py defines, without running it."""
+"""Finds the hooks that the user's model.py defines without running it, and imports it in a worker."""
 
 import ast
+import importlib.util
+import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from types import ModuleType
+
+from djl_neo.errors import InputError
 
 MODEL_PY = "model.py"
 HANDLE = "handle"
@@ -22,6 +28,21 @@ def hooks(home: Path | None) -> frozenset[str]:
 
 def has_own_handle(home: Path | None) -> bool:
     return HANDLE in hooks(home)
+
+
+@cache
+def import_model_py(home: Path | None) -> ModuleType | None:
+    """Runs model.py once, so that its `handle` and its formatters share its state."""
+    if home is None or not (home / MODEL_PY).is_file():
+        return None
+    spec = importlib.util.spec_from_file_location("djl_neo_users_model", home / MODEL_PY)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"{MODEL_PY} cannot be imported ({type(error).__name__}: {error}); mend it") from error
+    return module
 
 
 def users_code(home: Path | None, entry_point: str) -> list[Path]:

@@ -10,6 +10,7 @@ from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.runtimes.trtllm.deploy import engine_properties, key_inputs
 
 FORMATTER = "from djl_python.output_formatter import output_formatter\n@output_formatter\ndef shout(reply): ..."
+WITH_FORMATTERS = ["embedded", "trtllm_pytorch", "vllm"]
 HANDLE = "try:\n    from mine import handle\nexcept ImportError:\n    pass"
 
 
@@ -78,8 +79,13 @@ def test_an_option_for_speed_on_another_runtime_only_warns(host):
 @pytest.mark.parametrize(
     ("code", "hook", "called_by"),
     [
-        (FORMATTER, "output_formatter", ["vllm"]),
-        ("from djl_neo import handle\ndef read(x): ...\nread.is_input_formatter = True", "input_formatter", ["vllm"]),
+        (FORMATTER, "output_formatter", WITH_FORMATTERS),
+        (
+            "from djl_neo import handle\ndef read(x): ...\nread.is_input_formatter = True",
+            "input_formatter",
+            WITH_FORMATTERS,
+        ),
+        ("def output_fn(reply, accept): ...", "output_fn", ["vllm"]),
         ("if True:\n    def predict_fn(input_data, model): ...", "predict_fn", []),
         (HANDLE, "handle", list(BACKENDS)),
         ("from djl_neo import register_adapter\ndef other(handle):\n    model_fn = 1", "", list(BACKENDS)),
@@ -94,10 +100,10 @@ def test_a_hook_in_model_py_is_called_or_refused(host, code, hook, called_by):
             assert host.refusal(f"runtime={runtime}").startswith(f"The {hook} in model.py would not be called")
 
 
-def test_a_laptop_may_plan_for_formatters_but_not_serve_without_them(host):
-    (host.folder / "model.py").write_text(FORMATTER)
+def test_a_laptop_may_plan_for_a_hook_but_not_serve_without_it(host):
+    (host.folder / "model.py").write_text("def output_fn(reply, accept): ...")
     assert "No server will start" in host.warning()
-    with pytest.raises(InputError, match="output_formatter"):
+    with pytest.raises(InputError, match="output_fn"):
         refuse_ignored(host.settings(), BACKENDS["embedded"])
     assert "functions in model.py" in host.refusal("runtime=vllm target_runtime_version=0.8")
 

@@ -18,6 +18,31 @@ RECIPE = {
 SMALL = {"calib_size": 4, "calib_max_seq_length": 64, "eval_size": 1}
 ASYNC = {"rolling_batch": "disable", "async_mode": "true"}
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+FORMATTERS = """
+import json
+from djl_python.input_parser import input_formatter
+from djl_python.output_formatter import output_formatter
+
+@input_formatter
+def read(payload, tokenizer=None, **_):
+    question = payload["inputs"][0] if "inputs" in payload else payload.get("question")
+    if question is None:
+        return payload
+    parameters = {"max_new_tokens": 3, "do_sample": False}
+    return {"inputs": question + tokenizer.eos_token, "parameters": parameters, "stream": payload.get("stream", False)}
+
+@output_formatter
+def write(reply):
+    if isinstance(reply, str):
+        data = reply.removeprefix("data: ").strip()
+        if data == "[DONE]":
+            return {"done": True}
+        return {"piece": "".join(choice["text"] for choice in json.loads(data)["choices"])}
+    assert reply.model_dump()["usage"]["completion_tokens"] > 1, "too short"
+    choice = reply.choices[0]
+    answer = choice.message.content if hasattr(choice, "message") else choice.text
+    return {"object": reply.object, "answer": answer, "tokens": reply.usage.completion_tokens}
+"""
 CALIBRATED = "Calibration data:"
 
 

@@ -10,6 +10,7 @@ from djl_neo.runtimes.embedded import LONGEST_DEFAULT_SEQUENCE
 from djl_neo.runtimes.limits import context_length
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.requests.chat_options import CHAT_OPTIONS, chat_option_faults
+from djl_neo.runtimes.requests.formatters import FORMATTERS
 from djl_neo.runtimes.runtime import Runtime
 from djl_neo.runtimes.serving import ServingOptions
 from djl_neo.runtimes.splitting import check_groups, cut_block
@@ -63,5 +64,6 @@ EMBEDDED = Backend(
     deploy=deploy,
     async_only=False,
     default_lines={"option.async_mode": "true", "maxWorkers": "1"},
+    formatters=FORMATTERS,
     load=_load,
 )

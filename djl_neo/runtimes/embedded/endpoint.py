@@ -18,6 +18,7 @@ from djl_neo.runtimes.requests.replies import Writer
 from djl_neo.runtimes.requests.schemas import RequestError
 from djl_neo.runtimes.requests.wire import Envelope
 from djl_neo.runtimes.serving import ServingOptions
+from djl_neo.settings.model_py import hooks
 
 __all__ = ["Endpoint", "Reply", "RequestError"]
 
@@ -100,6 +101,10 @@ class Endpoint:
         return self.worker.submit(lambda: list(self.engine.generate(job))).result()
 
     def register(self, name: str, folder: Path) -> None:
+        if unused := hooks(folder):
+            raise NeoError(
+                f"An adapter's own {min(unused)} is called only with option.runtime=vllm; remove its model.py"
+            )
         self.engine.adapters[name] = read_adapter(folder, self.engine.model)
         self.engine.takes_adapters = True
 

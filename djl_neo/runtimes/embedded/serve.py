@@ -11,6 +11,7 @@ from djl_neo.runtimes import protocol
 from djl_neo.runtimes.embedded.endpoint import Endpoint, Reply, RequestError
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
+from djl_neo.runtimes.requests.formatters import Formatters
 from djl_neo.runtimes.requests.job import Job
 from djl_neo.runtimes.requests.replies import model_list
 from djl_neo.runtimes.runtime import Runtime
@@ -18,7 +19,9 @@ from djl_neo.runtimes.serving import ServingOptions
 
 
 async def load(deployment: Path, properties: dict[str, Any], options: ServingOptions) -> Runtime:
+    formatters = Formatters.load(options.home)
     endpoint = Endpoint(deployment, options)
+    endpoint.engine.formatters = formatters
     endpoint.engine.answer_to(*map(properties.get, ("served_model_name", "modelName", "model_dir")))
     return EmbeddedRuntime(endpoint)
 
@@ -84,7 +87,7 @@ class EmbeddedRuntime(Runtime):
             return protocol.error_json(error.code, error.message)
 
     def _submit(self, inputs: Input) -> Reply:
-        with wire.reading(inputs) as request:
+        with wire.reading(inputs, self.endpoint.engine) as request:
             return self.endpoint.submit(request)
 
 

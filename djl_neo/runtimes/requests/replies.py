@@ -13,10 +13,18 @@ from typing import Any
 
 from djl_neo.model.mistral_chat import formats_chats_itself
 from djl_neo.runtimes.requests.chat_options import TOOL_PARSERS
+from djl_neo.runtimes.requests.formatters import Formatters
 from djl_neo.runtimes.requests.job import Job, Score, Token
 from djl_neo.runtimes.requests.layouts import reply_layout
 from djl_neo.runtimes.requests.parsers import Call, Parser
-from djl_neo.runtimes.requests.schemas import DEFAULT_MODEL, ChatRequest, CompletionRequest, InputsRequest, Request
+from djl_neo.runtimes.requests.schemas import (
+    DEFAULT_MODEL,
+    ChatRequest,
+    CompletionRequest,
+    InputsRequest,
+    Request,
+    StreamOptions,
+)
 from djl_neo.runtimes.requests.served import ServedModel
 
 Json = dict[str, Any]
@@ -31,21 +39,25 @@ class Writer(ABC):
 
     def __init__(self, request: Request, job: Job, tokenizer: Any) -> None:
         self.streaming, self.job, self.tokenizer = request.stream, job, tokenizer
-        self.as_events = False
+        self.as_events, self.formatters = False, Formatters()
         self.tokens: list[Token] = []
 
     @property
     def content_type(self) -> str:
-        return EVENTS if self.as_events else "application/jsonlines" if self.streaming else "application/json"
+        as_events = self.as_events and not self.formatters.output
+        return EVENTS if as_events else "application/jsonlines" if self.streaming else "application/json"
 
     def add(self, token: Token) -> list[str]:
         """The lines that can be sent now."""
         self.tokens.append(token)
         objects = self.pieces(token) if self.streaming else [self.whole(self.tokens)] if token.finish_reason else []
+        if self.formatters.output and not self.streaming:
+            return list(map(self.formatters.line, objects))
         lines = [json.dumps(each, ensure_ascii=False).translate(LINE_BREAKS) for each in objects]
         if not self.as_events:
             return [f"{line}\n" for line in lines]
-        return [event(line) for line in lines + ["[DONE]"] * bool(token.finish_reason)]
+        events = [event(line) for line in lines + ["[DONE]"] * bool(token.finish_reason)]
+        return list(map(self.formatters.line, events)) if self.formatters.output else events
 
     @abstractmethod
     def whole(self, tokens: list[Token]) -> Json:
@@ -57,16 +69,28 @@ class Writer(ABC):
 
 
 def writer_for(request: Request, job: Job, model: ServedModel, wants_events: bool = False) -> Writer:
-    """Only OpenAI's schemas are streamed as server-sent events, and only to a client that wants them."""
+    """Only OpenAI's schemas are streamed as server-sent events, and only to a client or a formatter that wants them."""
+    is_formatted = bool(model.formatters.output)
     if isinstance(request, InputsRequest):
-        return InputsWriter(request, job, model.tokenizer)
+        if not is_formatted:
+            return InputsWriter(request, job, model.tokenizer)
+        request = as_completion(request)
     writer: Writer
     if isinstance(request, CompletionRequest):
         writer = CompletionWriter(request, job, model.tokenizer)
     else:
         writer = ChatWriter(request, job, model)
-    writer.as_events = request.stream and wants_events
+    writer.as_events, writer.formatters = request.stream and (wants_events or is_formatted), model.formatters
     return writer
+
+
+def as_completion(request: InputsRequest) -> CompletionRequest:
+    """LMI has vLLM answer `inputs` as a text completion, and an output formatter gets that completion."""
+    usage = StreamOptions(include_usage=True, continuous_usage_stats=True)
+    echo = request.return_full_text and not request.stream
+    return CompletionRequest.model_construct(
+        prompt=request.inputs, model=request.model, stream=request.stream, stream_options=usage, echo=echo
+    )
 
 
 def event(data: str) -> str:

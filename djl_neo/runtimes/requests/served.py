@@ -11,6 +11,7 @@ from djl_neo.model.files import read_json
 from djl_neo.model.mistral_chat import formats_chats_itself
 from djl_neo.model.source import ModelSource
 from djl_neo.runtimes.requests.chat_options import HARMONY, read_chat_options
+from djl_neo.runtimes.requests.formatters import Formatters
 from djl_neo.runtimes.requests.schemas import DEFAULT_MODEL, SamplingFields
 from djl_neo.runtimes.serving import ServingOptions
 
@@ -54,6 +55,7 @@ class ServedModel:
         self.defaults = read_defaults(folder)
         self.tokenizer = ModelSource(str(folder), trust_remote_code=options.trust_remote_code).tokenizer()
         self.eos_ids = frozenset([*self.defaults.eos_ids, self.tokenizer.eos_token_id]) - {None}
+        self.formatters = Formatters()  # a worker loads them, since model.py may import djl_python
         self.chat = read_chat_options(options.passthrough, options.home)
         if self.chat.template:
             if formats_chats_itself(self.tokenizer):

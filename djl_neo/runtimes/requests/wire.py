@@ -39,7 +39,7 @@ def asks_for_models(inputs: Input) -> bool:
 
 
 @contextmanager
-def reading(inputs: Input) -> Iterator[Envelope]:
+def reading(inputs: Input, model: ServedModel) -> Iterator[Envelope]:
     """Whatever fails inside is that request's failure."""
     headers = _headers(inputs)
     # curl's default type. The server has split such a body into fields, so the JSON is gone.
@@ -49,7 +49,8 @@ def reading(inputs: Input) -> Iterator[Envelope]:
         in_query = inputs.get_as_string("adapter") if inputs.contains_key("adapter") else ""
         adapter = next(filter(None, map(headers.get, ADAPTER_HEADERS)), in_query)
         wants_events = EVENTS in headers.get("accept", "") or _is_from_openai(headers)
-        yield Envelope(bytes(inputs.get_as_bytes() or b""), adapter, wants_events)
+        body = model.formatters.body(inputs, headers.get("content-type", ""), model.tokenizer)
+        yield Envelope(body, adapter, wants_events)
     except RequestError:
         raise
     except Exception as error:  # the worker would log it as it is, with whatever the client put into it

@@ -11,6 +11,7 @@ from djl_neo.runtimes import ASYNC_LINES, Layout, checkpoint_lines
 from djl_neo.runtimes.backend import Backend
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.requests.chat_options import CHAT_OPTIONS, chat_option_faults
+from djl_neo.runtimes.requests.formatters import FORMATTERS
 from djl_neo.runtimes.trtllm.backend import TRTLLM
 from djl_neo.runtimes.trtllm_pytorch import rules, serve
 
@@ -91,5 +92,6 @@ TRTLLM_PYTORCH = Backend(
     deploy=deploy,
     first_release_misbuilt=first_release_misbuilt,
     required_lines=TRTLLM.required_lines,
+    formatters=FORMATTERS,
     load=serve.load,
 )

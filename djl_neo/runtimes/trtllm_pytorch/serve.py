@@ -18,6 +18,7 @@ from djl_neo.runtimes import TORCH_DTYPES, protocol
 from djl_neo.runtimes.limits import context_length, limits_of, unsimulated_rope
 from djl_neo.runtimes.protocol import Input, Output
 from djl_neo.runtimes.requests import wire
+from djl_neo.runtimes.requests.formatters import Formatters
 from djl_neo.runtimes.requests.grammars import can_guide
 from djl_neo.runtimes.requests.job import Job, Score, Token
 from djl_neo.runtimes.requests.replies import Writer, model_list
@@ -52,6 +53,7 @@ class Library(ServedModel):
         from tensorrt_llm.llmapi import CapacitySchedulerPolicy, KvCacheConfig, SchedulerConfig
 
         super().__init__(folder, options)
+        self.formatters = Formatters.load(options.home)
         config = read_config(folder, options.trust_remote_code)
         limits = limits_of(options, default_length(config), context_length(config))
         self.vocab_size = config.shape.vocab_size
@@ -165,7 +167,7 @@ class PytorchRuntime(Runtime):
             return protocol.error_frame(error.code, error.message)
 
     def _accept(self, inputs: Input) -> Writer:
-        with wire.reading(inputs) as request:
+        with wire.reading(inputs, self.library) as request:
             writer = request.accept(self.library)
             self.library.check(writer.job)
             return writer
@@ -176,6 +178,8 @@ class PytorchRuntime(Runtime):
                 async for token in tokens:
                     for line in writer.add(token):
                         yield line
+        except RequestError:
+            raise
         except Exception as error:
             logger.exception("Generation failed")
             raise RequestError(protocol.FAILED, logs.mask(f"Generation failed: {error}")) from None
