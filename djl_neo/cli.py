@@ -144,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _interrupted_by_sigterm(), _stdout_to_stderr() if as_json else contextlib.nullcontext():
             result = commands.run(arguments)
     except KeyboardInterrupt:
-        result = _failure("Interrupted; finished steps stay in the cache, and nothing partial does", 1)
+        result = _failure("Interrupted; the same command goes on from what is saved in the cache", 1)
     except Exception as error:
         if not logs.is_explained(error):
             logger.exception("Unexpected failure")

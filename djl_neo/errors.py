@@ -17,6 +17,10 @@ class RuntimeRefusal(InputError):
     """The installed runtime, asked before a build, would not load its result."""
 
 
+class Interrupted(NeoError):
+    """A build was stopped from outside, so a later one may go on from where it was."""
+
+
 class QualityError(NeoError):
     """The quantized model lost more than the quality limit allows."""
 

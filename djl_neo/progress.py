@@ -11,24 +11,25 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, label: str, total: int) -> None:
-        self.label, self.total = label, total
+    def __init__(self, label: str, total: int, done_before: int = 0) -> None:
+        self.label, self.total, self._done_before = label, total, done_before
         self._started = self._last_line = time.monotonic()
-        self._bar = tqdm(desc=label, total=total, unit="layer", disable=None)  # off unless stderr is a terminal
+        # Off unless stderr is a terminal.
+        self._bar = tqdm(desc=label, total=total, initial=done_before, unit="layer", disable=None)
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
     def show(self, done: int) -> None:
-        finished = done == self.total
+        finished, timed = done == self.total, done - self._done_before
         if not self._bar.disable:
             self._bar.update(done - self._bar.n)
             if finished:
                 self._bar.close()
-        elif done == 1 or finished or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+        elif timed == 1 or finished or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            remaining = self.elapsed / done * (self.total - done)
+            remaining = self.elapsed / timed * (self.total - done)
             timing = f"took {clock(self.elapsed)}" if finished else f"{clock(remaining)} left"
             log.info("%s %d/%d, %s", self.label, done, self.total, timing)
 

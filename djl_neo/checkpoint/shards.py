@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -21,14 +22,15 @@ _HEADER_BYTES_PER_TENSOR = 192
 class TensorFileWriter:
     """One file. Room for the header is left at the start and filled on closing; the format allows the padding."""
 
-    def __init__(self, path: Path, max_tensors: int = 4096) -> None:
+    def __init__(self, path: Path, max_tensors: int = 4096, reopen: bool = False) -> None:
         self.path = path
         self.size = 0
         self.names: list[str] = []
         self._header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         self._header_room = (max_tensors + 1) * _HEADER_BYTES_PER_TENSOR - 8
         self._header_bytes = len(json.dumps(self._header))
-        self._file = path.open("wb")
+        self._checksum = 0
+        self._file = path.open("r+b" if reopen else "wb")
         self._file.seek(8 + self._header_room)
 
     def __enter__(self) -> TensorFileWriter:
@@ -52,10 +54,27 @@ class TensorFileWriter:
         start, shape = self.size, None
         for block in blocks:
             shape = list(block.shape) if shape is None else [shape[0] + len(block), *shape[1:]]
-            self.size += self._file.write(block.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            data = block.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            self.size += self._file.write(data)
+            self._checksum = zlib.crc32(data, self._checksum)
         self._header[name] = {"dtype": _DTYPE_NAMES[block.dtype], "shape": shape, "data_offsets": [start, self.size]}
         self._header_bytes += len(json.dumps({name: self._header[name]}))
         self.names.append(name)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._file.closed:
+            self._file.flush()
+        return {"header": self._header, "header_bytes": self._header_bytes, "size": self.size, "crc32": self._checksum}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Cuts a reopened file back to that state. Raises ValueError if it no longer holds what it held then."""
+        while block := self._file.read(min(1 << 24, state["size"] - self.size)):
+            self.size, self._checksum = self.size + len(block), zlib.crc32(block, self._checksum)
+        if (self.size, self._checksum) != (state["size"], state["crc32"]):
+            raise ValueError(f"{self.path} is damaged")
+        self._file.truncate()
+        self._header, self._header_bytes = state["header"], state["header_bytes"]
+        self.names = [name for name in self._header if name != "__metadata__"]
 
     def _write_header(self) -> None:
         header = json.dumps(self._header, separators=(",", ":")).encode()

@@ -26,11 +26,13 @@ from djl_neo.model.origins import Origin
 from djl_neo.model.skeleton import with_legacy_rope
 from djl_neo.model.weights import checked_cast
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.store.files import delete
 
 # Several files, so that hashing and transfers can run in parallel.
 _SHARD_BYTES = 4 << 30
 _SHARD_TENSORS = 1 << 14
 _TENSORS_PER_WEIGHT = 4
+_UNFINISHED_SHARD = "shard-{}.partial"
 # They describe the source's files, and would be false of ours.
 _SOURCE_KEYS = ("_name_or_path", "transformers_weights", "compression_config", "quantization_config")
 
@@ -96,6 +98,20 @@ class CheckpointWriter:
         self._write_json(MANIFEST, manifest | {"probes": probes})
         return size
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"shards": [shard.state_dict() for shard in self._shards], "copied": sorted(self._copied)}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Puts the folder back as it was, even after `finish`. None empties it. Damage is a ValueError or OSError."""
+        self._open_shard.close()
+        shards, self._shards, self._copied = state["shards"] if state else [], [], set(state["copied"] if state else ())
+        for number, finished in enumerate(sorted(self.folder.glob("model*.safetensors"))):
+            finished.rename(self.folder / _UNFINISHED_SHARD.format(number))
+        for shard in shards:
+            self._next_shard(reopen=True).load_state_dict(shard)
+        for path in {*self.folder.iterdir()} - {shard.path for shard in self._shards}:
+            delete(path)
+
     def _model_config(self) -> dict[str, Any]:
         changes: dict[str, Any] = {"dtype": self.recipe.dtype, "torch_dtype": self.recipe.dtype}
         if self.source.untied:
@@ -147,14 +163,17 @@ class CheckpointWriter:
 
     def _write(self, name: str, blocks: Iterable[Tensor]) -> None:
         if not self._shards or self._shards[-1].size >= _SHARD_BYTES or not self._shards[-1].has_room_for(name):
-            self._open_shard.close()
-            source = self.source
-            copied = len(source.outer_origins) + len(self._carried)
-            weights = sum(len(layer.origins) for layer in source.layers)
-            most = min(_SHARD_TENSORS, 2 * copied + _TENSORS_PER_WEIGHT * weights)
-            path = self.folder / f"shard-{len(self._shards)}.partial"
-            self._shards.append(self._open_shard.enter_context(TensorFileWriter(path, most)))
+            self._next_shard()
         self._shards[-1].write_blocks(name, blocks)
+
+    def _next_shard(self, reopen: bool = False) -> TensorFileWriter:
+        self._open_shard.close()
+        copied = len(self.source.outer_origins) + len(self._carried)
+        weights = sum(len(layer.origins) for layer in self.source.layers)
+        most = min(_SHARD_TENSORS, 2 * copied + _TENSORS_PER_WEIGHT * weights)
+        path = self.folder / _UNFINISHED_SHARD.format(len(self._shards))
+        self._shards.append(self._open_shard.enter_context(TensorFileWriter(path, most, reopen)))
+        return self._shards[-1]
 
     def _write_json(self, name: str, content: dict[str, Any]) -> None:
         (self.folder / name).write_text(json.dumps(content, indent=2) + "\n")

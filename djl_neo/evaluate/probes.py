@@ -73,6 +73,10 @@ class Probing:
         self._exact = [self._original.fork() for _ in range(checkpoints)]
         self._noisy = [self._original.fork() for _ in range(checkpoints)]
 
+    @property
+    def streams(self) -> list[Stream]:
+        return [self._original, *self._exact, *self._noisy]
+
     def advance_original(self, step: Step) -> None:
         if self._original.samples:
             self._original.advance(step.layer, step.module())

@@ -50,7 +50,11 @@ class Comparison:
 
         self.original = start(original)
         self._quantized = [self.original.fork() if model is original else start(model) for model in quantized]
-        self._layer_losses: list[list[float]] = [[] for _ in quantized]
+        self.layer_losses: list[list[float]] = [[] for _ in quantized]
+
+    @property
+    def streams(self) -> list[Stream]:
+        return [self.original, *self._quantized]
 
     def dither(self, number: int, schemes: Iterable[Scheme]) -> None:
         """Before the first layer, gives each request a draw of its own from the noise of 4-bit activations.
@@ -81,14 +85,14 @@ class Comparison:
             alone.advance(layer, module)
             output = alone.states()
             expected = self.original.fork(self._first).states()
-            self._layer_losses[number].append(_layer_loss(torch.cat(expected), torch.cat(output)))
+            self.layer_losses[number].append(_layer_loss(torch.cat(expected), torch.cat(output)))
 
     def scores(self) -> list[Scores]:
         if not self._samples:
             return []
         original, *quantized = ((each.runner, torch.cat(each.states())) for each in (self.original, *self._quantized))
         figures = token_figures(self._samples, original, quantized, self._vocab_size, self.original.device)
-        return [Scores(self._samples, *each) for each in zip(figures, self._layer_losses, strict=True)]
+        return [Scores(self._samples, *each) for each in zip(figures, self.layer_losses, strict=True)]
 
 
 class Scorer:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -80,17 +80,17 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise InputError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in that folder.")
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files that hold the weights, chosen in the order that `transformers` chooses them."""
-    for name in _weight_names(folder):
+def weight_files(folder: Path, listed: Collection[str] = ()) -> list[Path]:
+    """The files that hold the weights, chosen as `transformers` chooses. Those `listed` need not be downloaded yet."""
+    for name in _weight_names(folder, listed):
         refuse_dangling([folder / name, folder / f"{name}.index.json"])
-        if (folder / name).is_file():
+        if name in listed or (folder / name).is_file():
             files = [folder / name]
         elif (index := folder / f"{name}.index.json").is_file():
-            files = _indexed_files(index)
+            files = _indexed_files(index, listed)
         else:
             continue
-        for file in files:
+        for file in filter(Path.exists, files):
             refuse_lfs_pointer(file)
         return files
     strays = sorted(file.name for pattern in ("*.safetensors", "*.bin", "*.gguf") for file in folder.glob(pattern))
@@ -101,12 +101,12 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
-def _weight_names(folder: Path) -> list[str]:
+def _weight_names(folder: Path, listed: Collection[str]) -> list[str]:
     config = folder / "config.json"
     named = read_json(config).get("transformers_weights") if config.is_file() else None
     if not named:
         return ["model.safetensors", "pytorch_model.bin"]
-    if not isinstance(named, str) or _leads_outside(named) or not (folder / named).is_file():
+    if not isinstance(named, str) or _leads_outside(named) or not (named in listed or (folder / named).is_file()):
         raise InputError(f"{config} gives transformers_weights as {named!r}, which is no file in its folder; fix that.")
     return [named.removesuffix(".index.json")]
 
@@ -116,7 +116,7 @@ def _leads_outside(name: str) -> bool:
     return PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts
 
 
-def _indexed_files(index: Path) -> list[Path]:
+def _indexed_files(index: Path, listed: Collection[str]) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise InputError(f"{index} has no weight_map from tensor names to file names; copy the model again.")
@@ -124,7 +124,7 @@ def _indexed_files(index: Path) -> list[Path]:
     for name in sorted(set(weight_map.values())):
         if _leads_outside(name):
             raise InputError(f"{index} names {name!r}, which is outside its folder; keep the shards beside the index.")
-        if not (index.parent / name).is_file():
+        if name not in listed and not (index.parent / name).is_file():
             raise InputError(f"The shard {name!r}, which {index} lists, is missing; copy the model again.")
         files.append(index.parent / name)
     return files

@@ -27,7 +27,9 @@ from djl_neo.model.weights import Weights
 
 
 class LazyModel:
-    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, folder: Path, trust_remote_code: bool = False, before_reading: Callable[[Path], None] | None = None
+    ) -> None:
         """Checks from the files' headers that every tensor which text needs is there, in the right shape."""
         self.folder = folder
         self.config = config = read_config(folder, trust_remote_code)
@@ -35,6 +37,7 @@ class LazyModel:
         self.weights = (
             DequantizedWeights(folder, config.quantization, dtype) if config.quantization else Weights(folder)
         )
+        self.weights.before_reading = before_reading or self.weights.before_reading
         with tracing(config.architecture_name):
             self.graph = ModelGraph(config.raw, config.path, trust_remote_code, self.weights.shapes)
             if adapter_files(folder):

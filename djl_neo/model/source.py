@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,7 +27,12 @@ from djl_neo.model.files import (
     refuse_lfs_pointer,
 )
 
+log = logging.getLogger(__name__)
+
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# Many repositories hold their weights twice; the pickled ones are fetched only if they are all there is.
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,8 @@ class ModelSource:
         """The model's configuration. Of a Hub model, nothing else is fetched, unless it does not say enough."""
         config = read_config(self.local or self._config_folder, self.trust_remote_code)
         if not self.local and (not config.states_dtype or (self.trust_remote_code and "auto_map" in config.raw)):
-            config = read_config(self._snapshot, self.trust_remote_code)
+            folder = self.without_weights() if config.states_dtype else self._snapshot
+            config = read_config(folder, self.trust_remote_code)
         refuse_ambiguous(config)
         if self.local and adapter_files(self.local):
             read_adapter_config(self.local)
@@ -53,10 +61,37 @@ class ModelSource:
         """The folder with the weights, which a Hub model is first downloaded to."""
         return self.local or self._snapshot
 
+    def without_weights(self, *also: str) -> Path:
+        """The same folder. Of a Hub model's weights and their index, only the files named in `also` are downloaded."""
+        return self.local or (self._download(*also) if also else self._small_files)
+
+    @property
+    def commit(self) -> str:
+        """Of a Hub model: the one whose config.json was checked, which the Hub's cache names a folder after.
+
+        A branch may have moved since, and a mirror may list a newer commit than the one whose files it holds.
+        """
+        return self._config_folder.name
+
+    def listing(self) -> dict[str, str]:
+        """A Hub model's weight files, each with the SHA-256 that the Hub lists. An index, or a small file, has ""."""
+        try:
+            with self._hub() as hub:
+                files = list(hub.HfApi().list_repo_tree(self.location, recursive=True, revision=self.commit))
+        except InputError as error:  # as when offline, where the weights may be at hand all the same
+            log.info(
+                "The Hub did not list %s (%s), so its weights are needed", self.location, _first_line(error.__cause__)
+            )
+            return {}
+        stated = {file.path: str(file.lfs and file.lfs.sha256) for file in files if hasattr(file, "lfs")}
+        digests = {name: digest if _SHA256.fullmatch(digest) else "" for name, digest in stated.items()}
+        kinds = ([name for name in digests if fnmatch(name, weights)] for weights in _WEIGHTS)
+        return {name: "" if name.endswith(".json") else digests[name] for name in next(filter(None, kinds), ())}
+
     def tokenizer(self) -> Any:
         import transformers
 
-        folder = self.folder()
+        folder = self.without_weights()
         files = companion_files(folder)
         for file in files:
             refuse_lfs_pointer(file)
@@ -89,20 +124,22 @@ class ModelSource:
             return folder
 
     @cached_property
+    def _small_files(self) -> Path:
+        return self._download()
+
+    @cached_property
     def _snapshot(self) -> Path:
-        # The Hub's cache names a folder after its commit. A branch may have moved since config.json was checked, and a
-        # mirror may list a newer commit than the one whose files it holds.
-        commit = self._config_folder.name
-        wanted = ["config.json", "djl_neo.json", "report.json", ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *COMPANION_PATTERNS]
-        wanted += [*QUANTIZER_FILES, *["*.py"] * self.trust_remote_code]
-        with self._hub() as hub:
-            # Many repositories hold their weights twice; the pickled ones are fetched only if they are all there is.
-            for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
-                patterns = [*wanted, weights]
-                folder = Path(hub.snapshot_download(self.location, revision=commit, allow_patterns=patterns))
-                if any(folder.glob(weights)):
-                    break
+        for weights in _WEIGHTS:
+            if any((folder := self._download(weights)).glob(weights)):
+                break
         return folder
+
+    def _download(self, *weights: str) -> Path:
+        wanted = ["config.json", "djl_neo.json", "report.json", ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *COMPANION_PATTERNS]
+        wanted += [*QUANTIZER_FILES, *["*.py"] * self.trust_remote_code, *weights]
+        commit = self.commit
+        with self._hub() as hub:
+            return Path(hub.snapshot_download(self.location, revision=commit, allow_patterns=wanted))
 
     @contextmanager
     def _hub(self) -> Iterator[Any]:
@@ -128,5 +165,5 @@ def _is_from_a_later_transformers(folder: Path) -> bool:
     return saved_as == "TokenizersBackend" and not hasattr(transformers, saved_as)
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException | None) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

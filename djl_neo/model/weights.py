@@ -4,7 +4,7 @@ No file is mapped: a mapping cannot be larger than the host's memory, and dies o
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -22,6 +22,7 @@ class Weights:
     def __init__(self, folder: Path, files: Iterable[Path] = ()) -> None:
         """`files` are by default those of the folder's model."""
         self.folder = folder
+        self.before_reading: Callable[[Path], None] = lambda file: None
         stored: dict[str, TensorEntry] = {}
         for file in files or weight_files(folder):
             stored |= read_index(file)
@@ -49,6 +50,7 @@ class Weights:
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         """The tensor as stored, or a run of its rows."""
         entry = self._entry(name)
+        self.before_reading(entry.file)
         if entry.offset is None:
             return self._unpickled(name)[... if rows is None else rows].clone().contiguous()
         if rows is None:
@@ -59,6 +61,7 @@ class Weights:
     def gather(self, name: str, rows: Tensor) -> Tensor:
         """Single rows [n] of a matrix."""
         entry = self._entry(name)
+        self.before_reading(entry.file)
         if entry.offset is None:
             return self._unpickled(name)[rows]
         return _read_pieces(entry, (rows * entry.shape[1]).tolist(), entry.shape[1])

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,21 +12,22 @@ from djl_neo.checkpoint.plain_copy import needs_rewriting, write_plain_copy
 from djl_neo.errors import InputError, NeoError
 from djl_neo.model.files import MERGE_IT, adapter_files, companion_files
 from djl_neo.pipeline import reuse
-from djl_neo.pipeline.inputs import ModelFiles, checkpoint_inputs, code_inputs, text_inputs
+from djl_neo.pipeline.inputs import checkpoint_inputs, code_inputs, text_inputs
 from djl_neo.pipeline.integrity import verified_report
 from djl_neo.pipeline.known_faults import known_fault
+from djl_neo.pipeline.originals import ModelFiles
 from djl_neo.pipeline.reports import measured_report, source_report, with_layer_numbers
 from djl_neo.pipeline.text import sequences_for
 from djl_neo.planning.budget import as_built
 from djl_neo.planning.checks import check_disk
-from djl_neo.planning.estimates import weight_bytes
+from djl_neo.planning.estimates import estimate, weight_bytes
 from djl_neo.report import Report, gate
 from djl_neo.report.files import REPORT_HTML, read_report, write_report
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.store.cache import Cache
 from djl_neo.store.entry import CHECKPOINTS, REJECTIONS, UNNAMED_RELEASE, CacheEntry, make_key
-from djl_neo.store.files import place_files
+from djl_neo.store.files import place_files, size_of
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def from_entry(plan: Plan, entry: CacheEntry, cached: bool) -> BuiltCheckpoint:
 def from_source(plan: Plan, cache: Cache) -> BuiltCheckpoint:
     """The weights as they came: unquantized by request, already quantized, or left to the runtime's quantizer."""
     folder = plan.source.folder()
-    source = ModelFiles.of(folder, cache.local)
+    source = ModelFiles.hashed(folder, cache.local)
     carried = verified_report(folder, cache.local) if plan.prequantized else None
     if plan.prequantized and adapter_files(folder):
         raise InputError(f"The adapter in {folder} cannot be merged into quantized weights; {MERGE_IT}")
@@ -85,7 +85,7 @@ def _plain_copy(plan: Plan, source: ModelFiles, cache: Cache) -> CacheEntry:
         write_plain_copy(source.folder, staging, plan.source.trust_remote_code)
         companions = (file.relative_to(source.folder).as_posix() for file in companion_files(source.folder))
         place_files(source.folder, companions, staging)
-        source.require_unchanged(cache.local)
+        source.require_unchanged()
         return cache.commit(staging, CHECKPOINTS, inputs)
 
 
@@ -93,19 +93,18 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
     """A checkpoint for each plan of one model and text. Those that the cache lacks share one calibration pass."""
     started = time.monotonic()
     text = text_inputs(plans[0], cache.local)  # first: data that cannot be reached should not wait for a download
-    source = ModelFiles.of(plans[0].source.folder(), cache.local)
-    requests = [_Lookup(plan, checkpoint_inputs(plan, source.digests, text)) for plan in plans]
-    for request in requests:
-        request.look_up(cache, locked=False)
-    with ExitStack() as locks:
-        waiting = [request for request in requests if not request.result]
-        for request in sorted(waiting, key=lambda request: request.key):  # one order, so that no two starts deadlock
-            locks.enter_context(cache.building(request.key))
-            request.look_up(cache, locked=True)
-            if not request.result:
-                request.reuse_weights(source, cache)
-        if missing := [request for request in waiting if not request.result]:
-            _calibrate(missing, source, cache, started)
+    source = ModelFiles.for_lookup(plans[0].source, cache.local)
+    requests = [_Lookup(plan, text, source) for plan in plans]
+    if cache.bucket:  # which is asked by key
+        source.hash(source.digests)
+    for request in _not_on_this_host(requests, source, cache, warn=True):
+        if not source.unhashed:
+            with cache.building(request.key):
+                request.look_up(cache, locked=True)
+                if not request.result:
+                    request.reuse_weights(cache)
+    if missing := [request for request in requests if not request.result]:
+        _calibrate(missing, source, cache, started)
     for request in requests:
         if request.result and (entry := request.result.entry):
             if not request.is_new:
@@ -135,24 +134,31 @@ def keep_report(checkpoint: BuiltCheckpoint, cache: Cache) -> Path:
 class _Lookup:
     """One plan's search for its checkpoint."""
 
-    def __init__(self, plan: Plan, inputs: dict[str, Any]) -> None:
-        self.plan = plan
-        self.inputs = inputs
-        self.key = make_key(inputs)
+    def __init__(self, plan: Plan, text: dict[str, Any], source: ModelFiles) -> None:
+        self.plan, self._text, self.source = plan, text, source
         self.result: BuiltCheckpoint | None = None
         self.is_new = False
         self._outdated: BuiltCheckpoint | None = None  # a hit that is to be scored again
         self.fault: str | None = None  # of a stored entry that would otherwise have served
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return checkpoint_inputs(self.plan, dict(self.source.digests), self._text)
+
+    @property
+    def key(self) -> str:
+        assert not self.source.unhashed
+        return make_key(self.inputs)
 
     def is_sound(self, entry: CacheEntry) -> bool:
         fault = known_fault(self.plan, entry)
         self.fault = self.fault or fault
         return fault is None
 
-    def look_up(self, cache: Cache, locked: bool) -> None:
+    def look_up(self, cache: Cache, locked: bool, warn: bool = False) -> None:
         """A stored rejection is also a hit while it misses the limits, since measuring again would change nothing."""
         for kind in (CHECKPOINTS, REJECTIONS):
-            entry = cache.fetch(kind, self.key, self.is_sound) if locked else cache.local.find(kind, self.key)
+            entry = cache.fetch(kind, self.key, self.is_sound) if locked else cache.local.find(kind, self.key, warn)
             if entry and (locked or self.is_sound(entry)):
                 found = from_entry(self.plan, entry, cached=True)
                 if kind == CHECKPOINTS or not found.passed:
@@ -161,13 +167,13 @@ class _Lookup:
                         return
                     self._outdated = self._outdated or found
 
-    def reuse_weights(self, source: ModelFiles, cache: Cache) -> None:
+    def reuse_weights(self, cache: Cache) -> None:
         """Reuses an entry that differs only in files such as a README, in its verdict, or in its held-out text."""
         for relative in reuse.relatives(self.plan, self.inputs, cache, self.is_sound):
             if report := reuse.report_for(self.plan, self.inputs, relative):
                 with cache.local.staged(self.key) as staging:
-                    known = reuse.place_weights(relative, source.folder, source.digests, staging, cache)
-                    source.require_unchanged(cache.local)
+                    known = reuse.place_weights(relative, self.source.folder, self.source.digests, staging, cache)
+                    self.source.require_unchanged()
                     self.store(staging, report, cache, relative, known)
                 return
         self.result = self._outdated  # its report says that its figures are of the earlier kind
@@ -187,6 +193,13 @@ class _Lookup:
         entry = cache.commit(staging, kind, self.inputs, known, reused)
         logger.info("Stored the %s %s in %s", self.plan.method, kind.removesuffix("s"), entry.folder)
         self.result, self.is_new = from_entry(self.plan, entry, cached=reused is not None), True
+
+
+def _not_on_this_host(requests: list[_Lookup], source: ModelFiles, cache: Cache, warn: bool = False) -> list[_Lookup]:
+    source.hash_if_stored(request.inputs for request in requests)
+    for request in () if source.unhashed else requests:
+        request.look_up(cache, locked=False, warn=warn)
+    return [request for request in requests if not request.result]
 
 
 def _mention_gain(plan: Plan, entry: CacheEntry) -> None:
@@ -217,30 +230,54 @@ def refuse_calibration(plan: Plan, kind: str, reason: str, cache: Cache) -> None
 
 
 def _calibrate(requests: list[_Lookup], source: ModelFiles, cache: Cache, started: float) -> None:
+    """The keys may be unknown until the weights have been read, so a build is locked and resumed under another name."""
+    plan, listed = requests[0].plan, source.listed
+    if listed:
+        _explain_misses(requests, cache)  # which may refuse, before the download
+        source = ModelFiles(plan.source.folder(), cache.local)  # the key will be that of the bytes which arrived
+        for request in requests:
+            request.source = source
+    fingerprints = {"model": source.fingerprints()}
+    with cache.local.unfinished(make_key({"of": [request.inputs | fingerprints for request in requests]})) as folder:
+        if not (requests := _not_on_this_host(requests, source, cache)):  # another process has built them meanwhile
+            return
+        if not listed:
+            _explain_misses(requests, cache)
+        plans = [request.plan for request in requests]
+        # An engine's rank files come later, but finding no room for them after an hour would be too late.
+        needed = estimate(plans[0]).disk_bytes if len(plans) == 1 else sum(map(weight_bytes, plans))
+        check_disk(plans[0], cache.local.folder, needed - size_of(folder))
+        if len(plans) == 1 or plans[0].candidate:  # a comparison builds what its runtime would refuse too
+            BACKENDS[plans[0].runtime].preflight(plans[0], source.folder)
+        reports = _quantize(plans, source, folder, started)
+        source.require_unchanged()
+        for name in (name for name, digest in listed.items() if source.digests.get(name, digest) != digest):
+            logger.warning(
+                "%s is not the file that the Hub lists, so other hosts will not find this build; delete it to have it "
+                "downloaded again",
+                source.folder / name,
+            )
+        for request, (staging, report) in zip(requests, reports, strict=True):
+            with cache.building(request.key):
+                request.look_up(cache, locked=False)  # one that appeared meanwhile may be in use, and so stays
+                if not request.result:
+                    request.store(staging, report, cache)
+
+
+def _explain_misses(requests: list[_Lookup], cache: Cache) -> None:
     for request in requests:
         plan, level = request.plan, logging.WARNING if request.fault else logging.INFO
         reason = request.fault or cache.explain_miss(CHECKPOINTS, request.inputs, plan.build.require_cached)
         refuse_calibration(plan, "checkpoint", reason, cache)
         logger.log(level, "No cached %s checkpoint: %s", plan.method, reason)
 
-    plans = [request.plan for request in requests]
-    # An engine's rank files come later, but finding no room for them after an hour would be too late.
-    check_disk(plans[0], cache.local.folder, None if len(plans) == 1 else sum(map(weight_bytes, plans)))
-    if len(plans) == 1 or plans[0].candidate:  # a comparison builds what its runtime would refuse too
-        BACKENDS[plans[0].runtime].preflight(plans[0], source.folder)
-    with ExitStack() as stack:
-        folders = [stack.enter_context(cache.local.staged(request.key)) for request in requests]
-        reports = _quantize(plans, source.folder, folders, started)
-        source.require_unchanged(cache.local)
-        for request, folder, report in zip(requests, folders, reports, strict=True):
-            request.store(folder, report, cache)
 
-
-def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: float) -> list[Report]:
+def _quantize(plans: list[Plan], source: ModelFiles, unfinished: Path, started: float) -> list[tuple[Path, Report]]:
     from djl_neo.calibration.sequences import HeldOut
     from djl_neo.evaluate.probes import probe_prompts
     from djl_neo.model.sample import text_sample
     from djl_neo.pipeline.quantize import build_checkpoints
+    from djl_neo.pipeline.resuming import Unfinished
 
     plan = plans[0]
     calib_config, tokenizer = plan.calib_config, plan.source.tokenizer()
@@ -255,8 +292,11 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
     # The time that missing text would have taken goes into a closer look at the rest.
     short = sum(map(len, calibration)) <= 3 / 4 * calib_config.calib_size * calib_config.seq_length
     recipes = [replace(plan.recipe, short_of_text=short) for plan in plans if plan.recipe]
+    folders = [unfinished / f"checkpoint-{number}" for number in range(len(plans))]
+    for folder in folders:
+        folder.mkdir(exist_ok=True)
     results = build_checkpoints(
-        source,
+        source.folder,
         list(zip(recipes, folders, strict=True)),
         calibration,
         held_out.samples,
@@ -265,8 +305,10 @@ def _quantize(plans: list[Plan], source: Path, folders: list[Path], started: flo
         partial(_forecast, plan, started),
         plan.source.trust_remote_code,
         held_out.reserve,
+        Unfinished(unfinished, source),
     )
-    return [measured_report(plan, text, held_out.source, result) for plan, result in zip(plans, results, strict=True)]
+    reports = (measured_report(plan, text, held_out.source, each) for plan, each in zip(plans, results, strict=True))
+    return list(zip(folders, reports, strict=True))
 
 
 def _forecast(plan: Plan, started: float, done: int, total: int, seconds: float) -> None:

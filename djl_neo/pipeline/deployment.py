@@ -95,7 +95,8 @@ def _inputs(checkpoint: BuiltCheckpoint, cache: Cache, engine: bool) -> dict[str
 
 def _build(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, engine: bool) -> CacheEntry:
     plan, started = checkpoint.plan, time.monotonic()
-    mention_left_behind(plan, plan.source.folder())
+    if plan.source.local:
+        mention_left_behind(plan, plan.source.local)
     # Rank files and engine are on disk together. Files in our own cache are hard-linked, which takes no room.
     linked = checkpoint.folder.is_relative_to(cache.local.folder) and checkpoint.entry is not None
     backend = BACKENDS[plan.runtime]
@@ -126,7 +127,7 @@ def _build(checkpoint: BuiltCheckpoint, inputs: dict[str, Any], cache: Cache, en
             peak_memory_bytes=_peak_memory(),
         )
         if checkpoint.source:
-            checkpoint.source.require_unchanged(cache.local)
+            checkpoint.source.require_unchanged()
         for name in (MARKER, *METADATA_FILES):
             delete(staging / name)  # if a runtime linked one in, writing to it would change the checkpoint's
         marker.write(staging)

@@ -1,6 +1,6 @@
 """Collects the inputs of cache keys: contents and options, and never a path, a host name or a file's time."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 from djl_neo.calibration.dataset import LocalData
 from djl_neo.calibration.source import SEQUENCES_VERSION, DataSource
 from djl_neo.checkpoint.schema import MANIFEST
-from djl_neo.errors import InputError
 from djl_neo.formats.compressed_config import QUANT_METHOD
 from djl_neo.model.config import read_config
 from djl_neo.model.files import (
@@ -20,15 +19,14 @@ from djl_neo.model.files import (
     weight_files,
 )
 from djl_neo.runtimes.plan import Plan
-from djl_neo.store.digests import signatures
 from djl_neo.store.local import LocalCache
 
 INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
 
 
-def model_files(folder: Path) -> list[str]:
+def model_files(folder: Path, listed: Collection[str] = ()) -> list[str]:
     """The files of a folder that belong to the model. Unused weights, datasets and reports do not."""
-    weights = weight_files(folder)
+    weights = weight_files(folder, listed)
     paths = [folder / "config.json", *weights, *adapter_files(folder), *companion_files(folder)]
     stored = read_config(folder).quantization
     optional = [MANIFEST, *(QUANTIZER_FILES if stored and stored.get("quant_method") != QUANT_METHOD else ())]
@@ -38,30 +36,6 @@ def model_files(folder: Path) -> list[str]:
     refuse_dangling(folder / name for name in optional)
     paths += [folder / name for name in optional if (folder / name).is_file()]
     return sorted({path.relative_to(folder).as_posix() for path in paths})
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    """A model's files at one moment."""
-
-    folder: Path
-    signatures: dict[Path, list[int] | None]
-    digests: dict[str, str]
-
-    @classmethod
-    def of(cls, folder: Path, cache: LocalCache) -> "ModelFiles":
-        paths = {name: folder / name for name in model_files(folder)}
-        before, digests = signatures(paths.values()), cache.digests.of(paths.values())
-        cache.save_digests()
-        return cls(folder, before, {name: digests[path] for name, path in paths.items()})
-
-    def require_unchanged(self, cache: LocalCache) -> None:
-        """A result built from other bytes than those in its key would be a wrong cache hit from then on."""
-        now = ModelFiles.of(self.folder, cache)
-        for name in sorted(now.digests.keys() | self.digests.keys()):
-            path = self.folder / name
-            if (now.digests.get(name), now.signatures.get(path)) != (self.digests.get(name), self.signatures.get(path)):
-                raise InputError(f"{path} changed during the build; start again once it is complete")
 
 
 def checkpoint_inputs(plan: Plan, model: dict[str, str], text: dict[str, Any]) -> dict[str, Any]:

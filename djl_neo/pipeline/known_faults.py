@@ -30,7 +30,7 @@ def known_fault(plan: Plan, entry: CacheEntry) -> str | None:
     """The known fault of an entry whose key matches the plan, if it has one."""
     faults = [fault for fault in KNOWN_FAULTS if entry.release in fault.releases]
     # A runtime's quantizer reads the source itself, and a checkpoint of ours was written for our own reader.
-    if faults and (not plan.has_checkpoint or (plan.source.folder() / MANIFEST).exists()):
+    if faults and (not plan.has_checkpoint or (plan.source.without_weights() / MANIFEST).exists()):
         faults = [fault for fault in faults if fault.of_layout]
     found = next((fault for fault in faults if fault.applies(plan, entry)), None)
     return found and f"{entry.key[:12]} was made by djl_neo {entry.release}, which {found.what}"

@@ -3,6 +3,7 @@
 import logging
 import resource
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -29,17 +30,20 @@ from djl_neo.model.lazy import LazyModel
 from djl_neo.model.leftovers import leftover_tensors
 from djl_neo.model.sample import Sample
 from djl_neo.pipeline import notes
+from djl_neo.pipeline.inputs import model_files
+from djl_neo.pipeline.originals import ModelFiles
+from djl_neo.pipeline.resuming import BuildState, Unfinished
 from djl_neo.progress import Progress
 from djl_neo.quantize import workers
 from djl_neo.quantize.fake_quant import as_served
 from djl_neo.quantize.recipe import Recipe
-from djl_neo.quantize.sensitivity import spend_budget
 from djl_neo.quantize.sequential import QuantizationJob, SequentialQuantizer
-from djl_neo.quantize.walk import layer_module, walk
+from djl_neo.quantize.walk import Stream, layer_module
+from djl_neo.store.digests import signature
 
 log = logging.getLogger(__name__)
 
-OnLayer = Callable[[int, int, float], None]  # is told the layers done, their total and the seconds so far
+OnLayer = Callable[[int, int, float], None]  # is told this run's layers so far, their total, and its seconds
 
 
 def build_checkpoints(
@@ -52,8 +56,9 @@ def build_checkpoints(
     on_layer: OnLayer | None = None,
     trust_remote_code: bool = False,
     reserve: Reserve | None = None,
+    unfinished: Unfinished | None = None,
 ) -> list[dict[str, Any]]:
-    """Writes each recipe's checkpoint into its empty folder, from one calibration pass for all of them.
+    """Writes each recipe's checkpoint into its folder, from one calibration pass for all of them.
 
     Each result has `quality` (None if nothing is held out), `size_bytes`, `seconds`, `peak_memory_bytes` and `device`,
     and may have `notes`, `starved_experts` and `budget`.
@@ -61,7 +66,8 @@ def build_checkpoints(
     started, compute = time.monotonic(), choose_device()
     recipes, probes = [recipe for recipe, _ in targets], probe_samples(probe_prompts)
     with using_the_hardware(), ExitStack() as stack:
-        model = _open_source(model_folder, recipes, trust_remote_code)
+        unfinished = unfinished or Unfinished(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        model = _open_source(model_folder, recipes, trust_remote_code, unfinished.source)
         if not calibration and any(recipe.needs_data for recipe in recipes):
             raise InputError("There is no calibration text, and this method needs some; check option.calib_dataset.")
         model.check_tokens([*calibration, *held_out, *probes])
@@ -69,17 +75,18 @@ def build_checkpoints(
         remarks = list(notes.source_warnings(model, leftovers))
         for warning in remarks:
             log.warning("%s", warning)
+        state = BuildState(unfinished, compute, recipes, [*calibration, *held_out, *probes], batch_size)
         try:
             writers, budgets = [], list[dict[str, Any]]()
             for recipe, folder in targets:
-                recipe, choice = spend_budget(model, recipe, calibration, folder) if recipe.budget else (recipe, None)
+                recipe, choice = state.spend_budget(model, recipe, calibration) if recipe.budget else (recipe, None)
                 writers.append(stack.enter_context(CheckpointWriter(folder, model, recipe, leftovers.carried)))
-                writers[-1].copy_outside_layers()
                 budgets.append({} if choice is None else {"budget": choice})
+            state.start_writers(writers)
             job = QuantizationJob(
                 model_folder, [writer.recipe for writer in writers], calibration, batch_size, trust_remote_code
             )
-            sizes, scores, starved = _quantize_layers(model, job, writers, held_out, probes, compute, on_layer)
+            sizes, scores, starved = _quantize_layers(model, job, writers, held_out, probes, compute, on_layer, state)
             scorer = Scorer(model, [folder for _, folder in targets], own_heads=False)
             qualities = scorer.conclude(scores, reserve or Reserve())
         except torch.OutOfMemoryError as error:
@@ -113,6 +120,7 @@ def _quantize_layers(
     probe_inputs: Sequence[Sample],
     compute: ComputeDevice,
     on_layer: OnLayer | None,
+    state: BuildState,
 ) -> tuple[list[int], list[Scores], dict[int, dict[int, int]]]:
     """Each checkpoint's size and scores, and the experts that saw too little text."""
     comparison = Comparison(model, [model] * len(writers), held_out, compute)
@@ -130,29 +138,44 @@ def _quantize_layers(
         comparison.advance(number, layer, module)
         probing.advance(number, layer, module)
 
-    with workers.ranks_for(job) as ranks, BackgroundQueue(compute.device) as writing:
+    def streams() -> list[Stream]:
+        return [*quantizer.streams, *comparison.streams, *probing.streams]
+
+    def extras() -> dict[str, Any]:
+        while unwritten:
+            unwritten.pop(0)()
+        return state.state_dict() | {"layer_losses": comparison.layer_losses, "starved": quantizer.starved}
+
+    files = {name: signature(model.folder / name) for name in model_files(model.folder)}
+    with workers.ranks_for(workers.Task(job, files, state.folder)) as ranks, BackgroundQueue(compute.device) as writing:
         log.info("Quantizing to %s on %d x %s.", ", ".join(each.method for each in job.recipes), ranks.size, compute)
-        quantizer = SequentialQuantizer(model, job, compute, ranks)
-        with quantizer.started(scratch=writers[0].folder):
-            progress = Progress("Quantizing layer", len(model.layers))
-            for done, step in enumerate(walk(model, compute), 1):
+        quantizer, snapshots = SequentialQuantizer(model, job, compute, ranks), state.snapshots
+        if state.agree(ranks):
+            log.info("Resuming an interrupted build, after %d of %d layers.", snapshots.layers_done, len(model.layers))
+            comparison.layer_losses, quantizer.starved = state.saved["layer_losses"], state.saved["starved"]
+        before, total = snapshots.layers_done, len(model.layers)
+        with quantizer.started(snapshots):
+            progress = Progress("Quantizing layer", total, before)
+            for done, step in enumerate(snapshots.walk(model, ranks, streams, extras), 1):
                 comparison.advance_original(step)
                 probing.advance_original(step)
                 quantizer.quantize(step, partial(store_and_score, step.layer))
-                progress.show(done)
+                progress.show(before + done)
                 if on_layer:
-                    on_layer(done, progress.total, progress.elapsed)
+                    on_layer(done, total - before, progress.elapsed)
             while unwritten:
                 unwritten.pop()()
     sizes = [writer.finish(probes) for writer, probes in zip(writers, probing.probes(), strict=True)]
     return sizes, comparison.scores(), quantizer.starved
 
 
-def _open_source(folder: Path, recipes: Sequence[Recipe], trust_remote_code: bool) -> LazyModel:
+def _open_source(
+    folder: Path, recipes: Sequence[Recipe], trust_remote_code: bool, files: ModelFiles | None
+) -> LazyModel:
     config = read_config(folder)
     if config.quantization and not (is_fp8_source(config) and all(recipe.scheme.is_4_bit for recipe in recipes)):
         raise InputError(f"The model in {folder} is already quantized, and only FP8 is taken further, to 4 bits.")
-    model = LazyModel(folder, trust_remote_code)
+    model = LazyModel(folder, trust_remote_code, files.will_read if files else None)
     if model.graph.obstacle:
         raise InputError(f"{model.graph.obstacle} It can be served with option.quantize=none.")
     return model

@@ -150,7 +150,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
 
 def provenance(plan: Plan) -> dict[str, Any]:
     """Which model was built, when, with which versions, and the command that repeats it. It holds no path."""
-    folder, local = plan.source.folder(), plan.source.local
+    folder, local = plan.source.without_weights(), plan.source.local
     # The Hub's cache names a folder after its commit, under `models--OWNER--NAME/snapshots`.
     from_hub = folder.parent.name == "snapshots"
     cached_as = folder.parent.parent.name.removeprefix("models--").replace("--", "/")

@@ -23,8 +23,9 @@ from djl_neo.quantize.gradients import backward_pass, gradient_samples
 from djl_neo.quantize.layer import LayerQuantizer
 from djl_neo.quantize.observers import StatsNeeded
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.quantize.snapshots import Snapshots
 from djl_neo.quantize.walk import Step, Stream
-from djl_neo.quantize.yaqa import Fisher, estimate_fisher
+from djl_neo.quantize.yaqa import estimate_fisher
 
 Linears = dict[str, StoredLinear]
 
@@ -46,17 +47,22 @@ class SequentialQuantizer:
         self._model, self._job, self._compute, self._ranks = model, job, compute, ranks
         self._overrides = [recipe.assignment(model.graph.shape).overrides for recipe in job.recipes]
         self._samples = job.samples if any(recipe.needs_data for recipe in job.recipes) else []
-        self._fishers: dict[int, Callable[[], dict[str, Fisher]]] = {}
+
+    @property
+    def streams(self) -> list[Stream]:
+        """All that carries over from one layer to the next, apart from `starved`. A resumed build restores these."""
+        return [self._stream]
 
     @contextmanager
-    def started(self, scratch: Path | None = None) -> Iterator[None]:
-        """For the length of the walk. YAQA first needs a backward pass, whose results wait in `scratch`."""
+    def started(self, snapshots: Snapshots) -> Iterator[None]:
+        """For the length of the walk. YAQA first needs a backward pass, whose results `snapshots` keeps."""
         model, compute, ranks = self._model, self._compute, self._ranks
-        with DiskOffload(scratch, compute.device) as offload:
-            if any(recipe.is_thorough for recipe in self._job.recipes):
+        self._snapshots = snapshots
+        with DiskOffload(snapshots.folder, compute.device) as offload:
+            if any(recipe.is_thorough for recipe in self._job.recipes) and not snapshots.is_resumed:
                 samples = ranks.share(gradient_samples(self._samples))
                 for step, gradients in backward_pass(model, samples, compute, offload):
-                    self._fishers[step.layer.number] = offload.put(estimate_fisher(step, gradients, ranks))
+                    snapshots.put(f"fisher-{step.layer.number}", estimate_fisher(step, gradients, ranks))
             runner, samples = model.runner(compute.device), ranks.share(self._samples)
             self._stream = Stream(runner, samples, compute, compute.dtype, self._job.batch_size, compute.batch_tokens)
             self._stream.keep_on_gpu()
@@ -71,7 +77,7 @@ class SequentialQuantizer:
         if stats.starved and self._samples:
             self.starved[layer.number] = dict(stats.starved)
         kept_wide = {name for name in original.tensors if self._model.is_kept_wide(layer.origins[name])}
-        fisher = self._fishers.pop(layer.number, dict)()
+        fisher = self._snapshots.get(f"fisher-{layer.number}") or {}
         quantizers = []
         for recipe, overrides in zip(recipes, self._overrides, strict=True):
             _refuse_overflow(layer.number, stats, recipe)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -59,9 +59,9 @@ class Step:
         return layer_module(self.layer, self.weights, None, self.compute, dtype, batched_experts)
 
 
-def walk(model: LazyModel, compute: ComputeDevice, reverse: bool = False) -> Iterator[Step]:
+def walk(model: LazyModel, compute: ComputeDevice, reverse: bool = False, start: int = 0) -> Iterator[Step]:
     """Reads each layer once. On a GPU, the next one is read while the caller works."""
-    layers, read = model.layers[:: -1 if reverse else 1], partial(read_layer, model, compute.device)
+    layers, read = model.layers[start:][:: -1 if reverse else 1], partial(read_layer, model, compute.device)
     with BackgroundQueue(compute.device) as reading:
         pending = reading.start(partial(read, layers[0]))
         for layer, following in zip(layers, [*layers[1:], None], strict=True):
@@ -188,6 +188,25 @@ class Stream:
             self.home = self.device
 
         return restore
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """All of each batch but the layers' arguments, which its samples give again, and what layers left in those."""
+        return [
+            vars(batch) | {"calls": [dict(table) for table in batch.shared_tables()], "members": list(batch.members)}
+            for batch in self.batches
+        ]
+
+    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
+        """Moves a new stream of the same samples to that state."""
+        new, self.batches = {tuple(batch.members): batch for batch in self.batches}, []
+        for saved in state:
+            members, hidden, tables = saved["members"], saved.pop("hidden"), saved.pop("calls")
+            # Batches differ from a new stream's where a GPU ran out of memory.
+            batch = new.get(tuple(members)) or self._start(members, saved["ids"].shape[1], hidden.dtype)
+            batch.hidden.copy_(hidden)
+            for table, contents in zip(batch.shared_tables(), tables, strict=True):
+                table.update(contents)
+            self.batches.append(replace(batch, **saved))
 
     def states(self) -> list[Tensor]:
         """Each sample's hidden states [T, ...], without padding."""

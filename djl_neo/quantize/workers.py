@@ -10,19 +10,20 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from djl_neo.errors import InputError, NeoError
+from djl_neo.errors import InputError, Interrupted, NeoError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from djl_neo.quantize.distributed import Ranks
+    from djl_neo.quantize.nodes import Files
     from djl_neo.quantize.sequential import QuantizationJob
 
 _STEP_TIMEOUT = timedelta(minutes=10)  # for a peer that hangs; one that dies is noticed at once
@@ -33,8 +34,32 @@ _LOST_WORKER = (
 )
 
 
-# Set while this process is one of several ranks.
-_announce: Callable[[QuantizationJob | None], QuantizationJob | None] | None = None
+@dataclass(frozen=True)
+class Task:
+    job: QuantizationJob
+    files: Files  # of the model, for the nodes that need a copy
+    folder: Path  # on the leader's node, with a folder for each rank's snapshots
+
+
+@dataclass(frozen=True)
+class _Channel:
+    """For messages between the hosts' memories, whichever backend their devices use."""
+
+    group: Any
+    has_task: Tensor
+
+    def announce(self, task: Task | None) -> Task | None:
+        """The leader's task in every process, or None when it dismisses the workers."""
+        import torch.distributed as dist
+
+        message = [task]
+        dist.broadcast(self.has_task.fill_(task is not None), 0, self.group)
+        if self.has_task:
+            dist.broadcast_object_list(message, 0, self.group)
+        return message[0]
+
+
+_channel: _Channel | None = None  # set while this process is one of several ranks
 
 
 def _under_torchrun() -> bool:
@@ -61,28 +86,26 @@ def assist() -> None:
 
 
 @contextmanager
-def ranks_for(job: QuantizationJob, size: int | None = None) -> Iterator[Ranks]:
-    """The ranks that do `job`, with the workers already at work on their shares."""
+def ranks_for(task: Task, size: int | None = None) -> Iterator[Ranks]:
+    """The ranks that do the task, with the workers already at work on their shares."""
     import torch
     import torch.distributed as dist
 
     from djl_neo.quantize.distributed import ONE_RANK, Ranks
+    from djl_neo.quantize.nodes import model_on_this_node
 
-    size = size or min(torch.cuda.device_count() if torch.cuda.is_available() else 1, len(job.samples))
-    if _announce is None and size <= 1:
+    size = size or min(torch.cuda.device_count() if torch.cuda.is_available() else 1, len(task.job.samples))
+    if _channel is None and size <= 1:
         yield ONE_RANK
         return
     with ExitStack() as stack:
-        if _announce is None:
+        if _channel is None:
             stack.enter_context(_own_workers(size))
-        assert _announce
-        try:
-            _announce(job)
-            yield Ranks(0, dist.get_world_size())
-        except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
-                raise
-            raise NeoError(_LOST_WORKER) from error
+        assert _channel
+        with _noticing_a_lost_peer():
+            _channel.announce(task)
+            with model_on_this_node(task.job.model_folder, task.files, _channel.group):
+                yield Ranks(0, dist.get_world_size())
 
 
 @contextmanager
@@ -122,7 +145,7 @@ def _watching(workers: list[subprocess.Popen[bytes]]) -> Iterator[None]:
     finally:
         finished.set()
         if died.is_set():  # even if nothing was raised: an aborted collective leaves garbage behind
-            raise NeoError(_LOST_WORKER)
+            raise Interrupted(_LOST_WORKER)
 
 
 def _abort_nccl() -> None:
@@ -134,7 +157,7 @@ def _abort_nccl() -> None:
 
 @contextmanager
 def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator[None]:
-    global _announce
+    global _channel
     import torch
     import torch.distributed as dist
 
@@ -148,53 +171,69 @@ def _membership(address: str, rank: int, size: int, local_rank: int) -> Iterator
     dist.init_process_group("nccl" if cuda else "gloo", address, _STEP_TIMEOUT, size, rank)
     # The last message must be a tensor that outlives the group. torch 2.7 holds the GIL while it joins gloo's threads,
     # and deadlocks if one of them is left to free a Python tensor.
-    has_job = torch.zeros(1)
-    _announce = partial(_broadcast_job, dist.new_group(timeout=_IDLE_TIMEOUT, backend="gloo"), has_job)
+    has_task = torch.zeros(1)
+    _channel = _Channel(dist.new_group(timeout=_IDLE_TIMEOUT, backend="gloo"), has_task)
     try:
         yield
         if rank == 0:
-            _announce(None)
+            _channel.announce(None)
     except BaseException:
         _abort_nccl()  # an orderly end would wait for peers that are stuck
         raise
     finally:
-        _announce = None
+        _channel = None
         if dist.is_initialized():
             dist.destroy_process_group()
 
 
-def _broadcast_job(group: Any, has_job: Tensor, job: QuantizationJob | None) -> QuantizationJob | None:
-    """The leader's job in every process, or None when it dismisses the workers."""
-    import torch.distributed as dist
-
-    message = [job]
-    dist.broadcast(has_job.fill_(job is not None), 0, group)
-    if has_job:
-        dist.broadcast_object_list(message, 0, group)
-    return message[0]
-
-
 def _assist(address: str, rank: int, size: int, local_rank: int) -> None:
-    from djl_neo.host.compute import choose_device, using_the_hardware
-    from djl_neo.model.lazy import LazyModel
+    from djl_neo.host.compute import using_the_hardware
     from djl_neo.quantize.distributed import Ranks
-    from djl_neo.quantize.sequential import SequentialQuantizer
-    from djl_neo.quantize.walk import walk
 
     with _membership(address, rank, size, local_rank), using_the_hardware():
-        assert _announce
+        assert _channel
         while True:
-            job = None
-            with suppress(RuntimeError):  # a leader that failed between jobs reports that itself
-                job = _announce(None)
-            if job is None:
+            task = None
+            with suppress(RuntimeError):  # a leader that failed between tasks reports that itself
+                task = _channel.announce(None)
+            if task is None:
                 return
             with suppress(InputError):  # the leader meets it at the same point, and reports it
-                model, compute = LazyModel(job.model_folder, job.trust_remote_code), choose_device()
-                quantizer = SequentialQuantizer(model, job, compute, Ranks(rank, size))
-                with quantizer.started():
-                    for step in walk(model, compute):
-                        quantizer.quantize(step, lambda number, layer: None)
+                _do_share(task, Ranks(rank, size), _channel.group)
+
+
+def _do_share(task: Task, ranks: Ranks, group: Any) -> None:
+    from djl_neo.host.compute import choose_device
+    from djl_neo.model.lazy import LazyModel
+    from djl_neo.quantize.nodes import model_on_this_node, node_rank
+    from djl_neo.quantize.sequential import SequentialQuantizer
+    from djl_neo.quantize.snapshots import Snapshots
+    from djl_neo.store.cache import open_cache
+
+    with ExitStack() as stack:
+        folder, name = task.folder, f"rank-{ranks.rank}"
+        if node_rank():
+            folder = stack.enter_context(open_cache(None, None).local.unfinished(f"{folder.name}/{name}"))
+        stack.enter_context(_noticing_a_lost_peer())
+        model_folder = stack.enter_context(model_on_this_node(task.job.model_folder, task.files, group))
+        model, compute = LazyModel(model_folder, task.job.trust_remote_code), choose_device()
+        quantizer, snapshots = SequentialQuantizer(model, task.job, compute, ranks), Snapshots(folder / name, compute)
+        snapshots.agree(ranks)
+        with quantizer.started(snapshots):
+            for step in snapshots.walk(model, ranks, lambda: quantizer.streams):
+                quantizer.quantize(step, lambda number, layer: None)
+
+
+@contextmanager
+def _noticing_a_lost_peer() -> Iterator[None]:
+    import torch.distributed as dist
+
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+            raise
+        raise Interrupted(_LOST_WORKER) from error
 
 
 def _exit_with_the_leader() -> None:

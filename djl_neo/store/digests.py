@@ -47,11 +47,18 @@ class Digests:
         self._known = self._read()
 
     def of(self, paths: Iterable[Path]) -> dict[Path, str]:
-        digests = {path: self._recall(path) for path in paths}
+        digests = {path: self.recall(path) for path in paths}
         unknown = [path for path, digest in digests.items() if not digest]
         with ThreadPoolExecutor() as pool:  # hashlib releases the interpreter lock
             digests.update(zip(unknown, pool.map(self._hash, unknown), strict=True))
         return digests
+
+    def recall(self, path: Path) -> str:
+        """The remembered digest, or "" if the file is new, changed or absent."""
+        match self._known.get(os.path.abspath(path)):
+            case [remembered, str(digest)] if path.exists() and remembered == signature(path):
+                return digest
+        return ""
 
     def record(self, path: Path, digest: str) -> None:
         """Records, without hashing, the digest of a file that we have just written, linked or verified."""
@@ -76,12 +83,6 @@ class Digests:
     def _learn(self, path: Path, signature: list[int], digest: str) -> None:
         name = os.path.abspath(path)
         self._known[name] = self.learned[name] = [signature, digest]
-
-    def _recall(self, path: Path) -> str:
-        match self._known.get(os.path.abspath(path)):
-            case [remembered, str(digest)] if remembered == signature(path):
-                return digest
-        return ""
 
     def _read(self) -> dict[str, list]:
         try:

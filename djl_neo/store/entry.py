@@ -19,6 +19,8 @@ MAX_MANIFEST_BYTES = 16 << 20
 UNNAMED_RELEASE = "0.1.0"  # the release whose manifests have no `release` field
 
 CHECKPOINTS, DEPLOYMENTS, REJECTIONS = KINDS = ("checkpoints", "deployments", "rejections")
+UNFINISHED = "unfinished"  # beside the entries: the folders of builds that are running, or were interrupted
+NOT_HASHED = ""  # in place of a digest, in inputs that have no key yet
 KEY_PATTERN = re.compile(r"[0-9a-f]{32}")
 
 
@@ -130,6 +132,6 @@ def changed_inputs(old: Any, new: Any, path: str = "") -> list[str]:
             for change in changed_inputs(old.get(name), new.get(name), f"{path}.{name}" if path else name)
         ]
     before, after = json.dumps(old), json.dumps(new)
-    if before == after:
+    if before == after or (new == NOT_HASHED and old and path.startswith("model.")):
         return []
     return [f"{path} ({before} -> {after})" if max(len(before), len(after)) <= 30 else path]

@@ -17,6 +17,16 @@ def list_files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
+def size_of(folder: Path) -> int:
+    """The bytes of its files, which another process may be removing."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                size += os.lstat(Path(parent, name)).st_size
+    return size
+
+
 def place_files(source: Path, names: Iterable[str], target: Path, link: bool = False) -> None:
     """Copy files in parallel. `link` is for cache entries alone: both names of a hard link see every later edit."""
 

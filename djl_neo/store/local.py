@@ -3,20 +3,24 @@
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from djl_neo.errors import Interrupted
 from djl_neo.store.digests import Digests, hash_file
-from djl_neo.store.entry import KEY_PATTERN, MANIFEST, CacheEntry, DamagedEntry, make_key, read_entry
+from djl_neo.store.entry import KEY_PATTERN, MANIFEST, UNFINISHED, CacheEntry, DamagedEntry, make_key, read_entry
 from djl_neo.store.files import delete, flush, list_files
 from djl_neo.store.holds import alone_with, hold
 from djl_neo.store.inventory import additions
 from djl_neo.store.location import Location
 
 logger = logging.getLogger(__name__)
+
+_UNFINISHED_SECONDS = 7 * 86_400  # for which an interrupted build is kept
 
 
 class LocalCache:
@@ -82,6 +86,26 @@ class LocalCache:
         finally:
             delete(folder)
 
+    @contextlib.contextmanager
+    def unfinished(self, name: str) -> Iterator[Path]:
+        """A private folder for one build at a time. It outlasts a kill or an interruption, and no other ending."""
+        key = make_key({"build": name, "user": os.getuid()})  # other users could not read it
+        folder = self.folder / UNFINISHED / key
+        with self.locked(key, announce=f"Waiting for another process, which is building {key}"):
+            if folder.is_symlink() or folder.is_file():
+                delete(folder)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            with contextlib.suppress(OSError):  # not every file system has modes
+                folder.chmod(0o700)
+                folder.touch()
+            try:
+                yield folder
+            except Exception as error:
+                if not isinstance(error, Interrupted):
+                    delete(folder)
+                raise
+            delete(folder)
+
     def seal(
         self, staging: Path, kind: str, inputs: dict[str, Any], known: Mapping[str, str], release: str
     ) -> CacheEntry:
@@ -121,6 +145,11 @@ class LocalCache:
     def remove(self, kind: str, key: str, even_in_use: bool = False) -> bool:
         """Removes an entry unless another process is using it. Returns whether it is gone."""
         folder = self.folder / kind / key
+        if kind == UNFINISHED:
+            with self.locked(key, wait=False) as abandoned:
+                if abandoned:
+                    delete(folder)
+                return not folder.exists()
         with self.locked(key), self.staged(key) as staging, alone_with(folder) as unused:
             if not (unused or even_in_use):
                 return False
@@ -155,7 +184,11 @@ class LocalCache:
                 self.digests.save(staging / "digests.json")
 
     def sweep(self) -> None:
-        """Remove what killed builds left behind: staging folders whose lock nobody holds."""
+        """Remove what killed builds left behind: staging folders whose lock nobody holds, and long unused states."""
+        for folder in self.folders(UNFINISHED):
+            with contextlib.suppress(OSError):
+                if time.time() - folder.stat().st_mtime > _UNFINISHED_SECONDS:
+                    self.remove(UNFINISHED, folder.name)
         for name in {path.name.partition(".")[0] for path in self.folder.glob("staging/*.partial")}:
             with contextlib.suppress(OSError), self.locked(name, wait=False) as abandoned:
                 if abandoned:

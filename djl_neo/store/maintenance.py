@@ -17,10 +17,12 @@ from djl_neo.store.entry import (
     KINDS,
     MANIFEST,
     REJECTIONS,
+    UNFINISHED,
     DamagedEntry,
     digest_of,
     read_entry,
 )
+from djl_neo.store.files import size_of
 from djl_neo.store.holds import hold
 from djl_neo.store.inventory import INVENTORY, differences, listing_of
 from djl_neo.store.location import FOLDER_NAME, is_cache
@@ -100,9 +102,9 @@ def remove(cache: Cache, entries: Sequence[Stored]) -> list[Stored]:
 
 
 def _on_disk(cache: Cache) -> Iterator[tuple[EntryStatus, str, str]]:
-    for kind in KINDS:
+    for kind in (*KINDS, UNFINISHED):
         for folder in cache.local.folders(kind):
-            inputs, size, complete = {}, 0, False
+            inputs, size, complete = {}, size_of(folder) if kind == UNFINISHED else 0, False
             with contextlib.suppress(DamagedEntry, OSError):
                 entry = read_entry(folder)
                 inputs, size = entry.inputs, entry.size_bytes

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub on loopback: the few routes with which `datasets` streams a repository.
+"""A stand-in for the Hugging Face Hub on loopback: the few routes that list, download and stream a repository.
 
 Run as a program, it asks `find_data` the questions in its argument and prints the answers. That takes a process of
 its own, because `huggingface_hub` reads the Hub's address when it is imported.
@@ -13,19 +13,29 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-ROUTE = re.compile(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|resolve|tree|paths-info)/([^/]+)/?(.*))?")
+ROUTE = re.compile(
+    r"(?:/api/models|(?:/api)?/datasets)?/([^/]+/[^/]+)(?:/(revision|resolve|tree|paths-info)/([^/]+)/?(.*))?"
+)
 
 
 def commit_of(files):
     return hashlib.sha1(repr(files).encode()).hexdigest()
 
 
+def entry_of(path, data):
+    """The Hub lists a SHA-256 only for the files that it keeps outside Git."""
+    entry = {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+    if path.endswith((".safetensors", ".bin")):
+        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
+    return entry
+
+
 @contextmanager
-def serve(repositories):
-    """`repositories` maps each id to its files: {path: bytes}. Yields the address."""
+def serve(repositories, sent=None):
+    """`repositories` maps each id to its files: {path: bytes}. Yields the address. `sent` gets each download's path."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.repositories = repositories
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    server.repositories, server.sent = repositories, [] if sent is None else sent
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.server_port}"
     finally:
@@ -43,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
         commit = commit_of(files)
         if revision not in (None, "main", commit):
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        entries = [{"type": "file", "path": file, "size": len(data), "oid": commit} for file, data in files.items()]
+        entries = [entry_of(file, data) for file, data in files.items()]
         if action == "paths-info":
             return self.reply(200, [entry for entry in entries if entry["path"] in body])
         if action in (None, "revision"):
@@ -53,6 +63,8 @@ class Handler(BaseHTTPRequestHandler):
         if action == "tree" or path not in files:
             return self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(files[path]).hexdigest()}"'}
+        if self.command == "GET":
+            self.server.sent.append(path)
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return self.reply(206, files[path][int(span[1]) : int(span[2]) + 1], headers)
         return self.reply(200, files[path], headers)
