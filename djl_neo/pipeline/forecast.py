@@ -6,8 +6,9 @@ from typing import Any
 
 from djl_neo.errors import InputError
 from djl_neo.pipeline.checkpoint import SAGEMAKER_LIMIT, BuiltCheckpoint, from_entry
-from djl_neo.pipeline.inputs import ModelFiles, checkpoint_inputs, text_inputs
+from djl_neo.pipeline.inputs import checkpoint_inputs, text_inputs
 from djl_neo.pipeline.known_faults import known_fault
+from djl_neo.pipeline.originals import ModelFiles
 from djl_neo.planning.estimates import ready_parts
 from djl_neo.runtimes.plan import Plan
 from djl_neo.store.bucket import BucketError
@@ -88,9 +89,11 @@ def _of_same_recipe(plan: Plan, cache: Cache) -> list[CacheEntry]:
 
 
 def _inputs(plan: Plan, cache: Cache) -> dict[str, Any] | None:
-    """None where the weights are not on this host. Nothing is downloaded for a forecast."""
+    """None where neither this host nor the Hub's listing has the weights' digests. No weights are downloaded."""
     try:
-        model = ModelFiles.of(plan.config.path.parent, cache.local).digests
+        files = ModelFiles.hashed(plan.config.path.parent, cache.local)
     except InputError:
-        return None
-    return checkpoint_inputs(plan, model, text_inputs(plan, cache.local))
+        if plan.source.local or not plan.source.listing():
+            return None
+        files = ModelFiles.for_lookup(plan.source, cache.local)
+    return checkpoint_inputs(plan, files.digests, text_inputs(plan, cache.local))
