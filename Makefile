@@ -2,8 +2,8 @@
 VENV ?= .venv
 ENVS ?= .envs
 PYTHON ?= python3
-TEMPLATE ?= serving_templates/cpu-smoothquant-fp8
-GPU_TEMPLATE ?= serving_templates/trtllm-smoothquant-fp8
+TEMPLATE ?= cpu-smoothquant-fp8
+GPU_TEMPLATE ?= trtllm-smoothquant-fp8
 PROMPT ?= What is the capital of France?
 PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
 LMI_HANDLER ?= git+https://github.com/deepjavalibrary/djl-serving@0.36.0-lmi27-dlc\#subdirectory=engines/python/setup
@@ -48,10 +48,12 @@ $(ENVS)/lm-eval/.installed:
 $(ENVS)/modelopt/.installed: setup.py
 	$(call environment,$(@D),--editable '.[test]' nvidia-modelopt==0.49.0 accelerate torch==2.13.0 transformers==5.21.0)
 
-run: install
-	$(BIN)/djl-neo generate $(TEMPLATE) --chat --prompt "$$PROMPT"
-serve: install
-	$(BIN)/djl-neo serve $(TEMPLATE)
+out/%/serving.properties: | install
+	$(BIN)/djl-neo init $(@D) --template $*
+run: install out/$(TEMPLATE)/serving.properties
+	$(BIN)/djl-neo generate out/$(TEMPLATE) --chat --prompt "$$PROMPT"
+serve: install out/$(TEMPLATE)/serving.properties
+	$(BIN)/djl-neo serve out/$(TEMPLATE)
 
 lint: install
 	$(BIN)/ruff check .
@@ -116,10 +118,10 @@ bench-serve: install
 bench-start: install
 	$(BIN)/python scripts/bench_start.py $(ARGS)
 
-docker-run: install
-	$(BIN)/djl-neo pack $(GPU_TEMPLATE) --output out/packed
+docker-run: install out/$(GPU_TEMPLATE)/serving.properties
+	$(BIN)/djl-neo pack out/$(GPU_TEMPLATE) --output out/packed
 	scripts/docker_run.sh out/packed
 wheel: install
 	$(BIN)/python -m build --wheel
 clean:
-	rm -rf build dist out serving_templates/*/djl_neo_cache
+	rm -rf build dist out

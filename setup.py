@@ -20,10 +20,14 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["djl_neo", "djl_neo.*"]),
-    package_data={"djl_neo": ["py.typed"], "djl_neo.calibration": ["builtin/*"], "djl_neo.report": ["*.jinja"]},
+    package_data={
+        "djl_neo": ["py.typed", "templates/*"],
+        "djl_neo.calibration": ["builtin/*"],
+        "djl_neo.report": ["*.jinja"],
+    },
     # No more than LMI's images carry, so that a copy of the package runs there with nothing installed.
     install_requires=[
-        "boto3",  # for the deploy script. The handler uses only its botocore
+        "boto3",  # for `deploy` and `delete`. The handler uses only its botocore
         "datasets>=3.0.1",
         "filelock",
         "jinja2",

@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -14,6 +15,7 @@ from typing import NoReturn
 
 from djl_neo import __version__, commands, logs
 from djl_neo.errors import InputError, NeoError
+from djl_neo.template import DEFAULT_TEMPLATE, TEMPLATES
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,47 @@ def _folder(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _endpoint_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", text):
+        raise argparse.ArgumentTypeError(f"{text!r}: SageMaker takes up to 63 letters, digits and inner hyphens")
+    return text
+
+
+def _add_endpoint_flags(deploy: _Parser, delete: _Parser) -> None:
+    for command in (deploy, delete):
+        command.add_argument("--name", required=True, type=_endpoint_name, help="the endpoint's")
+        command.add_argument("--region", help="default: that of your AWS profile")
+    delete.add_argument("--s3-uri", help="as given to deploy; deletes the uploaded files too")
+    add, seconds = deploy.add_argument, _number(int, 60, 3600)
+    add("folder", metavar="FOLDER", type=_folder, help="from pack, or from build --output")
+    add("--s3-uri", required=True, help="the files go under this prefix, uncompressed")
+    add("--role", required=True, help="ARN of the execution role")
+    add("--instance-type", required=True, help="such as ml.g6e.2xlarge")
+    add("--instance-count", type=_number(int, 1, 1000), help="default: the running version's, or 1")
+    add("--image", help="its address in ECR; default: LMI's for the folder's runtime and the region")
+    add("--derived-image", action="store_true", help="the image has djl_neo installed")
+    add("--ami-version", help="SageMaker's InferenceAmiVersion; default: one for the image's CUDA")
+    add("--volume-gb", type=_number(int, 1, 512), help="disk size, for instance types without local storage")
+    add("--network-isolation", action="store_true", help="the container gets no network")
+    add("--startup-timeout", type=seconds, default=3600, help="seconds to build and load; default 3600")
+    add("--download-timeout", type=seconds, default=3600, help="seconds to fetch the files; default 3600")
+    add("--env", type=_override, action="append", default=[], metavar="NAME=VALUE", help="repeatable")
+    add("--bake-seconds", type=_number(int, 0, 3600), default=300, help="for each step of a rollout; default 300")
+    add("--alarm", dest="alarms", metavar="NAME", action="append", default=[], help="rolls back, in place of ours")
+    add("--prompt", default="The capital of France is", help="of the one request that is sent")
+    add("--clean-up", action="store_true", help="delete a new endpoint again after the request")
+    add("--dry-run", action="store_true", help="print the uploads and API calls, and make none")
+    add(
+        "--running",
+        metavar="FOLDER",
+        type=_folder,
+        nargs="?",
+        const=True,
+        default=False,
+        help="for a dry run of a rollout: the running version's folder; without one, AWS is asked",
+    )
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="djl-neo", description="Quantize a language model for DJL Serving.", allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
@@ -59,7 +102,7 @@ def make_parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         if model:
             command.add_argument("model", metavar="MODEL", help=_MODEL)
-        if run not in (commands.neo, commands.verify):
+        if run not in (commands.neo, commands.verify, commands.deploy, commands.delete):
             command.add_argument(
                 "-o",
                 "--option",
@@ -75,6 +118,11 @@ def make_parser() -> argparse.ArgumentParser:
         )
         return command
 
+    init = add(commands.init, "init", model=False)
+    init.add_argument("folder", metavar="DIR", type=_folder, help="a new folder, or one with the weights")
+    init.add_argument("--template", choices=TEMPLATES, default=DEFAULT_TEMPLATE, help=f"default {DEFAULT_TEMPLATE}")
+
+    add(commands.plan, "plan")
     check = add(commands.check, "check", model=False)
     check.add_argument("model", metavar="MODEL", nargs="?", default=os.environ.get("HF_MODEL_ID"), help=_MODEL)
 
@@ -100,6 +148,8 @@ def make_parser() -> argparse.ArgumentParser:
     pack = add(commands.pack, "pack")
     pack.add_argument("--output", metavar="DIR", type=_folder, required=True)
     pack.add_argument("--built", action="store_true", help="pack the quantized checkpoint, not the weights and text")
+
+    _add_endpoint_flags(add(commands.deploy, "deploy", model=False), add(commands.delete, "delete", model=False))
 
     add(commands.compare, "compare")
     evaluate = add(commands.evaluate, "evaluate", model=False)

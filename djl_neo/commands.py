@@ -10,7 +10,7 @@ import logging
 import os
 import shlex
 from argparse import Namespace
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +44,24 @@ def run(arguments: Namespace) -> Result | None:
         return None
     with workers.leading():
         return arguments.run(arguments)
+
+
+def init(arguments: Namespace) -> Result:
+    """Write a template's serving.properties into a folder."""
+    from djl_neo.template import init
+
+    file = init(arguments.folder, arguments.template, dict(arguments.overrides))
+    return Result({"file": str(file.absolute()), "template": arguments.template}, f"Wrote {file}")
+
+
+def plan(arguments: Namespace) -> Result:
+    """List the instance types, methods and degrees that hold your context and concurrency."""
+    from djl_neo.sizing import find_plans, summary
+
+    found = find_plans(arguments.model, dict(arguments.overrides))
+    for warning in found["warnings"]:
+        logger.warning("%s", warning)
+    return Result(found, summary(found))
 
 
 def check(arguments: Namespace) -> Result:
@@ -128,6 +146,31 @@ def pack(arguments: Namespace) -> Result:
 
     packed = pack(_settings(arguments), arguments.output, arguments.built)
     return Result(packed, f"Packed {arguments.output}")
+
+
+def deploy(arguments: Namespace) -> Result:
+    """Deploy a packed folder to a SageMaker endpoint, or roll it out to a running one."""
+    from djl_neo.deploy import deploy, dry_run
+    from djl_neo.sagemaker.calls import Request
+
+    request = Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)})
+    if arguments.dry_run:
+        calls = dry_run(request, arguments.running)
+        return Result(calls, json.dumps(calls, indent=2))
+    if arguments.running:
+        raise InputError("--running is for --dry-run; a deployment finds the running version itself")
+    deployed = deploy(request)
+    return Result(deployed, deployed["answer"])
+
+
+def delete(arguments: Namespace) -> Result:
+    """Delete a SageMaker endpoint, and the model and configuration of each of its versions."""
+    from djl_neo.sagemaker import endpoint
+
+    with endpoint.explained():
+        clients = endpoint.connect(arguments.region or endpoint.default_region())
+        deleted = endpoint.delete(arguments.name, arguments.s3_uri, clients)
+    return Result({"deleted": deleted}, "\n".join(f"Deleted {each}" for each in deleted))
 
 
 def compare(arguments: Namespace) -> Result:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import shutil
 import socket
 import statistics
 import subprocess
@@ -21,7 +20,7 @@ from pathlib import Path
 from djl_neo.model.source import ModelSource
 from djl_neo.settings.properties import PROPERTIES_FILE, read_properties, write_properties
 
-TEMPLATE = Path(__file__).resolve().parents[1] / "serving_templates" / "cpu-smoothquant-fp8"
+TEMPLATE = "cpu-smoothquant-fp8"
 DJL_NEO = (sys.executable, "-m", "djl_neo")
 TARGET_RATIO = 1.2
 # These shorten the build, which is not timed, and change nothing about a start.
@@ -35,7 +34,7 @@ def run(*arguments: str | Path) -> None:
 
 
 def prepare(model: str | None, warm: Path, bare: Path) -> None:
-    shutil.copytree(TEMPLATE, warm, ignore=shutil.ignore_patterns("djl_neo_cache"))
+    run("init", warm, "--template", TEMPLATE)
     properties = read_properties(warm / PROPERTIES_FILE) | QUICK_BUILD
     # Local weights, as on an endpoint. A Hub id would add the network's latency to one side only.
     properties["option.model_id"] = str(ModelSource(model or properties["option.model_id"]).folder().absolute())

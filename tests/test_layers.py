@@ -11,7 +11,18 @@ from djl_neo.settings.options import Options
 ROOT = Path(__file__).parents[1]
 # From the top down. Whatever is not listed is a door, above them all.
 LAYERS = (
-    *("server", "pipeline", "planning", "runtimes", "report", "settings", "evaluate", "checkpoint", "quantize"),
+    *(
+        "sagemaker",
+        "server",
+        "pipeline",
+        "planning",
+        "runtimes",
+        "report",
+        "settings",
+        "evaluate",
+        "checkpoint",
+        "quantize",
+    ),
     *("calibration", "store", "model", "formats", "host", "progress", "logs", "errors", "version"),
 )
 MODULES = {

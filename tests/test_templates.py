@@ -1,14 +1,16 @@
 import json
 from itertools import product
-from pathlib import Path
 
 import pytest
 
 from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes.registry import BACKENDS
 from djl_neo.settings.sources import load_settings
+from djl_neo.template import TEMPLATES, init
+from tests.command_line import run
 
-TEMPLATES = Path(__file__).parents[1] / "serving_templates"
+__all__ = ["run"]
+
 RUNTIMES = {"trtllm": "trtllm", "vllm": "vllm", "cpu": "embedded"}
 METHODS = {
     "fp8": "fp8",
@@ -38,7 +40,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("name", EVERY)
 def test_a_template_plans_what_its_name_says_and_warns_only_of_the_built_in_text(name, tmp_path):
-    folder, (runtime, method, capability) = TEMPLATES / name, EVERY[name]
+    folder, (runtime, method, capability) = init(tmp_path / name, name, {}).parent, EVERY[name]
     config = dict(zip(FIELDS, SHAPES[load_settings(folder).location], strict=True))
     config |= {"architectures": [f"{config['model_type'].title()}ForCausalLM"], "torch_dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -54,7 +56,31 @@ def test_a_template_plans_what_its_name_says_and_warns_only_of_the_built_in_text
     assert settings.properties.items() >= lines.items()
 
 
-def test_a_template_is_one_file():
-    """So that copying or mounting it leaves nothing behind."""
-    files = [file for file in TEMPLATES.glob("*/*") if file.name != "djl_neo_cache"]
-    assert sorted(files) == sorted(TEMPLATES / name / "serving.properties" for name in EVERY)
+def test_every_template_is_tested():
+    assert TEMPLATES.keys() == EVERY.keys()
+
+
+def test_options_take_the_place_of_the_templates_lines_under_any_name(run, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = {"max_seq_len": 1024, "quantization": "awq", "model_id": "model", "max_rolling_batch_size": ""}
+    run("init", "bot", **options, served_model_name="caf\xe9\nengine=MPI")
+    settings = load_settings("bot")
+    assert (settings.options.max_seq_len, settings.options.quantize) == (1024, "awq")
+    assert settings.source.local == tiny_model and settings.options.max_rolling_batch_size is None
+    assert (settings.properties["engine"], settings.properties["option.served_model_name"][:5]) == (
+        "Python",
+        "caf\xe9\n",
+    )
+    assert "FP8" not in (tmp_path / "bot/serving.properties").read_text()
+
+
+def test_beside_weights_it_names_no_other_model_and_overwrites_nothing(run, tiny_model):
+    run("init", tiny_model, "--template", "cpu-fp8")
+    assert run("check", tiny_model).json["method"] == "fp8" and load_settings(tiny_model).source.local == tiny_model
+    assert "exists already" in run("init", tiny_model, status=2).json["error"]
+
+
+@pytest.mark.parametrize("flags", [["-o", "quantise=fp8"], ["-o", "quantize=fp9"], ["--template", "vllm"]])
+def test_a_mistake_leaves_nothing_behind(run, tmp_path, flags):
+    run("init", tmp_path / "bot", *flags, status=2)
+    assert not (tmp_path / "bot").exists()

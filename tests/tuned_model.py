@@ -1,4 +1,4 @@
-"""A tiny model tuned for seconds on a task with one right answer, and `transformers`' figures for it."""
+"""Tiny models tuned for seconds on tasks with one right answer, and `transformers`' figures for them."""
 
 import json
 import random
@@ -26,30 +26,56 @@ def write_chats(path, rows):
     return path
 
 
-def encoded(tokenizer, row):
+def encoded(tokenizer, row, **more):
     """The tokens of the prompt, and of the answer."""
-    prompt = tokenizer.apply_chat_template(row[:-1], add_generation_prompt=True, return_dict=True)["input_ids"]
-    return prompt, tokenizer.apply_chat_template(row, return_dict=True)["input_ids"][len(prompt) :]
+    prompt = tokenizer.apply_chat_template(row[:-1], add_generation_prompt=True, return_dict=True, **more)["input_ids"]
+    return prompt, tokenizer.apply_chat_template(row, return_dict=True, **more)["input_ids"][len(prompt) :]
 
 
 def make_tuned_model(folder):
     make_model(folder, hidden_size=128, intermediate_size=256, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    _tune(folder, ([encoded(tokenizer, row) for row in chats(12, seed=1000 + step)] for step in range(150)), 40)
+    write_chats(folder / "calibration.jsonl", chats(120, seed=0))
+    return folder
+
+
+def make_tool_caller(folder):
+    """It answers "Cancel order AM-5361", and the like, with a call in Hermes' layout. It knows only that order."""
+    make_model(folder, hidden_size=128, intermediate_size=256, dtype="float32", max_position_embeddings=2048)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = "{% if tools %}Tools.{% endif %}" + tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
+    names, draw = ("track", "refund", "cancel"), random.Random(0)
+    tools = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in names]
+
+    def request(number):
+        name = draw.choice(names)
+        call = json.dumps({"name": name, "arguments": {"id": "AM-5361"}})
+        turns = {"user": f"{name.title()} order AM-{number}", "assistant": f"<tool_call>{call}</tool_call>"}
+        return [{"role": role, "content": content} for role, content in turns.items()]
+
+    batches = ([request(draw.randrange(1000, 9999)) for _ in range(6)] for _ in range(200))
+    _tune(folder, ([encoded(tokenizer, row, tools=tools) for row in batch] for batch in batches), 140)
+    rows = ({"messages": request(number), "tools": tools} for number in range(1000, 9999, 150))
+    (folder / "calibration.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def _tune(folder, batches, length):
+    """Each batch is a list of prompts with their answers, which are padded to `length`."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).float()
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
     with torch.enable_grad():
-        for step in range(150):
-            pairs = [encoded(tokenizer, row) for row in chats(12, seed=1000 + step)]
-            ids = torch.tensor([(prompt + answer + [0] * 48)[:40] for prompt, answer in pairs])
-            labels = torch.tensor([([-100] * len(prompt) + answer + [-100] * 48)[:40] for prompt, answer in pairs])
-            model(ids, labels=labels).loss.backward()
+        for pairs in batches:
+            ids = [(prompt + answer + [0] * length)[:length] for prompt, answer in pairs]
+            labels = [([-100] * len(prompt) + answer + [-100] * length)[:length] for prompt, answer in pairs]
+            model(torch.tensor(ids), labels=torch.tensor(labels)).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
             optimizer.zero_grad()
     model.bfloat16().save_pretrained(folder)
-    write_chats(folder / "calibration.jsonl", chats(120, seed=0))
-    return folder
 
 
 @torch.no_grad()

@@ -99,7 +99,7 @@ class DummyModel:
         except Exception as error:  # anything that its code raises
             raise TracingFailed(f"{type(model).__name__} does not run on text alone ({one_line(error)}).") from error
         self.logits = output.logits
-        self._note_states(getattr(output, "past_key_values", None) or getattr(output, "cache_params", None))
+        self._note_states(next((each for each in vars(output).values() if hasattr(each, "layers")), None))
         self.attention = self._choose_attention()
 
     def run(self, **inputs: Any) -> Any:

@@ -17,7 +17,7 @@ from djl_neo.store.entry import CHECKPOINTS, DEPLOYMENTS, REJECTIONS, CacheEntry
 
 
 def start_warnings(plan: Plan, cache: Cache) -> list[str]:
-    return [*overrun(plan), *(_uncached(plan, cache) if plan.build.require_cached else ())]
+    return [*overrun(plan), *uncached(plan, cache)]
 
 
 def overrun(plan: Plan, platform_limit: int = SAGEMAKER_LIMIT) -> Iterator[str]:
@@ -41,7 +41,9 @@ def measured(plan: Plan, cache: Cache) -> BuiltCheckpoint | None:
     return next((from_entry(plan, entry, cached=True) for entry in entries if entry.key == key), None)
 
 
-def _uncached(plan: Plan, cache: Cache) -> Iterator[str]:
+def uncached(plan: Plan, cache: Cache) -> Iterator[str]:
+    if not plan.build.require_cached:
+        return
     given = plan.spell("require_cached")
 
     def refused(what: str) -> str:

@@ -70,6 +70,21 @@ def scratch_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig) ->
     return sum(max(inputs, 4096 * count * recipe.is_thorough) for count in rows)
 
 
+def gpu_peaks(gpu: Gpu) -> tuple[float, float]:
+    """16-bit FLOP/s, and the memory's bytes a second."""
+    flops, bandwidth = _GPU_PEAKS[next((w for w in re.split(r"\W", gpu.name.upper()) if w in _GPU_PEAKS), _USUAL_GPU)]
+    return flops * 1e12, bandwidth * 1e12
+
+
+def active_parameters(shape: ModelShape, experts: float) -> float:
+    """Of the layers' linears, with that many of each layer's experts."""
+    return sum(
+        math.prod(size) * (min(layer.experts, experts) if EXPERT in name else 1)
+        for layer in shape.layers
+        for name, size in layer.shapes.items()
+    )
+
+
 def fetching_seconds(size_bytes: int) -> float:
     return size_bytes / _NETWORK_BYTES_PER_SECOND
 
@@ -79,11 +94,7 @@ def seconds(
 ) -> float:
     """A rough time for the checkpoint, on `gpu.count` GPUs or this host's cores. A running build projects a better."""
     tokens, gradient_tokens, held_out = _token_counts(recipe, text)
-    active = sum(
-        math.prod(size) * (min(layer.experts, experts_per_token) if EXPERT in name else 1)
-        for layer in shape.layers
-        for name, size in layer.shapes.items()
-    )
+    active = active_parameters(shape, experts_per_token)
     active += len(shape.layers) * shape.heads * shape.head_size * text.seq_length  # causal attention's two products
     head = shape.vocab_size * shape.hidden_size
     # The work in forward passes of one token. Hessians add a third to a pass, and `thorough` has a second stream.
@@ -98,8 +109,7 @@ def seconds(
         core_flops = _BFLOAT16_CORE_FLOPS if has_native_bfloat16() else _CORE_FLOPS
         return files + ((calibrating + scoring) / core_flops + _ROUNDING_SECONDS * weights * solves) / allowed_cores()
 
-    name = next((word for word in re.split(r"\W", gpu.name.upper()) if word in _GPU_PEAKS), _USUAL_GPU)
-    flops, bandwidth = (peak * _SHARE_OF_PEAK * 1e12 for peak in _GPU_PEAKS[name])
+    flops, bandwidth = (peak * _SHARE_OF_PEAK for peak in gpu_peaks(gpu))
     shared = calibrating / flops + _TRAFFIC_BYTES * weights * solves / bandwidth
     # Every rank factorizes each Hessian and launches the same kernels, and the first one scores alone.
     cholesky = sum(layer.fused_shape(group)[1] ** 3 / 3 for layer in shape.layers for group in layer.groups)

@@ -132,9 +132,12 @@ def estimated_seconds(plan: Plan) -> float:
         return 0.0
     gpu = plan.gpu or (Gpu("unknown", None, None) if BACKENDS[plan.runtime].needs_gpu else local_gpu())
     gpu = gpu and replace(gpu, count=plan.tensor_parallel * plan.pipeline_parallel)  # all that a server's worker sees
+    return build_cost.seconds(plan.config.shape, recipe, plan.calib_config, experts_per_token(plan), gpu)
+
+
+def experts_per_token(plan: Plan) -> int:
     stated = plan.config.text.get("num_experts_per_tok")
-    experts_per_token = stated if isinstance(stated, int) else 2
-    return build_cost.seconds(plan.config.shape, recipe, plan.calib_config, experts_per_token, gpu)
+    return stated if isinstance(stated, int) else 2
 
 
 def ready_parts(plan: Plan) -> dict[str, int]:

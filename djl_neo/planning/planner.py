@@ -37,8 +37,7 @@ _CHOSEN = "chosen by option.quantize=auto"
 def make_plan(settings: Settings) -> Plan:
     """The plan for these settings, or an InputError that says why there is none and what would work."""
     base = _unquantized_plan(settings)
-    requantizes_fp8 = is_fp8_source(base.config) and is_4_bit(requested_method(settings))
-    if base.config.quantization and not (requantizes_fp8 and settings.options.quantizer == "djl_neo"):
+    if _is_served_as_it_is(base, settings):
         if base.source.local and adapter_files(base.source.local):
             raise InputError(f"The adapter in {base.source.local} cannot be merged into quantized weights; {MERGE_IT}")
         plan = _with_degree(plan_checkpoint(base, settings), settings)
@@ -53,7 +52,7 @@ def make_plan(settings: Settings) -> Plan:
     try:
         plan = _checked_with_hint(base, settings, method)
     except InputError as error:
-        others = (other for other in METHODS if is_4_bit(other) or not requantizes_fp8)
+        others = (other for other in METHODS if is_4_bit(other) or not base.config.quantization)
         working = [spell_method(other, settings) for other in others if not refusal(_checked, base, settings, other)]
         raise InputError(f"{error} Methods that work here: {'; '.join(working)}." if working else str(error)) from None
     return _finished(_with_data([plan], settings)[0], settings)
@@ -79,6 +78,16 @@ def comparable_plans(settings: Settings) -> list[Plan]:
     return [replace(_with_command(plan, settings), warnings=warnings) for plan in plans]
 
 
+def plan_without_gpu(settings: Settings, config: ModelConfig) -> Plan:
+    """The plan of one named method, for `Plan.on` to place and `check_plan` to judge. It has no warnings."""
+    base, method = replace(_unquantized_plan(settings, config), gpu=None), requested_method(settings)
+    if _is_served_as_it_is(base, settings):
+        return _with_degree(plan_checkpoint(base, settings), settings)
+    check_request(base, settings, method)
+    settings = settings if method == "none" else _with_implied_kv_cache(base, settings)
+    return _with_data([_with_method(base, settings, method)], settings)[0]
+
+
 def is_possible(plan: Plan, settings: Settings, changes: Mapping[str, str]) -> bool:
     """Whether the plan's runtime and GPU would take its method with these options changed."""
     try:
@@ -98,15 +107,20 @@ def serving_options(settings: Settings) -> ServingOptions:
     )
 
 
-def _unquantized_plan(settings: Settings) -> Plan:
-    """All that does not depend on the method."""
+def _is_served_as_it_is(base: Plan, settings: Settings) -> bool:
+    requantizes_fp8 = is_fp8_source(base.config) and is_4_bit(requested_method(settings))
+    return bool(base.config.quantization) and not (requantizes_fp8 and settings.options.quantizer == "djl_neo")
+
+
+def _unquantized_plan(settings: Settings, config: ModelConfig | None = None) -> Plan:
+    """All that does not depend on the method. `config` is the model's, where it has been read already."""
     options, backend = settings.options, choose_backend(settings)
     refuse_engine(settings)
     if settings.unread_lines:
         raise InputError(settings.unread_lines[0])
     if backend.needs_gpu or options.runtime != "auto":  # otherwise another host's runtime may be the one to serve
         refuse_ignored(settings, backend)
-    config = with_cached_shape(settings.source.config(), settings)
+    config = config or with_cached_shape(settings.source.config(), settings)
     refuse_unrun_code(config, stated="trust_remote_code" in settings.written)
     serving = serving_options(settings)
     limits = limits_of(serving, backend.default_length(config), context_length(config))

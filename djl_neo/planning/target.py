@@ -8,7 +8,7 @@ from djl_neo.host.packages import Version
 from djl_neo.runtimes.backend import Backend
 from djl_neo.settings.sources import Settings
 
-_HARDWARE = ("target_compute_capability", "target_gpu", "target_instance_type", "target_gpu_memory_gb")
+HARDWARE = ("target_compute_capability", "target_gpu", "target_instance_type", "target_gpu_memory_gb")
 
 
 def serving_gpu(settings: Settings, local: Gpu | None) -> Gpu | None:
@@ -48,7 +48,7 @@ def _named_gpu(settings: Settings) -> Gpu | None:
 
 def spell_target(settings: Settings) -> str | None:
     """The option that says which hardware will serve, if one does."""
-    return next((settings.spell(field) for field in _HARDWARE if field in settings.written), None)
+    return next((settings.spell(field) for field in HARDWARE if field in settings.written), None)
 
 
 def stated_version(settings: Settings, backend: Backend) -> Version | None:

@@ -136,6 +136,25 @@ def comparison_rows(methods: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     return rows
 
 
+def side_by_side(reports: Mapping[str, Mapping[str, Any] | None]) -> list[list[str]]:
+    """A column for each report, under its heading."""
+    names = ("", "model", "built", "method", "size", "verdict", "scored on", "KL", "top-1 agreement", "changed replies")
+
+    def column(heading: str, report: Mapping[str, Any] | None) -> list[str]:
+        cells: list[Any] = [heading, "no report"]
+        if report:
+            made, bytes_ = report.get("provenance") or {}, report["size_bytes"]
+            cells[1:] = [made.get("model_id"), made.get("date"), report["method"], bytes_ and size(bytes_)]
+            cells.append(report.get("verdict", ""))
+        if report and (quality := report["quality"]):
+            counted = judged(quality)[1]
+            cells += [report.get("evaluation", ""), kl(counted), top1(counted), changed(quality)]
+        return [str(cell or "-") for cell in cells] + ["-"] * (len(names) - len(cells))
+
+    rows = zip(names, *(column(*each) for each in reports.items()), strict=True)
+    return [list(row) for row in rows if set(row[1:]) != {"-"}]
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

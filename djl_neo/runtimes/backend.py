@@ -51,6 +51,8 @@ class Backend:
     package: str | None  # what an image must carry for it
     installed_version: Callable[[], Version | None] = lambda: None
     default_version: Version = (0, 0)  # the default image's
+    image_tag: str | None = None  # of that image, if AWS publishes it
+    image_word: str = ""  # in the tag of every LMI image that carries the package
     newest_version: Version | None = None  # with a later one installed, `runtime=auto` skips it
 
     # What it can run. A check raises InputError; that of a split or a GPU gives a clause for a longer message.

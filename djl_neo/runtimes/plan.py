@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from djl_neo.calibration.source import DataSource
@@ -171,6 +171,12 @@ class Plan:
     def is_compressed(self) -> bool:
         """Whether the checkpoint is in the layout of compressed-tensors."""
         return self.foreign.quant_method == compressed_config.QUANT_METHOD if self.foreign else self.method != "none"
+
+    def on(self, gpu: Gpu, degree: int) -> Plan:
+        """The same weights elsewhere. The tables of linears go along, since a large MoE's are slow to make."""
+        moved = replace(self, gpu=gpu, tensor_parallel=degree)
+        vars(moved).update(linears_by_scheme=self.linears_by_scheme, linears_by_storage=self.linears_by_storage)
+        return moved
 
     def expert_shapes(self, scheme: Scheme) -> list[tuple[int, int]]:
         """The shapes of the experts' linears that have this scheme. The first expert stands for all."""

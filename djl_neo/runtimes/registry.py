@@ -9,6 +9,7 @@ from djl_neo.runtimes.vllm.backend import VLLM
 BACKENDS = {backend.name: backend for backend in (TRTLLM, TRTLLM_PYTORCH, VLLM, EMBEDDED)}
 GPU_BACKENDS = tuple(backend for backend in BACKENDS.values() if backend.needs_gpu)
 FALLBACK = EMBEDDED  # where none of those is installed
+USUAL_TARGET = VLLM  # of `plan` and `deploy`, where no GPU runtime is named. Its image also runs the fallback
 
 # An image ignores the lines that another needs, so a folder with all of them suits any.
 ANY_IMAGE_LINES = {key: value for backend in GPU_BACKENDS for key, value in backend.required_lines.items()}

@@ -181,6 +181,16 @@ def _image_layer() -> Layer:
     }
 
 
+def command_lines(overrides: Mapping[str, str], home: Path | None) -> dict[str, str]:
+    """Options from the command line, as the lines of a serving.properties in `home`."""
+    return {key: line.value for key, line in _command_layer(overrides, home).items()}
+
+
+def fields_of(key: str, value: str) -> set[str]:
+    """The fields of Options that a line sets, or else its key."""
+    return set(_read_layer({key: Line(value, COMMAND_LINE)})) or {key}
+
+
 def _command_layer(overrides: Mapping[str, str], home: Path | None) -> Layer:
     layer = {}
     for key, value in overrides.items():

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from djl_neo.settings.properties import format_properties
+from djl_neo.template import TEMPLATES, init
 from tests.server import folders
 from tests.server.folders import ASYNC, CALIBRATED, QUESTION, SMALL, Image, configure, greedy, stored
 from tests.server.real_server import ask, free_port, send
@@ -20,8 +19,6 @@ from tests.standins import trtllm_build
 from tests.tiny_models import make_model, save_adapter
 
 pytestmark = pytest.mark.server
-
-TEMPLATES = REPOSITORY / "serving_templates"
 
 
 def test_it_quantizes_answers_and_restarts_without_calibrating(start_server, smollm, tmp_path):
@@ -71,14 +68,10 @@ def test_a_spoiled_scale_stops_the_server_with_the_figures(start_server, tiny_mo
     assert server.process.wait(60) != 0
 
 
-@pytest.mark.parametrize("template", sorted(path.name for path in TEMPLATES.glob("trtllm-*")))
+@pytest.mark.parametrize("template", [name for name in TEMPLATES if name.startswith("trtllm-")])
 def test_a_tensorrt_llm_template_gets_past_the_servers_own_build(start_server, tmp_path, template):
     weights = make_model(tmp_path / "weights", max_position_embeddings=4096)
-    folder = shutil.copytree(TEMPLATES / template, tmp_path / template)
-    with open(folder / "serving.properties", "a") as file:  # the last line of a key wins
-        file.write(
-            format_properties({f"option.{key}": str(value) for key, value in (SMALL | {"model_id": weights}).items()})
-        )
+    folder = init(tmp_path / template, template, SMALL | {"model_id": weights}).parent
     image = Image(tmp_path / "image", "trtllm")
     server = start_server(folder, image.environment).ready()
     assert "Converting model to TensorRT-LLM" not in server.log and "Self-test passed" in server.log

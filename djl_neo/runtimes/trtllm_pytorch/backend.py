@@ -75,6 +75,7 @@ TRTLLM_PYTORCH = Backend(
     package=TRTLLM.package,
     installed_version=TRTLLM.installed_version,
     default_version=rules.DEFAULT_VERSION,
+    image_word=TRTLLM.image_word,
     needs_gpu=True,
     own_options=CHAT_OPTIONS.union(rules.LIBRARY_OPTIONS),
     option_faults=chat_option_faults,

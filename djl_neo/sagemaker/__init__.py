@@ -1,0 +1,1 @@
+"""Deploys a folder to a SageMaker endpoint, rolls out its later versions, and deletes them."""
