@@ -1,7 +1,8 @@
 """Any model folder as linears and tensors: our checkpoint, another tool's compressed-tensors one, or a plain model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
@@ -15,6 +16,8 @@ from djl_neo.model.files import MERGE_IT, adapter_files
 from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.origins import Origin
+from djl_neo.model.shape import Role
+from djl_neo.model.tables import QuantizedTable
 from djl_neo.model.weights import Weights
 
 
@@ -32,7 +35,15 @@ class Checkpoint:
 
     @cached_property
     def model(self) -> LazyModel:
-        return LazyModel(self.folder, self.config.trust_remote_code)
+        model = LazyModel(self.folder, self.config.trust_remote_code)
+        return model.with_tables(dict(self._quantized_tables(model)))
+
+    def _quantized_tables(self, model: LazyModel) -> Iterator[tuple[Role, QuantizedTable]]:
+        """One in a scheme that only another tool writes is left to `model`, which dequantizes it whole."""
+        for role, table in model.graph.tables.items() if self.schemes else ():
+            scheme = self.schemes and self.schemes.of_table(role, *table.names)
+            if scheme and QuantizedTable.takes(scheme) and f"{table.stored}.weight_scale" in self:
+                yield role, QuantizedTable(table.stored, scheme, partial(Weights, self.folder))
 
     def __contains__(self, name: str) -> bool:
         return name in self.weights

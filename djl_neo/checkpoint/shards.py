@@ -76,6 +76,13 @@ class TensorFileWriter:
         self._header, self._header_bytes = state["header"], state["header_bytes"]
         self.names = [name for name in self._header if name != "__metadata__"]
 
+    def make_readable(self) -> None:
+        """Makes it a valid file of the tensors so far. More can still be written."""
+        if not self._file.closed:
+            self._write_header()
+            self._file.flush()
+            self._file.seek(8 + self._header_room + self.size)
+
     def _write_header(self) -> None:
         header = json.dumps(self._header, separators=(",", ":")).encode()
         if len(header) > self._header_room:

@@ -6,7 +6,9 @@ import json
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +17,19 @@ from torch import Tensor
 
 from djl_neo.checkpoint.schema import FORMAT_VERSION, MANIFEST
 from djl_neo.checkpoint.shards import TensorFileWriter
-from djl_neo.formats.compressed_config import alias_of, quantization_config
-from djl_neo.formats.compressed_tensors import encode
+from djl_neo.formats.compressed_config import alias_of, is_packed_table, quantization_config
+from djl_neo.formats.compressed_tensors import encode, encode_codes, encode_rest
 from djl_neo.formats.linear import StoredLayer, StoredLinear
 from djl_neo.formats.scheme import Scheme
+from djl_neo.model.config import untied
 from djl_neo.model.files import companion_files
 from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.origins import Origin
+from djl_neo.model.shape import Role
 from djl_neo.model.skeleton import with_legacy_rope
-from djl_neo.model.weights import checked_cast
+from djl_neo.model.tables import QuantizedTable
+from djl_neo.model.weights import Weights, checked_cast
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.store.files import delete
 
@@ -32,7 +37,7 @@ from djl_neo.store.files import delete
 _SHARD_BYTES = 4 << 30
 _SHARD_TENSORS = 1 << 14
 _TENSORS_PER_WEIGHT = 4
-_UNFINISHED_SHARD = "shard-{}.partial"
+_UNFINISHED_SHARD = "partial-{}.safetensors"
 # They describe the source's files, and would be false of ours.
 _SOURCE_KEYS = ("_name_or_path", "transformers_weights", "compression_config", "quantization_config")
 
@@ -53,10 +58,19 @@ class CheckpointWriter:
         self._open_shard.__exit__(*failure)
 
     def copy_outside_layers(self) -> None:
-        """Embeddings and head take the recipe's type. What text does not pass through stays byte for byte."""
+        """Embeddings and head take the recipe's type. What text does not pass through stays byte for byte.
+
+        A table that is quantized is left to `write_table`, and the other is then stored even if the two were tied.
+        """
+        graph, quantized = self.source.graph, self.recipe.tables
+        tables = {f"{table.name}.weight": (role, table) for role, table in graph.tables.items() if quantized}
         for name, origin in self.source.outer_origins.items():
-            if name not in self.source.aliases:
-                self._copy(origin, cast=self.source.graph.is_for_text(name))
+            if name in tables:
+                role, table = tables[name]
+                if role not in quantized:
+                    self._copy(replace(origin, name=f"{table.stored}.weight"), cast=True)
+            elif name not in self.source.aliases:
+                self._copy(origin, cast=graph.is_for_text(name))
         for name in self._carried:
             self._write(name, self.source.weights.row_blocks(name))
 
@@ -70,9 +84,38 @@ class CheckpointWriter:
         # In the layer's own order, so that the bytes do not depend on which rank solved which expert.
         for name in self.source.graph.linears(layer):
             transposed = layer.origins[f"{name}.weight"].transposed
-            self._write_linear(layer.stored_name(name), quantized.linears[name], transposed)
+            self._write_encoded(layer.stored_name(name), *encode(quantized.linears[name]), transposed)
         for part, scale in zip("kv", quantized.kv_scales or (), strict=False):
             self._write_float(f"{layer.stored_attention}.{part}_scale", scale)
+
+    def write_table(self, role: Role, blocks: Iterable[StoredLinear]) -> None:
+        """The head or the embedding, in consecutive blocks of rows. Only their scales wait in memory."""
+        table, scheme = self.source.graph.tables[role], self.recipe.tables[role]
+        packed_int8, scales, global_scales = is_packed_table(role, scheme), list[Any](), list[Tensor]()
+
+        def encoded(block: StoredLinear) -> tuple[str, Tensor]:
+            scales.append(block.scale)
+            global_scales.extend(() if block.global_scale is None else [block.global_scale])
+            return encode_codes(block, packed_int8)
+
+        for leaf, codes in groupby(map(encoded, blocks), itemgetter(0)):
+            self._write(f"{table.stored}.{leaf}", map(itemgetter(1), codes))
+        # Global scales are powers of two, so under the largest a block's scales stay exact, short of underflowing.
+        largest = max(global_scales, key=float, default=None)
+        whole = StoredLinear(
+            torch.empty(table.shape, device="meta"), torch.cat(scales), global_scale=largest, scheme=scheme
+        )
+        self._write_encoded(table.stored, *encode_rest(whole, packed_int8))
+
+    def tables(self) -> dict[Role, QuantizedTable]:
+        """The quantized head and embedding, each of which can be used between `write_table` and `finish`."""
+
+        def written() -> Weights:
+            self._shards[-1].make_readable()
+            return Weights(self.folder, [shard.path for shard in self._shards])
+
+        stored = self.source.graph.tables
+        return {role: QuantizedTable(stored[role].stored, each, written) for role, each in self.recipe.tables.items()}
 
     def finish(self, probes: list[dict[str, Any]]) -> int:
         """Completes the folder and returns the size of its weights."""
@@ -116,7 +159,7 @@ class CheckpointWriter:
         changes: dict[str, Any] = {"dtype": self.recipe.dtype, "torch_dtype": self.recipe.dtype}
         if self.source.untied:
             changes["tie_word_embeddings"] = False
-        raw = with_legacy_rope(self.source.config.raw)
+        raw = with_legacy_rope(untied(self.source.config.raw) if self.recipe.tables else self.source.config.raw)
         settings = {key: value for key, value in raw.items() if key not in _SOURCE_KEYS} | changes
         if isinstance(text := settings.get("text_config"), dict):
             settings["text_config"] = {key: value for key, value in text.items() if key not in _SOURCE_KEYS} | changes
@@ -142,7 +185,9 @@ class CheckpointWriter:
         carried = (name for name in self._carried if name.endswith(".weight") and len(source.weights.shapes[name]) == 2)
         ignored = [*names.pop(None), *(name.removesuffix(".weight") for name in carried)]
         others = {scheme: list(dict.fromkeys(targets)) for scheme, targets in names.items() if scheme}
-        return quantization_config(self.recipe.scheme, list(dict.fromkeys(ignored)), others)
+        tables = {role: (scheme, graph.tables[role].names) for role, scheme in self.recipe.tables.items()}
+        ignored += [name for table in graph.tables.values() for name in table.names] if tables else []  # once untied
+        return quantization_config(self.recipe.scheme, list(dict.fromkeys(ignored)), others, tables)
 
     def _copy(self, origin: Origin, cast: bool) -> None:
         for stored in (name for name in origin.sources if origin.name or name not in self._copied):
@@ -152,8 +197,9 @@ class CheckpointWriter:
                 blocks = (checked_cast(stored, block, self._dtype, may_be_table=True) for block in blocks)
             self._write(origin.name or stored, blocks)
 
-    def _write_linear(self, name: str, linear: StoredLinear, transposed: bool) -> None:
-        fixed, plain = encode(linear)
+    def _write_encoded(
+        self, name: str, fixed: dict[str, Tensor], plain: dict[str, Tensor], transposed: bool = False
+    ) -> None:
         for tensors, write in ((fixed, lambda name, tensor: self._write(name, [tensor])), (plain, self._write_float)):
             for leaf, tensor in tensors.items():
                 write(f"{name}.{leaf}", tensor.T if transposed and leaf == "weight" else tensor)

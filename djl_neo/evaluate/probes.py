@@ -68,10 +68,13 @@ def probe_samples(prompts: Sequence[Sequence[int]]) -> list[Sample]:
 class Probing:
     """The texts on their way through some checkpoints and through their original, a layer at a time."""
 
-    def __init__(self, runner: ModelRunner, samples: Sequence[Sample], checkpoints: int, compute: ComputeDevice):
+    def __init__(
+        self, runner: ModelRunner, samples: Sequence[Sample], checkpoints: Sequence[ModelRunner], compute: ComputeDevice
+    ) -> None:
+        """Each runner has a model's embedding and head, and the first is the original's."""
         self._original, self._has_original = Stream(runner, samples, compute), False
-        self._exact = [self._original.fork() for _ in range(checkpoints)]
-        self._noisy = [self._original.fork() for _ in range(checkpoints)]
+        self._exact = [self._original.fork() if own is runner else Stream(own, samples, compute) for own in checkpoints]
+        self._noisy = [stream.fork() for stream in self._exact]
 
     @property
     def streams(self) -> list[Stream]:
@@ -106,7 +109,8 @@ def compute_probes(
     if obstacle := checkpoint.model.graph.obstacle:
         raise InputError(obstacle)
     with using_the_hardware():
-        probing = Probing(checkpoint.model.runner(compute.device), probe_samples(prompts), 1, compute)
+        runner = checkpoint.model.runner(compute.device)
+        probing = Probing(runner, probe_samples(prompts), [runner], compute)
         for layer in checkpoint.model.layers:
             probing.advance(0, layer, as_served(stored_module(checkpoint, layer, compute), checkpoint.config.dtype))
         (probes,) = probing.probes()

@@ -56,6 +56,11 @@ class Comparison:
     def streams(self) -> list[Stream]:
         return [self.original, *self._quantized]
 
+    @property
+    def runners(self) -> list[ModelRunner]:
+        """The quantized models'."""
+        return [stream.runner for stream in self._quantized]
+
     def dither(self, number: int, schemes: Iterable[Scheme]) -> None:
         """Before the first layer, gives each request a draw of its own from the noise of 4-bit activations.
 
@@ -99,7 +104,7 @@ class Scorer:
     """Scores checkpoints that exist."""
 
     def __init__(self, original: LazyModel, folders: Sequence[Path], own_heads: bool = True) -> None:
-        """Without `own_heads`, all take the original's, which spares memory where they are known to have it."""
+        """Without `own_heads`, all take the original's unless theirs is quantized, which spares memory."""
         self._original = original
         self.checkpoints = [Checkpoint(folder, original.config.trust_remote_code) for folder in folders]
         self._own_heads = own_heads
@@ -108,7 +113,7 @@ class Scorer:
         original, checkpoints, compute = self._original, self.checkpoints, choose_device()
         original.check_tokens(samples)
         with using_the_hardware():
-            heads = [each.model if self._own_heads else original for each in checkpoints]
+            heads = [each.model if self._own_heads else original.with_tables(each.model.tables) for each in checkpoints]
             comparison = Comparison(original, heads, samples, compute)
             for number, each in enumerate(checkpoints):
                 comparison.dither(number, each.schemes.by_target.values() if each.schemes else ())

@@ -12,6 +12,8 @@ from djl_neo.formats.scheme import Granularity, Scheme
 
 QUANT_METHOD = "compressed-tensors"
 EVERY_LINEAR = "Linear"  # a target that names their class
+# Further targets, by which vLLM finds a table whatever its name there. Llama's embedding has none.
+_ANY_TABLE = {"head": "re:.*lm_head$", "embedding": "Embedding"}
 
 
 class UnsupportedScheme(InputError):
@@ -40,10 +42,16 @@ class StoredSchemes:
 
     def of(self, name: str) -> Scheme | None:
         """That of a linear which is not ignored. None if nothing targets it."""
-        if name in self.by_target:
-            return self.by_target[name]
+        return self._named(name) or self.by_target.get(EVERY_LINEAR)
+
+    def of_table(self, role: str, *names: str) -> Scheme | None:
+        """That of the `head` or the `embedding`, if it is not ignored. In vLLM, `Linear` matches neither."""
+        found = next(filter(None, map(self._named, names)), self.by_target.get(_ANY_TABLE[role]))
+        return found and replace(found, kv_cache=None)
+
+    def _named(self, name: str) -> Scheme | None:
         matching = (scheme for pattern, scheme in self._patterns if pattern.match(name))
-        return next(matching, self.by_target.get(EVERY_LINEAR))
+        return self.by_target.get(name) or next(matching, None)
 
     @cached_property
     def _patterns(self) -> list[tuple[re.Pattern[str], Scheme]]:
@@ -65,11 +73,21 @@ def compile_target(target: str) -> re.Pattern[str]:
 
 
 def quantization_config(
-    scheme: Scheme, ignored: list[str], others: Mapping[Scheme, Sequence[str]] | None = None
+    scheme: Scheme,
+    ignored: list[str],
+    others: Mapping[Scheme, Sequence[str]] | None = None,
+    tables: Mapping[Any, tuple[Scheme, Sequence[str]]] | None = None,
 ) -> dict[str, Any]:
-    """`scheme` is that of every linear which is neither ignored nor named under one of the `others`."""
+    """`scheme` is that of every linear which is neither ignored nor named under one of the `others`.
+
+    `tables` has the scheme and the names of a quantized `head` or `embedding`, which are then not ignored.
+    """
     targets = [([EVERY_LINEAR], scheme), *((list(names), other) for other, names in (others or {}).items())]
     groups = {f"group_{number}": {"targets": names} | _group(each) for number, (names, each) in enumerate(targets)}
+    for role, (own, names) in (tables or {}).items():
+        group = {"targets": [*dict.fromkeys(names), _ANY_TABLE[role]]} | _group(own)
+        groups[f"group_{len(groups)}"] = group | ({"format": INT4.storage} if is_packed_table(role, own) else {})
+        ignored = [name for name in ignored if name not in names]
     storages = {group["format"] for group in groups.values()}
     return {
         "quant_method": QUANT_METHOD,
@@ -79,6 +97,11 @@ def quantization_config(
         "ignore": ignored,
         "kv_cache_scheme": _arguments(scheme.kv_format, "tensor") if scheme.kv_format else None,
     }
+
+
+def is_packed_table(role: str, scheme: Scheme) -> bool:
+    """Whether its codes are packed in 32-bit words although they have 8 bits, as vLLM needs an embedding's to be."""
+    return role == "embedding" and scheme.weight_format is INT8
 
 
 def _group(scheme: Scheme) -> dict[str, Any]:
@@ -142,7 +165,8 @@ def _read_group(group: dict[str, Any], stored: dict[str, Any]) -> Scheme:
         raise UnsupportedScheme("quantized outputs or attention")
     scheme = _read_weights(weights)
     storage = group.get("format") or stored.get("format")
-    if storage not in (scheme.weight_format.storage, "naive-quantized", "mixed-precision"):
+    of_embedding = _ANY_TABLE["embedding"] in (group.get("targets") or ()) and is_packed_table("embedding", scheme)
+    if storage not in (scheme.weight_format.storage, "naive-quantized", "mixed-precision") and not of_embedding:
         raise UnsupportedScheme(f"{scheme.weight_format} weights stored as {storage!r}")
     if cache and (cache.get("dynamic") or cache.get("strategy") not in (None, "tensor")):
         raise UnsupportedScheme("a KV cache with more than one scale a layer")

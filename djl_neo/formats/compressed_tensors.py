@@ -8,7 +8,7 @@ from torch import Tensor
 
 from djl_neo.formats.grids import GRIDS
 from djl_neo.formats.linear import StoredLinear
-from djl_neo.formats.packing import pack, pack_int4, unpack, unpack_int4
+from djl_neo.formats.packing import pack, pack_int4, pack_int8, unpack, unpack_int4, unpack_int8
 from djl_neo.formats.scheme import Scheme
 
 # The last names of what a quantized linear may hold beside its weight, that weight's scale and its bias.
@@ -19,14 +19,27 @@ _EXPONENT_BIAS = 127
 
 def encode(linear: StoredLinear) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """By last name: the tensors whose type the format fixes, and those that are to take the model's."""
+    if linear.scheme is None or linear.scale is None:
+        return {}, {"weight": linear.weight} | ({} if linear.bias is None else {"bias": linear.bias})
+    (leaf, codes), (fixed, plain) = encode_codes(linear), encode_rest(linear)
+    return {leaf: codes} | fixed, plain
+
+
+def encode_codes(linear: StoredLinear, packed_int8: bool = False) -> tuple[str, Tensor]:
+    assert linear.scheme
+    if packed_int8:
+        return "weight_packed", pack_int8(linear.weight)
+    is_packed = linear.scheme.weight_format.is_packed
+    return ("weight_packed", pack(linear.own_codes())) if is_packed else ("weight", linear.weight)
+
+
+def encode_rest(linear: StoredLinear, packed_int8: bool = False) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """As `encode`, without the codes, of which it reads only the shape."""
     scheme, scale = linear.scheme, linear.scale
-    fixed: dict[str, Tensor] = {}
+    assert scheme and scale is not None
+    own, fixed = scheme.weight_format, dict[str, Tensor]()
     plain = {} if linear.bias is None else {"bias": linear.bias}
-    if scheme is None or scale is None:
-        return fixed, {"weight": linear.weight} | plain
-    own = scheme.weight_format
-    fixed |= {"weight_packed": pack(linear.own_codes())} if own.is_packed else {"weight": linear.weight}
-    if own.is_packed and own.is_integer:
+    if packed_int8 or (own.is_packed and own.is_integer):
         fixed["weight_shape"] = torch.tensor(linear.weight.shape)
     if linear.zero is not None:
         fixed["weight_zero_point"] = pack_int4(linear.zero.T).T
@@ -49,7 +62,10 @@ def decode(tensors: Mapping[str, Tensor], scheme: Scheme | None = None) -> Store
 
     Raises KeyError for a missing tensor, and ValueError where they are not what the scheme says.
     """
-    codes = unpack(tensors["weight_packed"]) if "weight_packed" in tensors else tensors["weight"]
+    if (packed := tensors.get("weight_packed")) is None:
+        codes = tensors["weight"]
+    else:
+        codes = unpack_int8(packed) if holds_int8(packed.shape[1], tensors.get("weight_shape")) else unpack(packed)
     scale = decode_scale(tensors["weight_scale"])
     if scheme:
         _require_fit(tensors, codes, scheme)
@@ -77,9 +93,14 @@ def decode_scale(stored: Tensor) -> Tensor:
     return torch.exp2(stored.float() - _EXPONENT_BIAS) if stored.dtype == torch.uint8 else stored.float()
 
 
-def unpacked_width(dtype: str, words: int) -> int:
+def holds_int8(words: int, weight_shape: Tensor | None) -> bool:
+    """Whether a `weight_packed` of this width has four codes in a word."""
+    return weight_shape is not None and weight_shape.tolist()[1:] == [4 * words]
+
+
+def unpacked_width(dtype: str, words: int, weight_shape: Tensor | None = None) -> int:
     """Of a `weight_packed` with this type and width."""
-    return words * (2 if dtype == "uint8" else 8)
+    return words * (2 if dtype == "uint8" else 4 if holds_int8(words, weight_shape) else 8)
 
 
 def spread_block_scales(scale: Tensor, shape: tuple[int, int], scheme: Scheme) -> Tensor:

@@ -1,4 +1,4 @@
-"""4-bit codes two to a byte along their last axis, the even one in the low nibble."""
+"""Packs codes along their last axis. Those of 4 bits go two to a byte, the even one in the low nibble."""
 
 from functools import cache
 
@@ -19,6 +19,15 @@ def unpack_int4(packed: Tensor) -> Tensor:
     """int32 [N, K/8] to int8 [N, K] in -8..7."""
     pairs = _flat(packed).view(torch.uint8).to(torch.int16)
     return (pairs | (pairs << 4)).bitwise_and_(0x0F0F).view(torch.int8).sub_(8).view(*packed.shape[:-1], -1)
+
+
+def pack_int8(codes: Tensor) -> Tensor:
+    """int8 [N, K] to int32 [N, K/4], each offset by 128."""
+    return (codes.contiguous().view(torch.uint8) ^ 0x80).view(torch.int32)
+
+
+def unpack_int8(packed: Tensor) -> Tensor:
+    return (packed.contiguous().view(torch.uint8) ^ 0x80).view(torch.int8)
 
 
 def pack_fp4(codes: Tensor) -> Tensor:

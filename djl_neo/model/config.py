@@ -194,3 +194,9 @@ def with_dtype(raw: dict[str, Any], dtype: str) -> dict[str, Any]:
     """The settings of a config.json, stating this dtype wherever transformers 4 or 5 looks for one."""
     nested = {key: with_dtype(raw[key], dtype) for key in _NESTED if isinstance(raw.get(key), dict)}
     return raw | nested | {"dtype": dtype, "torch_dtype": dtype}
+
+
+def untied(raw: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a config.json, for a model whose head has weights of its own."""
+    nested = {key: untied(raw[key]) for key in _NESTED if isinstance(raw.get(key), dict)}
+    return raw | nested | {"tie_word_embeddings": False}

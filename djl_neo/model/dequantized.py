@@ -25,7 +25,10 @@ class DequantizedWeights(Weights):
         self._code_types = (torch.float8_e4m3fn, torch.float8_e5m2, *integers)
         for name in [name for name in self.shapes if name.endswith(".weight_packed")]:
             rows, words = self.shapes.pop(name)
-            self.shapes[name.removesuffix("_packed")] = rows, unpacked_width(self.entries[name].dtype, words)
+            stem = name.removesuffix("_packed")
+            by_channel = self.shapes.get(f"{stem}_scale") == (rows, 1) and f"{stem}_shape" in self.entries
+            stated = super().read(f"{stem}_shape") if by_channel else None  # only such a weight may have 8 bits
+            self.shapes[stem] = rows, unpacked_width(self.entries[name].dtype, words, stated)
         self._scales = {name: name + end for name in self.shapes for end in _SCALES if name + end in self.entries}
         auxiliary = {*self._scales.values(), *(name for name in self.shapes if name.rpartition(".")[2] in _CALIBRATED)}
         self.shapes = {name: shape for name, shape in self.shapes.items() if name not in auxiliary}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from djl_neo.errors import InputError
-from djl_neo.model.shape import LayerShape, ModelShape
+from djl_neo.model.shape import LayerShape, ModelShape, Role, Table
 
 # The names that older families use. Without transformers' code for them, they are still planned for TensorRT-LLM.
 _OTHER_SPELLINGS = {
@@ -105,10 +105,11 @@ def table_shape(family: Family | None, settings: dict[str, Any], origin: str) ->
     layers = tuple(LayerShape(prefix, shapes, groups, experts, 2 * keys) for prefix in prefixes)
     tables = 1 if settings.get("tie_word_embeddings") else 2
     vectors = tables * vocabulary + 1 + len(layers) * (row.layer_norms + experts)  # each as long as a hidden state
+    names: dict[Role, str] = {"head": "lm_head", "embedding": "model.embed_tokens"}
     return ModelShape(
         layers=layers,
         parameters=sum(layer.parameters for layer in layers) + vectors * hidden,
-        unquantized=("lm_head", "model.embed_tokens", *(layer.prefix + row.router for layer in layers if row.router)),
+        unquantized=(*names.values(), *(layer.prefix + row.router for layer in layers if row.router)),
         hidden_size=hidden,
         heads=heads,
         kv_heads=kv_heads,
@@ -116,4 +117,6 @@ def table_shape(family: Family | None, settings: dict[str, Any], origin: str) ->
         vocab_size=vocabulary,
         max_positions=size("max_position_embeddings", 2048),
         split_widths=(inner, queries),
+        tables={role: Table(name, name, (vocabulary, hidden)) for role, name in names.items()},
+        tied=tables == 1,
     )

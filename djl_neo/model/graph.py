@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from djl_neo.model.attention import BANDED, use_attention
-from djl_neo.model.dummy import DummyModel, experimenting
+from djl_neo.model.dummy import DummyModel, experimenting, is_plain_linear
 from djl_neo.model.layer_graph import LayerGraph, expert_lists, find_layer_graph, signature, with_folds
 from djl_neo.model.origins import LayerTemplate, Origin, StoredNames, common_module, origin_of, saved_tensors
-from djl_neo.model.shape import EXPERT, LayerShape, ModelShape
+from djl_neo.model.shape import EXPERT, ROLES, LayerShape, ModelShape, Role, Table
 from djl_neo.model.skeleton import copy_module, decoder_layers, empty_model, put, tracing
 
 
@@ -186,6 +186,8 @@ class ModelGraph:
             vocab_size=vocabulary,
             max_positions=setting("max_position_embeddings", 2048),
             split_widths=tuple(dict.fromkeys(splits)),
+            tables=self.tables,
+            tied=any({f"{each.name}.weight" for each in self.tables.values()} == {*group} for group in self.tied),
             plain_kv_cache=bool(attending) and not latent and all(layer.attention for layer in attending),
             multimodal=self.multimodal,
         )
@@ -195,8 +197,23 @@ class ModelGraph:
         return not all(map(self.may_be_read, self.outer_origins))
 
     @cached_property
+    def tables(self) -> dict[Role, Table]:
+        """The head and the embedding, if they are a plain linear and a plain lookup, each stored as one matrix."""
+        head, embedding = self.model.get_output_embeddings(), self.model.get_input_embeddings()
+        if not is_plain_linear(head) or not isinstance(embedding, nn.Embedding):
+            return {}
+        names, tables = {module: name for name, module in self.model.named_modules()}, {}
+        for role, module in zip(ROLES, (head, embedding), strict=True):
+            origin = self.outer_origins.get(f"{names[module]}.weight")
+            if origin is None or origin.converted:
+                return {}
+            stored = origin.name or next(iter(saved_tensors(self.model, {origin.parameter: module.weight})))
+            tables[role] = Table(names[module], stored.removesuffix(".weight"), _shape(module))
+        return tables
+
+    @cached_property
     def unquantized_matrices(self) -> dict[str, str]:
-        """The modules with a matrix that is never quantized: transformers' name of each, and its stored one."""
+        """The modules with a matrix outside the layers' linears: transformers' name of each, and its stored one."""
         origins = dict(self.outer_origins)
         for layer in self.layers:
             linears = {f"{name}.weight" for name in self.linears(layer)}

@@ -1,11 +1,13 @@
 """Opens a model folder: finds its structure, and reads each tensor when it is needed."""
 
+import copy
 import difflib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +24,9 @@ from djl_neo.model.lora import MergedWeights
 from djl_neo.model.origins import Origin
 from djl_neo.model.runner import ModelRunner
 from djl_neo.model.sample import Sample
+from djl_neo.model.shape import Role
 from djl_neo.model.skeleton import copy_module, fill, tracing
+from djl_neo.model.tables import QuantizedTable
 from djl_neo.model.weights import Weights
 
 
@@ -46,6 +50,8 @@ class LazyModel:
         self.outer_origins = dict(self.graph.outer_origins)
         self.aliases: dict[str, str] = {}  # each parameter that is tied to another, and that other
         self.untied: list[str] = []  # those that the configuration ties, but that have values of their own
+        self.tables: Mapping[Role, QuantizedTable] = {}  # what a runner uses in place of the head or the embedding
+        self._heads: MutableMapping[tuple[str, torch.device], Tensor] = WeakValueDictionary()  # shared by its runners
         for group in self.graph.tied:
             if all(name in self.outer_origins for name in group):
                 self._tie(*group)
@@ -114,15 +120,24 @@ class LazyModel:
 
         fill(model, value)
 
+    def with_tables(self, tables: Mapping[Role, QuantizedTable]) -> "LazyModel":
+        """The same model with a quantized head or embedding. Without any, it is this very one."""
+        if not tables:
+            return self
+        other = copy.copy(self)
+        other.tables = tables
+        return other
+
     def runner(self, device: torch.device) -> ModelRunner:
         """A runner in float32. All but the head stays on the CPU, since TF32 is too coarse for rotary angles."""
-        model, tables = copy_module(self.graph.model), _StoredTables(self.weights, device)
+        model, tables = copy_module(self.graph.model), _StoredTables(self.weights, device, self._heads)
         head = model.get_output_embeddings()
+        quantized = {f"{self.graph.tables[role].name}.weight": table for role, table in self.tables.items()}
 
         def value(name: str, origin: Origin) -> Tensor:
             owner = model.get_submodule(name.rpartition(".")[0])
             if (owner is head or isinstance(owner, nn.Embedding)) and len(origin.shape) == 2 and not origin.converted:
-                return tables.placeholder(origin)
+                return tables.placeholder(origin, quantized.get(name))
             ((_, tensor),) = self.read([(name, origin)])
             return tensor.float() if tensor.is_floating_point() else tensor
 
@@ -189,33 +204,39 @@ class LazyModel:
 class _StoredTables(TorchFunctionMode):
     """Leaves embeddings on disk, and the head too until logits are asked for. They can outweigh a layer."""
 
-    def __init__(self, weights: Weights, device: torch.device) -> None:
+    def __init__(
+        self, weights: Weights, device: torch.device, heads: MutableMapping[tuple[str, torch.device], Tensor]
+    ) -> None:
+        """`heads` has those that other runners hold, so that none is in memory twice."""
         super().__init__()
-        self._weights, self._device = weights, device
-        self._placeholders: dict[int, tuple[Tensor, str]] = {}
+        self._weights, self._device, self._heads = weights, device, heads
+        self._placeholders: dict[int, tuple[Tensor, str, QuantizedTable | None]] = {}
         self._loaded: dict[str, Tensor] = {}
 
-    def placeholder(self, origin: Origin) -> Tensor:
+    def placeholder(self, origin: Origin, quantized: QuantizedTable | None) -> Tensor:
         tensor = torch.tensor(torch.nan).expand(origin.shape)
-        self._placeholders[id(tensor)] = tensor, origin.sources[0]
+        self._placeholders[id(tensor)] = tensor, origin.sources[0], quantized
         return tensor
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (F.embedding, F.linear) or len(args) < 2 or id(args[1]) not in self._placeholders:
             return func(*args, **kwargs or {})
-        inputs, (_, name) = args[0], self._placeholders[id(args[1])]
+        inputs, (_, name, quantized) = args[0], self._placeholders[id(args[1])]
         if func is F.embedding:
             rows, places = inputs.unique(return_inverse=True)
-            return self._weights.gather(name, rows).float()[places]
+            return (quantized.look_up(rows) if quantized else self._weights.gather(name, rows).float())[places]
         bias = args[2].to(self._device) if len(args) > 2 and args[2] is not None else None
-        return F.linear(inputs.to(self._device), self._whole(name), bias)
+        if not quantized:
+            return F.linear(inputs.to(self._device), self._whole(name), bias)
+        logits = quantized.multiply(inputs.to(self._device))
+        return logits if bias is None else logits + bias
 
     def _whole(self, name: str) -> Tensor:
         """Loads the head in float32, since bfloat16 logits are too coarse to measure an 8-bit loss."""
-        if name not in self._loaded:
+        if (whole := self._heads.get((name, self._device))) is None:
             whole, start = torch.empty(self._weights.shapes[name], device=self._device), 0
             for block in self._weights.row_blocks(name):
                 whole[start : start + len(block)] = block
                 start += len(block)
-            self._loaded[name] = whole
-        return self._loaded[name]
+        self._loaded[name] = self._heads[name, self._device] = whole
+        return whole

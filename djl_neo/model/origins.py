@@ -80,9 +80,9 @@ class StoredNames:
         return self.converted[parameter].stored if parameter in self.converted else []
 
 
-def saved_tensors(model: Any) -> dict[str, Tensor]:
-    """The model's tensors as `save_pretrained` would name and split them."""
-    tensors = model.state_dict()
+def saved_tensors(model: Any, tensors: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """These or all of the model's tensors, as `save_pretrained` would name and split them."""
+    tensors = tensors or model.state_dict()
     if _CONVERTS:
         from transformers.core_model_loading import revert_weight_conversion
 

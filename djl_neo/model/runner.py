@@ -133,6 +133,18 @@ class ModelRunner:
         self._last_hidden = states.cpu().movedim(0, self.token_axis).unsqueeze(self.token_axis + 1)
         return self._forward(input_ids=torch.zeros(len(states), 1, dtype=torch.int64)).logits[:, 0]
 
+    def head_inputs(self, states: Tensor) -> Tensor:
+        """[n, H]: what the head is given for the last layer's states of n tokens, usually by a final norm."""
+        given = []
+
+        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            given.append(inputs[0])
+            raise _AllRecorded
+
+        with self._model.get_output_embeddings().register_forward_pre_hook(stop), suppress(_AllRecorded):
+            self.logits(states)
+        return given[0].reshape(len(states), -1)
+
     def _forward(self, **inputs: Tensor) -> Any:
         with quietly(), self._tables:
             return self._model(**inputs, use_cache=False)

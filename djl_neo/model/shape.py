@@ -3,8 +3,26 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 EXPERT = "{}"  # in a name, stands for each expert's number
+
+
+Role = Literal["head", "embedding"]
+ROLES: tuple[Role, ...] = ("head", "embedding")
+
+
+@dataclass(frozen=True)
+class Table:
+    """The head or the token embedding."""
+
+    name: str  # transformers' name of its module
+    stored: str  # that in the weight files, or the one that a tied head gets once it is untied
+    shape: tuple[int, int]  # [vocabulary, width]
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.stored, self.name
 
 
 @dataclass(frozen=True)
@@ -55,7 +73,7 @@ class LayerShape:
 class ModelShape:
     layers: tuple[LayerShape, ...]
     parameters: int  # of the whole model, with tied embeddings counted once
-    unquantized: tuple[str, ...]  # the modules with matrices that always stay as they are, such as routers
+    unquantized: tuple[str, ...]  # the modules with matrices outside the layers' linears, such as routers and the head
     hidden_size: int
     heads: int
     kv_heads: int
@@ -63,6 +81,8 @@ class ModelShape:
     vocab_size: int
     max_positions: int
     split_widths: tuple[int, ...]  # the input widths of the linears that tensor-parallel ranks split along their input
+    tables: dict[Role, Table]  # those that can be quantized
+    tied: bool  # the head is the embedding
     plain_kv_cache: bool = True  # it holds K and V themselves, not a latent, so we can quantize it
     multimodal: bool = False
     obstacle: str | None = None  # why we cannot quantize it

@@ -99,6 +99,7 @@ def _conflicting_option(marker: Marker, made: dict[str, Any], settings: Settings
         stored["fp8_scheme"] = marker.method
     if "rounding" in made:  # our own quantizer made it
         stored |= {"rounding": made["rounding"], "bits_per_weight": made.get("bits_per_weight")}
+        stored |= {name: made.get(name, "none") for name in ("head_format", "embedding_format")}
         if family == "smoothquant" and options.smoothquant_alpha is not None:
             stored["smoothquant_alpha"] = made["smoothing"]
         if options.module_formats and list(map(":".join, options.module_formats)) != made.get("module_formats"):

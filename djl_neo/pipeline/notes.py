@@ -59,6 +59,8 @@ def transformers_notes(model: LazyModel, recipe: Recipe) -> Iterator[str]:
                 faults.append("quantized Conv1D layers")
             elif scheme and scheme.is_4_bit and "Mamba" in type(module.get_submodule(name.rpartition(".")[0])).__name__:
                 faults.append("Mamba layers in 4 bits")
+    if recipe.embedding and (recipe.embedding.is_4_bit or recipe.embedding.weight_format.is_integer):
+        faults.append("a packed embedding")
     stacks = any(isinstance(module, RoutedExperts) for module in model.graph.dummy.model.modules())
     if stacks and of_experts != {recipe.scheme}:
         faults.append("experts that are not all in the checkpoint's main format")

@@ -23,7 +23,13 @@ from djl_neo.evaluate.quality import Scores
 from djl_neo.evaluate.scores import Comparison, Scorer
 from djl_neo.formats.linear import StoredLayer
 from djl_neo.host.background import BackgroundQueue
-from djl_neo.host.compute import ComputeDevice, choose_device, release_gpu_memory, using_the_hardware
+from djl_neo.host.compute import (
+    ComputeDevice,
+    choose_device,
+    release_gpu_memory,
+    release_host_memory,
+    using_the_hardware,
+)
 from djl_neo.model.config import read_config
 from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
@@ -38,6 +44,7 @@ from djl_neo.quantize import workers
 from djl_neo.quantize.fake_quant import as_served
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.sequential import QuantizationJob, SequentialQuantizer
+from djl_neo.quantize.tables import round_head
 from djl_neo.quantize.walk import Stream, layer_module
 from djl_neo.store.digests import signature
 
@@ -123,10 +130,10 @@ def _quantize_layers(
     state: BuildState,
 ) -> tuple[list[int], list[Scores], dict[int, dict[int, int]]]:
     """Each checkpoint's size and scores, and the experts that saw too little text."""
-    comparison = Comparison(model, [model] * len(writers), held_out, compute)
+    comparison = Comparison(model, [model.with_tables(writer.tables()) for writer in writers], held_out, compute)
     for number, recipe in enumerate(job.recipes):
         comparison.dither(number, recipe.schemes)
-    probing = Probing(comparison.original.runner, probe_inputs, len(writers), compute)
+    probing = Probing(comparison.original.runner, probe_inputs, comparison.runners, compute)
     unwritten: list[Callable[[], None]] = []
 
     def store_and_score(layer: Layer, number: int, quantized: StoredLayer) -> None:
@@ -165,8 +172,15 @@ def _quantize_layers(
                     on_layer(done, total - before, progress.elapsed)
             while unwritten:
                 unwritten.pop()()
+    for writer in writers:
+        if writer.recipe.head and quantizer.head_inputs:
+            log.info("Quantizing the head to %s.", writer.recipe.head.weight_format)
+            writer.write_table("head", round_head(model, writer.recipe, quantizer.head_inputs))
+            release_host_memory()
+    quantizer.head_inputs = None  # before the original's head is read
+    scores = comparison.scores()
     sizes = [writer.finish(probes) for writer, probes in zip(writers, probing.probes(), strict=True)]
-    return sizes, comparison.scores(), quantizer.starved
+    return sizes, scores, quantizer.starved
 
 
 def _open_source(

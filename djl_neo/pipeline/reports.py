@@ -141,6 +141,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
         settings["rounding"] = plan.recipe.rounding
     if plan.recipe and (budget := plan.recipe.budget):
         settings |= {"bits_per_weight": budget.bits, "wider_format": budget.wider.weights if budget.wider else "none"}
+    settings |= {f"{role}_format": scheme.weights for role, scheme in plan.tables.items()}
     if plan.recipe and plan.recipe.overrides:
         settings["module_formats"] = [
             f"{glob}:{other.weights if other else 'none'}" for glob, other in plan.recipe.overrides

@@ -15,6 +15,7 @@ from djl_neo.quantize.distributed import Ranks
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.sensitivity import spend_budget
 from djl_neo.quantize.snapshots import Snapshots
+from djl_neo.quantize.tables import round_embedding
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class BuildState:
         batch_size: int | None,
     ) -> None:
         """Loads the state of an interrupted build, if that had the same arguments and read the same bytes."""
-        self.folder, self._source = unfinished.folder, unfinished.source
+        self.folder, self._source, self._device = unfinished.folder, unfinished.source, compute.device
         text = [(sample.ids.tolist(), repr(sample.replies)) for sample in samples]
         inputs = [recipe.key() for recipe in recipes], text, batch_size
         self.snapshots = Snapshots(self.folder / "rank-0", compute, inputs, saves=self._source is not None)
@@ -70,6 +71,8 @@ class BuildState:
         for writer in writers:
             writer.load_state_dict(None)
             writer.copy_outside_layers()
+            if writer.recipe.embedding:
+                writer.write_table("embedding", round_embedding(writer.source, writer.recipe, self._device))
 
     def agree(self, ranks: Ranks) -> bool:
         """Whether the build is resumed, which takes every rank's part."""

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from djl_neo.host.gpus import local_gpu
+from djl_neo.host.sizes import size
 from djl_neo.planning.checks import ignored_settings, listed, unmet_needs
-from djl_neo.planning.estimates import estimated_seconds, gpu_bytes, serving_memory, usable_bytes
+from djl_neo.planning.estimates import estimated_seconds, gpu_bytes, saved_on_tables, serving_memory, usable_bytes
 from djl_neo.planning.image import lacking_lines
 from djl_neo.planning.target import spell_target
 from djl_neo.quantize.allocation import BitAllocator
@@ -24,7 +25,7 @@ _CALIBRATION = (
 _QUALITY_LIMITS = ("max_kl", "max_changed_replies", "max_perplexity_increase")
 _QUANTIZING = (
     *("fp8_scheme", "q_format", "awq_block_size", "awq_zero_point", "rounding", "exclude_modules", "module_formats"),
-    *("bits_per_weight", "quantizer", "eval_dataset"),
+    *("head_format", "embedding_format", "bits_per_weight", "quantizer", "eval_dataset"),
     *_SMOOTHQUANT,
     *_CALIBRATION,
 )
@@ -66,10 +67,11 @@ def _idle_options(plan: Plan, settings: Settings) -> Iterator[tuple[tuple[str, .
     elif plan.method == "none":
         yield (*_QUANTIZING, "eval_size", *_QUALITY_LIMITS), "nothing is quantized without option.quantize"
     families = {*map(family_of, methods), *(MODULE_FORMATS[name] for _, name in options.module_formats)}
+    grouped = any(scheme.chooses_group_size for scheme in plan.tables.values())
     for owners, fields in (
         (("smoothquant",), _SMOOTHQUANT),
         (("awq",), ("q_format",)),
-        (("awq", "gptq"), ("awq_block_size", "awq_zero_point")),
+        (("awq", "gptq"), ("awq_zero_point",) if grouped else ("awq_block_size", "awq_zero_point")),
         ((family_of(options.fp8_scheme),), ("fp8_scheme",)),
     ):
         if families.isdisjoint(owners):
@@ -108,6 +110,13 @@ def _surprises(plan: Plan, settings: Settings) -> Iterator[str]:
         )
     if plan.recipe and plan.recipe.budget and not BitAllocator(config.shape, plan.recipe).example():
         yield f"{settings.spell('bits_per_weight')} has no effect: it leaves too little to widen even one linear."
+    if plan.recipe and (added := -saved_on_tables(plan)) > 0:
+        gain = "The head is still quicker to read" if "head" in plan.tables else "Nothing gets quicker"
+        yield (
+            f"With {' and '.join(map(plan.spell_table, plan.tables))}, the model is {size(added)} larger: its head is "
+            f"tied to its embedding, and now both are stored. {gain}. To save memory, set option.head_format and "
+            "option.embedding_format, at least one of them to 4 bits."
+        )
     yield from _slowness(plan, settings)
     seq_length = plan.calib_config.seq_length
     if plan.data and "calib_max_seq_length" in settings.written and seq_length < options.calib_max_seq_length:

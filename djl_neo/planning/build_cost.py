@@ -102,7 +102,7 @@ def seconds(
     calibrating = 2 * (active * passes + 2 * head * gradient_tokens)
     scoring = 2 * (active + head) * 2 * held_out  # in two models
     solves = 1 + 2 * bool(recipe.budget) + 7 * recipe.is_thorough
-    weights = sum(layer.parameters for layer in shape.layers)
+    weights = sum(layer.parameters for layer in shape.layers) + head * len(recipe.tables)
     # A backward pass reads the layers twice more. The checkpoint, of about a byte a weight, is written once.
     files = shape.parameters * (2 * (3 if gradient_tokens else 1) + 1) / _DISK_BYTES_PER_SECOND
     if gpu is None:

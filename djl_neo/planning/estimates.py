@@ -68,7 +68,16 @@ def weight_bytes(plan: Plan) -> int:
             return sum(file.stat().st_size for file in weight_files(folder))
     model_shape = plan.config.shape
     count = sum(layer.parameters for layer in model_shape.layers)
-    return round(count * bits_per_weight(plan) / 8 + (model_shape.parameters - count) * DTYPE_BYTES[plan.dtype])
+    plain = (model_shape.parameters - count) * DTYPE_BYTES[plan.dtype]
+    return round(count * bits_per_weight(plan) / 8 + plain - saved_on_tables(plan))
+
+
+def saved_on_tables(plan: Plan) -> int:
+    """The bytes that a quantized head and embedding save. Untying them may cost more than that."""
+    shape, plain = plan.config.shape, 8 * DTYPE_BYTES[plan.dtype]
+    sizes = {role: math.prod(table.shape) * plain for role, table in shape.tables.items()}
+    saved = (sizes[role] - each.stored_bits(shape.tables[role].shape, plain) for role, each in plan.tables.items())
+    return (sum(saved) - (sizes["head"] if shape.tied and plan.tables else 0)) // 8
 
 
 def bits_per_weight(plan: Plan) -> float:

@@ -6,10 +6,19 @@ from typing import Literal
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
+from djl_neo.model.shape import ROLES, Role
 from djl_neo.quantize.recipe import Budget, Recipe, glob_pattern
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.registry import BACKENDS
-from djl_neo.settings.methods import METHODS, MODULE_FORMATS, Smoothing, family_of, members, wider_formats
+from djl_neo.settings.methods import (
+    METHODS,
+    MODULE_FORMATS,
+    TABLE_SCHEMES,
+    Smoothing,
+    family_of,
+    members,
+    wider_formats,
+)
 from djl_neo.settings.options import Options
 from djl_neo.settings.sources import Settings
 
@@ -112,9 +121,26 @@ def make_recipes(method: str, base: Plan, settings: Settings, prefer_static: boo
     }
     overrides = tuple((glob, other and fitted.get(other, other)) for glob, other in overrides)
     recipe = replace(recipe, scheme=fitted.get(scheme, scheme), overrides=overrides)
+    head, embedding = (_table_scheme(role, base.config, settings) for role in ROLES)
+    recipe = replace(recipe, head=head, embedding=embedding and embedding.weights_only())
     if options.bits_per_weight is None:
         return [recipe]
     return [replace(recipe, budget=Budget(options.bits_per_weight, each)) for each in wider]
+
+
+def _table_scheme(role: Role, config: ModelConfig, settings: Settings) -> Scheme | None:
+    if not (scheme := TABLE_SCHEMES.get(getattr(settings.options, f"{role}_format"))):
+        return None
+    if not (table := config.shape.tables.get(role)):
+        raise InputError(
+            f"{settings.spell(f'{role}_format')} cannot work: the head and the embedding of "
+            f"{config.architecture_name} are not a plain linear and a plain lookup; remove it."
+        )
+    if table.shape[1] % (size := scheme.weight_format.group_size or 4):  # four 8-bit codes fill a packed word
+        raise InputError(
+            f"{settings.spell(f'{role}_format')} cannot work: its width of {table.shape[1]} is no multiple of {size}."
+        )
+    return _with_group_size(scheme, {table.shape[1]: table.stored}, settings)
 
 
 def _with_runtimes_exclusions(recipe: Recipe, base: Plan, schemes: list[Scheme]) -> Recipe:

@@ -189,6 +189,7 @@ def _with_method(base: Plan, settings: Settings, method: str) -> Plan:
     recipes = make_recipes(method, base, settings, prefer_static)
     scheme, smoothed = recipes[0].scheme, recipes[0].smoothing is not None
     plan = replace(base, method=method, scheme=scheme, smoothed=smoothed, spellings=_spellings(settings))
+    plan = replace(plan, tables=recipes[0].tables)
     if by_runtime:
         return _with_degree(replace(plan, runtime_recipe=recipes[0]), settings)
     # A bit budget has one recipe for each wider format. Take the first that the runtime accepts.

@@ -1,13 +1,15 @@
 """Plans for a model that is already quantized, which is served as it is."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from djl_neo.checkpoint.schema import is_fp8_source, read_manifest, stored_schemes
 from djl_neo.errors import InputError
-from djl_neo.formats.compressed_config import UnsupportedScheme, compile_target, format_of
+from djl_neo.formats.compressed_config import StoredSchemes, UnsupportedScheme, compile_target, format_of
 from djl_neo.formats.foreign import read_foreign
+from djl_neo.formats.scheme import Scheme
 from djl_neo.model.config import ModelConfig
+from djl_neo.model.shape import Role
 from djl_neo.planning.checks import refusal
 from djl_neo.planning.methods import method_of, requested_method
 from djl_neo.runtimes.plan import Plan
@@ -32,7 +34,7 @@ def plan_checkpoint(base: Plan, settings: Settings) -> Plan:
     method = recipe.get("method") if isinstance(recipe, dict) else None
     if not isinstance(method, str) or method not in METHODS:
         method = method_of(scheme)
-    excluded = _ignored_linears(config)
+    excluded = _ignored(config, config.shape.linears())
     names = config.shape.linears() if schemes.mixed else {}
     targeted = {name: schemes.of(name) for name in names}
     excluded = tuple(dict.fromkeys([*excluded, *(name for name, other in targeted.items() if other is None)]))
@@ -44,6 +46,7 @@ def plan_checkpoint(base: Plan, settings: Settings) -> Plan:
         smoothed=bool(manifest.get("smoothed")),
         excluded=excluded,
         overridden={name: other for name, other in targeted.items() if other and other != scheme},
+        tables=_quantized_tables(config, schemes),
     )
     _check_agreement(plan, settings)
     return plan
@@ -98,6 +101,7 @@ def _check_agreement(plan: Plan, settings: Settings) -> None:
     stored: dict[str, object] = {}
     if options.kv_cache_quant_algo:
         stored["kv_cache_quant_algo"] = stored_as and stored_as.kv_cache
+    stored |= {f"{role}_format": scheme.weights for role, scheme in plan.tables.items()}
     if plan.group_size:
         stored["awq_block_size"] = plan.group_size
     same_tool = plan.foreign and plan.foreign.quant_method == options.quantize
@@ -132,12 +136,17 @@ def _number_format(arguments: object) -> str | None:
     return own.name if (own := format_of(arguments)) else "another"
 
 
-def _ignored_linears(config: ModelConfig) -> tuple[str, ...]:
+def _quantized_tables(config: ModelConfig, schemes: StoredSchemes) -> dict[Role, Scheme]:
+    names = {role: table.names for role, table in config.shape.tables.items()}
+    found = {role: schemes.of_table(role, *each) for role, each in names.items() if not _ignored(config, each)}
+    return {role: scheme for role, scheme in found.items() if scheme}
+
+
+def _ignored(config: ModelConfig, names: Iterable[str]) -> tuple[str, ...]:
     """compressed-tensors lists them by full name, or by a pattern after `re:` that matches from the start."""
     ignore = (config.quantization or {}).get("ignore") or []
     if not isinstance(ignore, list) or not all(isinstance(entry, str) for entry in ignore):
         raise InputError("config.json has a quantization_config whose `ignore` is no list of names; export it again.")
     patterns = [compile_target(entry) for entry in ignore if entry.startswith("re:")]
     exact = set(ignore)
-    names = config.shape.linears()
     return tuple(name for name in names if name in exact or any(pattern.match(name) for pattern in patterns))

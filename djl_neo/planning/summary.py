@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from djl_neo.host.gpus import dotted
+from djl_neo.model.shape import ROLES
 from djl_neo.planning.estimates import Estimates, bits_per_weight, estimate, format_shares
 from djl_neo.quantize.recipe import Budget
 from djl_neo.report import figures, gate
@@ -37,6 +38,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "excluded": _excluded(plan),
         "bits_per_weight": bits_per_weight(plan),
         "formats": format_shares(plan),
+        **{f"{role}_format": plan.tables[role].weights if role in plan.tables else "none" for role in ROLES},
         "calibration": calibration,
         **{name: plan.limit(name) for name in gate.LIMITS},
         "tensor_parallel_degree": plan.tensor_parallel,
@@ -65,6 +67,7 @@ def as_text(plan: Plan) -> str:
         "Why": plan.candidate and plan.candidate.reason,
         "Then": ", ".join(str(each.candidate) for each in plan.fallbacks),
         "Mixed": _budget(budget) if budget else plan.overridden and _mixture(plan),
+        **{role.capitalize(): str(scheme) for role, scheme in plan.tables.items()},
         "Excluded": excluded and f"{len(excluded)} linears, such as {excluded[0]}",
         "Calibration": plan.data
         and f"{plan.data.label}, up to {text.calib_size} sequences of {text.seq_length} tokens",

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from djl_neo.errors import InputError
 from djl_neo.formats.scheme import Scheme
-from djl_neo.model.shape import EXPERT, LayerShape, ModelShape
+from djl_neo.model.shape import EXPERT, ROLES, LayerShape, ModelShape, Role
 
 # A field of every released cache key. It stays as it is: keys name what was asked for, and not our algorithm.
 ALGORITHM_VERSION = 2
@@ -35,12 +35,18 @@ class Recipe:
     exclude: tuple[str, ...] = ()
     overrides: tuple[Override, ...] = ()
     budget: Budget | None = None  # a build turns it into further overrides
+    head: Scheme | None = None
+    embedding: Scheme | None = None
     short_of_text: bool = False  # found by the build, and so in no key
 
     @property
     def schemes(self) -> list[Scheme]:
         others = [*(scheme for _, scheme in self.overrides), self.budget.wider if self.budget else None]
         return list(dict.fromkeys([self.scheme, *filter(None, others)]))
+
+    @property
+    def tables(self) -> dict[Role, Scheme]:
+        return {role: scheme for role in ROLES if (scheme := getattr(self, role))}
 
     @property
     def compensates(self) -> bool:
@@ -57,7 +63,7 @@ class Recipe:
 
     @property
     def needs_data(self) -> bool:
-        searches = self.smoothing is not None or any(scheme.is_4_bit for scheme in self.schemes)
+        searches = self.smoothing is not None or any(each and each.is_4_bit for each in (*self.schemes, self.head))
         return searches or self.compensates or bool(self.budget) or self._stores_activation_scales
 
     @property
@@ -72,12 +78,13 @@ class Recipe:
         return self.scheme.kv_cache is not None or any(scheme.static_activations for scheme in self.schemes)
 
     def key(self) -> dict[str, Any]:
-        """Overrides and a budget are absent unless they are set, since stored keys were made without them."""
+        """Overrides, a budget and tables are absent unless they are set, since stored keys were made without them."""
         key = asdict(self) | {"scheme": self.scheme.key(), "exclude": sorted(self.exclude)}
         del key["short_of_text"]
         key["overrides"] = [[glob, scheme and scheme.key()] for glob, scheme in self.overrides]
         key["budget"] = self.budget and self.budget.key()
-        key = {name: value for name, value in key.items() if value or name not in ("overrides", "budget")}
+        key |= {role: scheme.key() for role, scheme in self.tables.items()}
+        key = {name: value for name, value in key.items() if value or name not in ("overrides", "budget", *ROLES)}
         return key | {"algorithm_version": ALGORITHM_VERSION}
 
     def assignment(self, model_shape: ModelShape) -> "Assignment":
@@ -166,6 +173,8 @@ def _matches(
     if not found and not any(map(pattern.match, unquantized)):
         never = next(filter(pattern.match, model_shape.unquantized), None)
         reason = f"only what is never quantized, such as {never}" if never else "no linear of this model"
+        for role in (role for role, table in model_shape.tables.items() if table.stored == never):
+            reason = f"only the {role}, whose format is option.{role}_format"
         raise InputError(
             f"option.{option} has {glob!r}, which matches {reason}; "
             f"write a glob such as '*.{names[0].rpartition('.')[2]}' or '{model_shape.layers[0].prefix}*'."

@@ -21,9 +21,10 @@ from djl_neo.quantize.calibrate import LayerStats, observe
 from djl_neo.quantize.distributed import Ranks
 from djl_neo.quantize.gradients import backward_pass, gradient_samples
 from djl_neo.quantize.layer import LayerQuantizer
-from djl_neo.quantize.observers import StatsNeeded
+from djl_neo.quantize.observers import InputStats, StatsNeeded
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.quantize.snapshots import Snapshots
+from djl_neo.quantize.tables import observe_head
 from djl_neo.quantize.walk import Step, Stream
 from djl_neo.quantize.yaqa import estimate_fisher
 
@@ -44,6 +45,8 @@ class QuantizationJob:
 class SequentialQuantizer:
     def __init__(self, model: LazyModel, job: QuantizationJob, compute: ComputeDevice, ranks: Ranks) -> None:
         self.starved: dict[int, dict[int, int]] = {}  # by layer and expert: the few tokens that it saw
+        self.head_inputs: InputStats | None = None  # after the walk, if a recipe quantizes the head
+        self._with_heads = [recipe for recipe in job.recipes if recipe.head]
         self._model, self._job, self._compute, self._ranks = model, job, compute, ranks
         self._overrides = [recipe.assignment(model.graph.shape).overrides for recipe in job.recipes]
         self._samples = job.samples if any(recipe.needs_data for recipe in job.recipes) else []
@@ -67,13 +70,16 @@ class SequentialQuantizer:
             self._stream = Stream(runner, samples, compute, compute.dtype, self._job.batch_size, compute.batch_tokens)
             self._stream.keep_on_gpu()
             yield
+        if self._with_heads:
+            self.head_inputs = observe_head(model, self._stream, self._with_heads, compute, ranks)
         del self._stream
         release_host_memory()  # the head is read next, and may be as large as a layer
 
     def quantize(self, step: Step, sink: Callable[[int, StoredLayer], None]) -> None:
         """Gives `sink` each recipe's number and its layer, which is whole only on rank 0. Consumes `step.weights`."""
         layer, original, recipes = step.layer, step.weights, self._job.recipes
-        stats = observe(step, self._stream, StatsNeeded.of(recipes), self._ranks, output_unused=step.is_last)
+        output_unused = step.is_last and not self._with_heads
+        stats = observe(step, self._stream, StatsNeeded.of(recipes), self._ranks, output_unused)
         if stats.starved and self._samples:
             self.starved[layer.number] = dict(stats.starved)
         kept_wide = {name for name in original.tensors if self._model.is_kept_wide(layer.origins[name])}

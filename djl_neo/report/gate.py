@@ -148,12 +148,14 @@ def _changes(report: Report, layers: str) -> Iterator[tuple[dict[str, str], str]
     # Changed replies need a far smaller loss, which only wider activations or weights give.
     changed = narrow and loss(report)[0] > 0
     candidates: list[tuple[object, dict[str, str]]] = [
+        (recipe.get("head_format"), {"head_format": "none"}),
         (changed and activations and not plain, {"quantize": "nvfp4a16"}),
         (changed, {"quantize": "fp8"}),
         (changed, {"quantize": "smoothquant"} | plain),
         (layer is not None, {"exclude_modules": excluded}),
         (recipe.get("rounding") == "nearest", {"rounding": "compensated"}),
         (recipe.get("kv_cache"), {"kv_cache_quant_algo": "none"}),
+        (recipe.get("embedding_format"), {"embedding_format": "none"}),
         (isinstance(recipe.get("smoothing"), int | float), {"smoothquant_alpha": "auto"}),
         (smoothquant and not recipe.get("per_token"), {"smoothquant_per_token": "true"}),
         (smoothquant and recipe.get("granularity") == "tensor", {"smoothquant_per_channel": "true"}),

@@ -17,6 +17,7 @@ from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import Capability, Gpu
 from djl_neo.host.packages import Version
 from djl_neo.model.config import ModelConfig
+from djl_neo.model.shape import Role
 from djl_neo.model.source import ModelSource
 from djl_neo.quantize.recipe import Recipe
 from djl_neo.report.gate import QualityLimits, default_limits
@@ -79,6 +80,7 @@ class Plan:
     smoothed: bool = False
     excluded: tuple[str, ...] = ()  # the layers' linears that stay unquantized, by full name
     overridden: Mapping[str, Scheme] = field(default_factory=dict)  # those with another scheme than `scheme`
+    tables: Mapping[Role, Scheme] = field(default_factory=dict)  # the head and the embedding, where they are quantized
 
     # Calibration and the quality gate.
     build: BuildOptions
@@ -194,11 +196,19 @@ class Plan:
                     f"{runtime} runs all the experts of a layer in one format; exclude none, or all with '{path}'."
                 )
 
+    def require_plain_tables(self, runtime: str) -> None:
+        for role in self.tables:
+            raise InputError(
+                f"{self.spell_table(role)} cannot work: {runtime} gets its {role} unquantized from us; leave it so, "
+                "or set option.runtime=vllm."
+            )
+
     @property
     def default_limits(self) -> dict[str, float]:
         if self.recipe is None:
             return {}
-        limits = default_limits(min(each.weight_format.bits for each in self.schemes), self.config.shape.parameters)
+        bits = min(each.weight_format.bits for each in (*self.schemes, *self.tables.values()))
+        limits = default_limits(bits, self.config.shape.parameters)
         return limits | ({"max_kl": self.default_max_kl} if self.default_max_kl else {})
 
     def limit(self, name: str) -> float | None:
@@ -212,6 +222,10 @@ class Plan:
     def spell(self, option: str) -> str:
         """An option as a message should name it: in the user's own spelling, if they wrote it."""
         return self.spellings[option].quoted if option in self.spellings else f"option.{option}"
+
+    def spell_table(self, role: Role) -> str:
+        stored = f"The checkpoint's {self.tables[role].weight_format} {role}"
+        return stored if self.prequantized else self.spell(f"{role}_format")
 
     def spell_length(self) -> str:
         """The options behind the sequence limit, as a message should name them."""

@@ -41,6 +41,14 @@ METHODS = {
 }
 # In option.module_formats, a format stands for the scheme of this family.
 MODULE_FORMATS = {"none": None, "int8": "int8", "fp8": "fp8", "int4": "gptq", "nvfp4": "nvfp4"}
+# The head's. Each row has scales of its own, since runtimes split it by rows. Reading its weights takes the time, so
+# 4-bit inputs would lose much and gain nothing. An embedding has the same weights, and no inputs to round.
+TABLE_SCHEMES = {
+    "int8": schemes.INT8_PER_TOKEN,
+    "fp8": schemes.FP8_PER_TOKEN,
+    "int4": schemes.INT4_WEIGHTS,
+    "nvfp4": schemes.NVFP4_WEIGHTS,
+}
 
 
 def wider_formats(scheme: Scheme) -> tuple[str, ...]:

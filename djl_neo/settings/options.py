@@ -101,6 +101,7 @@ _InstanceType = _parsed(lambda text: _one_of(INSTANCES, "ml." + text.removeprefi
 _Gpu = _parsed(lambda text: _one_of(GPUS, re.sub(r"[ _]", "-", text).removeprefix("nvidia-")))
 _QUANTIZE = (*dict.fromkeys(method.family for method in METHODS.values()), "auto", "none")
 _Quantize = Literal[(*_QUANTIZE, "compressed-tensors")]  # type: ignore[valid-type]
+_ModuleFormat = Literal[(*MODULE_FORMATS, "none")]  # type: ignore[valid-type]
 
 
 class Options(BaseModel):
@@ -134,6 +135,8 @@ class Options(BaseModel):
         (),
         description=f"a list of GLOB:FORMAT, such as *.down_proj:int8, with formats among {', '.join(MODULE_FORMATS)}",
     )
+    head_format: Annotated[_ModuleFormat, Keyword] = "none"
+    embedding_format: Annotated[_ModuleFormat, Keyword] = "none"
     bits_per_weight: Annotated[Annotated[float, Field(ge=4, le=32)] | None, _unless("none")] = Field(
         None, description="a number from 4 to 32, such as 4.75, or none"
     )

@@ -40,7 +40,7 @@ def test_two_processes_give_the_statistics_and_quality_of_one(tiny_model, build,
         return summaries[-1][1]
 
     monkeypatch.setattr(sequential, "observe", record)
-    recipes = RECIPES["awq_w4a16"], RECIPES["fp8"]
+    recipes = RECIPES["awq_w4a16"], replace(RECIPES["fp8"], head=RECIPES["awq_w4a16"].scheme)
     options = {"sequences": random_sequences(33), "held_out": random_sequences(8, seed=1), "batch_size": 1}
     alone = build(tiny_model, *recipes, **options)
     use_two_processes()

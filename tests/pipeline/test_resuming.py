@@ -60,7 +60,7 @@ def uninterrupted(run, model, **options):
     ("architecture", "options"),
     [
         (None, {"quantize": "awq", "rounding": "thorough", "bits_per_weight": 5.5}),
-        ("qwen3-moe", {"quantize": "nvfp4"}),
+        ("qwen3-moe", {"quantize": "nvfp4", "head_format": "int4", "embedding_format": "int8"}),
         pytest.param("shared-kv", {}, marks=pytest.mark.transformers5),
     ],
 )

@@ -1,15 +1,15 @@
 """Linears that keep their weights in the stored width. These two run anywhere, and define what kernels must compute.
 
-None is an `nn.Module`: on one token, a small model spends more time in Python than in its products.
+No linear is an `nn.Module`: on one token, a small model spends more time in Python than in its products.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from djl_neo.formats.grids import GRIDS, quantize_activations
 from djl_neo.formats.linear import StoredLinear
@@ -147,6 +147,31 @@ class _Reader:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.product.claim(self.part, inputs)
+
+
+class QuantizedEmbedding(nn.Embedding):
+    """Keeps the codes in their stored width, and dequantizes the rows that are looked up."""
+
+    table: StoredLinear
+    rows_dtype: torch.dtype
+
+    @classmethod
+    def adopt(cls, module: Any, stored: StoredLinear, dtype: torch.dtype, device: torch.device) -> None:
+        """Goes beneath the module's own class, whose `forward` may scale the rows, as Gemma's does."""
+        own, packs = type(module), stored.scheme is not None and stored.scheme.weight_format.is_packed
+        module.__class__ = cls if own is nn.Embedding else type(own.__name__, (own, cls), {})
+        module.table = replace(stored, weight=pack(stored.own_codes()) if packs else stored.weight).to(device)
+        module.rows_dtype = dtype
+
+    def forward(self, input: Tensor) -> Tensor:
+        table, ids = self.table, input.flatten()
+        assert table.scale is not None and table.scheme
+        codes = table.weight.view(torch.uint8)[ids].view(table.weight.dtype)  # not every torch indexes FP8
+        codes = unpack(codes) if table.scheme.weight_format.is_packed else codes
+        if table.zero is not None:
+            codes = (codes.unflatten(1, (table.zero.shape[1], -1)) - table.zero[ids, :, None]).flatten(1)
+        rows = StoredLinear(codes, table.scale.expand(len(table.weight), -1)[ids]).dequantize()
+        return rows.to(self.rows_dtype).view(*input.shape, -1)
 
 
 def stack(linears: Sequence[StoredLinear]) -> StoredLinear | None:

@@ -23,7 +23,14 @@ from djl_neo.model.origins import Origin
 from djl_neo.model.skeleton import fill, put
 from djl_neo.runtimes.embedded.cache import KVCache
 from djl_neo.runtimes.embedded.kernels import choose_kernel
-from djl_neo.runtimes.embedded.linears import FloatLinear, Linear, QuantizedLinear, SharedProduct, stack
+from djl_neo.runtimes.embedded.linears import (
+    FloatLinear,
+    Linear,
+    QuantizedEmbedding,
+    QuantizedLinear,
+    SharedProduct,
+    stack,
+)
 from djl_neo.runtimes.embedded.sequence import Sequence, new_sequence
 
 logger = logging.getLogger(__name__)
@@ -120,16 +127,21 @@ class Loader:
         loaded: dict[Origin, Tensor] = {}  # so that tied parameters are one tensor
         head = native.get_output_embeddings()
         head_name = next((name for name, module in native.named_modules() if module is head), None)
-        quantized_head = head_name and self.checkpoint.quantized(self.source.outer_origins[f"{head_name}.weight"])
+        origins, table = self.source.outer_origins, self.graph.tables.get("embedding")
+        quantized_head = head_name and self.checkpoint.quantized(origins[f"{head_name}.weight"])
+        embedding_name = table and f"{table.name}.weight"
+        embedding = self.checkpoint.quantized(origins[embedding_name]) if embedding_name else None
 
         def value(name: str, origin: Origin) -> Tensor | None:
-            if quantized_head and name == f"{head_name}.weight":
+            if (quantized_head and name == f"{head_name}.weight") or (embedding and name == embedding_name):
                 return None
             if origin not in loaded:
                 loaded[origin] = self._placed(*next(self.source.read([(name, origin)])))
             return loaded[origin]
 
         self.source.fill_outside_layers(native, value, torch.empty(0, dtype=self.dtype, device=self.compute.device))
+        if embedding:
+            QuantizedEmbedding.adopt(native.get_input_embeddings(), embedding, self.dtype, self.compute.device)
         if head_name and is_plain_linear(head):
             put(native, head_name, self.make_linear(quantized_head or StoredLinear(head.weight, bias=head.bias)))
 

@@ -79,6 +79,7 @@ def _lost_per_token(config: ModelConfig, scheme: Scheme) -> str | None:
 
 
 def check(plan: Plan) -> None:
+    plan.require_plain_tables("TensorRT-LLM")
     if plan.runtime_recipe:
         quantizer.check(plan, plan.runtime_recipe)
     else:

@@ -118,6 +118,7 @@ def refuse_untrusted_code(folder: Path, options: ServingOptions, release: str) -
 
 
 def check(plan: Plan) -> None:
+    plan.require_plain_tables("TensorRT-LLM")
     name, version = plan.config.architecture_name, plan.runtime_version
     installed = trtllm.installed_release() if version == trtllm.installed_version() else None
     refuse_untrusted_code(plan.config.path.parent, plan.serving, installed or dotted(version))

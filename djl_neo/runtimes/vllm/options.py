@@ -61,6 +61,16 @@ def keeps_experts_whole(plan: Plan) -> bool:
     return given(plan, "enable_expert_parallel").lower() == "true"
 
 
+def has_draft_model(plan: Plan) -> bool:
+    """Whether it speculates with a model or a prediction block, and not by looking tokens up."""
+    speculation = _object(plan, "speculative_config")
+    return bool(speculation) and not str(speculation.get("method")).startswith(("ngram", "suffix"))
+
+
+def head_dtype(plan: Plan) -> object:
+    return (plan.config.raw | _object(plan, "hf_overrides")).get("head_dtype")
+
+
 def asking_for_mistrals_layout(plan: Plan) -> list[str]:
     """The options that would have vLLM look for params.json and consolidated.safetensors."""
     return [name for name in ("config_format", "load_format") if given(plan, name).lower() == "mistral"]

@@ -13,6 +13,7 @@ from djl_neo.formats.compressed_config import quantization_config
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.gpus import local_gpu
 from djl_neo.host.processes import describe_exit, rankless_environment, tethered
+from djl_neo.model.config import untied
 from djl_neo.model.files import companion_files, weight_files
 from djl_neo.model.headers import read_index
 from djl_neo.runtimes.plan import Plan
@@ -61,9 +62,11 @@ def planned_config(plan: Plan, ignored: Iterable[str] = ()) -> dict[str, Any]:
     others: dict[Scheme, list[str]] = {}
     for name, scheme in plan.overridden.items():
         others.setdefault(scheme, []).append(name)
-    stored = quantization_config(plan.recipe.scheme, [*plan.config.shape.unquantized, *plan.excluded, *ignored], others)
+    shape = plan.config.shape
+    tables = {role: (each, shape.tables[role].names) for role, each in plan.tables.items()}
+    stored = quantization_config(plan.recipe.scheme, [*shape.unquantized, *plan.excluded, *ignored], others, tables)
     names.restate(stored, plan)
-    return plan.config.raw | {"quantization_config": stored}
+    return (untied(plan.config.raw) if tables else plan.config.raw) | {"quantization_config": stored}
 
 
 def engine_options(plan: Plan) -> dict[str, str]:

@@ -8,9 +8,8 @@ from djl_neo.formats.unified_config import QUANT_METHOD as MODELOPT
 from djl_neo.host.gpus import Capability
 from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.splitting import check_groups
-from djl_neo.runtimes.vllm import architectures, experts, kernels, options, unquantized, versions
+from djl_neo.runtimes.vllm import architectures, experts, kernels, options, tables, unquantized, versions
 
-VOCABULARY_PADDING = 64
 FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 
 
@@ -44,14 +43,14 @@ def check(plan: Plan) -> None:
     if plan.scheme:
         experts.check(plan)
         unquantized.check(plan)
+        tables.check(plan)
 
 
 def check_split(plan: Plan, degree: int) -> None:
     check_groups(plan, degree, but_experts=experts.need_no_whole_groups(plan, degree))
     kernels.check_split(plan, degree)
     experts.check_split(plan, degree)
-    vocabulary = -(-plan.config.shape.vocab_size // VOCABULARY_PADDING) * VOCABULARY_PADDING
-    if vocabulary % degree:
+    if (vocabulary := tables.padded_vocabulary(plan)) % degree:
         raise InputError(f"vLLM cannot split a vocabulary of {vocabulary} {degree} ways")
 
 
@@ -60,6 +59,7 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
         raise InputError("the vLLM of LMI 27 and later is compiled for compute capability 8.0 and up")
     kernels.check_gpu(plan, capability)
     experts.check_gpu(plan, capability)
+    tables.check_gpu(plan, capability)
     _check_fp8_cache(plan, capability)
     if plan.dtype == "bfloat16" and capability < (8, 0):
         raise InputError("bfloat16 needs compute capability 8.0 (set option.dtype=fp16)")

@@ -7,7 +7,7 @@ from djl_neo.formats.catalog import FP8, INT4, INT8, MXFP4, MXFP8, NVFP4, Format
 from djl_neo.host.packages import Version, version_of
 from djl_neo.runtimes.backend import Need
 from djl_neo.runtimes.plan import Plan
-from djl_neo.runtimes.vllm import experts, options
+from djl_neo.runtimes.vllm import experts, options, tables
 from djl_neo.runtimes.vllm.kernels import HOPPER, MARLIN_TILE, lacks_marlin_tile, off_marlins_tile
 from djl_neo.settings.model_py import HANDLE, hooks
 
@@ -101,6 +101,7 @@ NEEDS = (
     Need("call the functions in model.py", _has_hooks_for_lmi, "remove them", (0, 10)),
     Need("run NVFP4", lambda plan: _has_format(plan, NVFP4), "set option.quantize=awq", (0, 10)),
     Need("run MXFP4", lambda plan: _has_format(plan, MXFP4), "set option.quantize=awq", (0, 15)),
+    Need("load a quantized head or embedding", lambda plan: plan.tables, "leave both unquantized", tables.FIRST),
     Need("run MXFP8", lambda plan: _has_format(plan, MXFP8), "set option.quantize=fp8", (0, 23)),
     Need(
         "mix formats", lambda plan: plan.overridden, "remove option.module_formats and option.bits_per_weight", (0, 10)

@@ -17,13 +17,15 @@ class Audit(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.stored = set()
+        self.stored, self._in_fp8 = set(), set()
         self._held = {}  # by a storage's address: the names, and a tensor that keeps the address from being used again
 
     def follow(self, weights):
         for name, tensor in weights:
             tensor = tensor.clone()
             self.stored.add(name)
+            if name.endswith(".weight") and tensor.dtype == torch.float8_e4m3fn:
+                self._in_fp8.add(name)
             self._held[_address(tensor)] = {name}, tensor
             yield name, tensor
 
@@ -41,6 +43,8 @@ class Audit(TorchDispatchMode):
         """The stored tensors that reached no parameter, and the parameters that none reached."""
         parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.numel()}
         loaded = set().union(*map(self.names_in, [*parameters.values(), *model.buffers()]))
+        # Codes that reach only a wider parameter were taken for weights.
+        loaded -= self._in_fp8.difference(*(self.names_in(each) for each in parameters.values() if each.itemsize == 1))
         empty = [
             name for name, tensor in parameters.items() if not self.names_in(tensor) and not _OPTIONAL.search(name)
         ]

@@ -116,6 +116,7 @@ def _load(folder, **options):
     if not current_platform.is_cuda():
         kernels.stand_in_for_fp8_linears()
         kernels.stand_in_for_quantized_experts()
+        kernels.stand_in_for_embedding_lookups()
         kernels.keep_int8_weights()
         kernels.emulate_nvfp4()
         if platform.machine() == "x86_64" and not torch.cpu._is_vnni_supported():

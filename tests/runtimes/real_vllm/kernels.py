@@ -14,6 +14,7 @@ from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUInt8ScaledMMLine
 from vllm.model_executor.layers.activation import SiluAndMul, SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fusion import fused_act_quant
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
 from vllm.platforms import PlatformEnum
 
 EXPERT_METHODS = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
@@ -44,6 +45,16 @@ def stand_in_for_quantized_experts():
         kind = getattr(module, method)
         kind.process_weights_after_loading = kind.get_fused_moe_quant_config = lambda self, layer: None
         kind.apply = _run_experts
+
+
+def stand_in_for_embedding_lookups():
+    """The kernel is Triton's."""
+
+    def look_up(ids, packed, scale, hidden, bits):
+        codes = unpack_from_int32(packed[ids], bits, torch.Size([len(ids), hidden])).float()
+        return (codes.view(len(ids), scale.shape[1], -1) * scale[ids, :, None].float()).flatten(1).to(scale.dtype)
+
+    compressed_tensors_embedding._dequant_gather_triton = look_up
 
 
 def emulate_nvfp4():

@@ -39,6 +39,10 @@ STATIC = (
     "quantize=smoothquant dtype=fp8 smoothquant_per_token=false",
 )
 MIXED = ("quantize=gptq module_formats=self_attn:fp8", "quantize=mxfp4 module_formats=mlp:fp8")
+TABLES = (
+    *(f"quantize=fp8 fp8_scheme=FP8_DYNAMIC head_format={name}" for name in ("fp8", "int8", "int4", "nvfp4")),
+    *(f"quantize=fp8 fp8_scheme=FP8_DYNAMIC embedding_format={name}" for name in ("fp8", "int8", "int4")),
+)
 DEGREES = ("", "tensor_parallel_degree=4", "tensor_parallel_degree=8")
 OF_EXPERTS = ("tensor_parallel_degree=8 enable_expert_parallel=true", "enable_lora=true")
 
@@ -47,6 +51,9 @@ def cases():
     """Each is a model and options. What only some models or formats can tell apart is put to those alone."""
     yield from product(DENSE.keys() - {"smollm2-135m"}, FORMATS, DEGREES[::2])
     yield from product(["qwen3-32b"], MIXED, [""])
+    yield from product(DENSE.keys() - {"smollm2-135m"}, TABLES, DEGREES[::2])
+    yield from product(["smollm2-135m"], TABLES, ["", "tensor_parallel_degree=3"])
+    yield from product(["qwen3-32b"], TABLES, ["dtype=fp16"])
     yield from product(["gpt-oss-120b", "llama-4-scout"], ["quantize=gptq exclude_modules=layers.0.*.experts"], [""])
     yield "gemma-3-27b", "quantize=none kv_cache_dtype=fp8", "language_model_only=false"
     yield from product(["smollm2-135m"], FORMATS, ["", "tensor_parallel_degree=3"])

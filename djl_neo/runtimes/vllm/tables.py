@@ -1,0 +1,67 @@
+"""What vLLM asks of a quantized head or embedding. Imports no torch."""
+
+from djl_neo.checkpoint.schema import MANIFEST
+from djl_neo.errors import InputError
+from djl_neo.host.gpus import Capability
+from djl_neo.model.shape import Role
+from djl_neo.runtimes.plan import Plan
+from djl_neo.runtimes.vllm import kernels, options
+
+FIRST, NEWEST_AUDITED = (0, 23), (0, 33)
+VOCABULARY_PADDING = 64
+
+# By the language model's type: those whose code in vLLM builds that table with quantization. The others fail to load
+# it, or take its codes for weights without a word. The audit of the loaders holds these lists to both versions.
+_IN_THE_FIRST: dict[Role, str] = {
+    "head": """llama""",
+    "embedding": """llama""",
+}
+_ADDED_SINCE: dict[Role, str] = {
+    "head": """""",
+    "embedding": """""",
+}
+
+
+def check(plan: Plan) -> None:
+    for role, scheme in plan.tables.items():
+        given, is_packed = plan.spell_table(role), scheme.weight_format.is_packed or role == "embedding"
+        if plan.recipe or (plan.config.path.parent / MANIFEST).exists():  # another tool knows its own models
+            check_model(plan, role)
+        if role == "embedding" and not scheme.weight_format.is_integer:
+            raise InputError(f"{given} cannot work: vLLM's embeddings are int8 or int4.")
+        if role == "head" and scheme.chooses_group_size and scheme.group_size not in kernels.GROUP_SIZES:
+            raise InputError(f"{given} cannot work: vLLM has no INT4 kernel for groups of {scheme.group_size}.")
+        if plan.has_adapters and is_packed:
+            raise InputError(
+                f"{given} cannot work with adapters, since vLLM's LoRA reads the {role}'s unpacked weight; serve "
+                f"without them, or leave the {role} {'in 8 bits or ' * (role == 'head')}unquantized."
+            )
+        if options.has_draft_model(plan):
+            raise InputError(
+                f"{given} cannot work with this option.speculative_config, since vLLM's draft models share or load "
+                f"the {role}'s plain weight; remove one of them, or speculate with the method ngram."
+            )
+        if role == "head" and options.head_dtype(plan) not in (None, "model", plan.dtype):
+            raise InputError(f"{given} cannot work with a head_dtype of its own; remove one of them.")
+
+
+def check_model(plan: Plan, role: Role) -> None:
+    config, later = plan.config, _ADDED_SINCE[role].split()
+    kind = config.family.model_type if config.family else config.text.get("model_type")
+    if kind not in _IN_THE_FIRST[role].split() and (kind not in later or plan.runtime_version < NEWEST_AUDITED):
+        newer = ", or use an image with vLLM {}.{} or later".format(*NEWEST_AUDITED) if kind in later else ""
+        raise InputError(
+            f"{plan.spell_table(role)} cannot work: vLLM is not known to load a quantized {role} for "
+            f"{config.architecture_name}; leave it unquantized{newer}."
+        )
+
+
+def check_gpu(plan: Plan, capability: Capability) -> None:
+    if head := plan.tables.get("head"):
+        own = head.weight_format
+        if own.is_integer and not own.is_packed and capability >= kernels.BLACKWELL:
+            raise InputError("vLLM runs an INT8 head below compute capability 10.0 (set option.head_format=fp8)")
+
+
+def padded_vocabulary(plan: Plan) -> int:
+    return -(-plan.config.shape.vocab_size // VOCABULARY_PADDING) * VOCABULARY_PADDING
