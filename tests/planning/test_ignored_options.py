@@ -71,6 +71,12 @@ def test_a_laptop_may_plan_for_a_parser_that_only_vllm_has(host):
     assert "No server will start" in host.warning("enable_auto_tool_choice=true tool_call_parser=jamba")
 
 
+def test_vllms_engine_must_be_told_of_the_reasoning_parser(host):
+    line = 'option.structured_outputs_config={"reasoning_parser": "qwen3"}'
+    assert line in host.warning("runtime=vllm reasoning_parser=qwen3")
+    assert host.properties(line).plan("runtime=vllm reasoning_parser=qwen3").warnings == ()
+
+
 def test_an_option_for_speed_on_another_runtime_only_warns(host):
     assert "has no effect: it is vLLM's" in host.warning("enable_prefix_caching=true")
     assert host.plan("runtime=vllm task=generate").warnings == ()

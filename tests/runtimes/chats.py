@@ -57,6 +57,8 @@ REPLIES = [
     ("mistral", "mistral", "[THINK]Hm.[/THINK]Sunny.", "Hm.", "Sunny.", []),
     ("mistral", "mistral", "Sunny.", None, "Sunny.", []),
     ("openai", None, ANALYSIS + "<|channel|>final<|message|>Sunny.", "Hm.", "Sunny.", []),
+    ("openai", None, ANALYSIS + "<|channel|>fin", "Hm.", None, []),
+    ("openai", None, "Sunny.", None, "Sunny.", []),
     ("openai", None, ANALYSIS + " to=functions.now<|channel|>commentary json<|message|>{}<|call|>", "Hm.", None, [NOW]),
     (
         *("openai", "openai_gptoss"),

@@ -3,11 +3,6 @@
 `make test-lmi` makes the environment that LMI_PYTHON names.
 """
 
-import os
-import shutil
-import subprocess
-import zipfile
-
 import pytest
 
 from tests.server.folders import ASYNC, QUESTION, SMALL, Image, configure, greedy
@@ -16,41 +11,11 @@ from tests.tiny_models import make_model, save_adapter
 
 pytestmark = pytest.mark.chain
 
-ON_A_CPU = {
-    "SERVING_FEATURES": "vllm",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "TORCH_COMPILE_DISABLE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "AWS_DEFAULT_REGION": "us-east-1",
-}
 SERVED = {
     "enforce_eager": "true",
     "max_model_len": 128,
     "max_rolling_batch_size": 4,
 }
-
-
-@pytest.fixture(scope="session")
-def python():
-    assert os.environ.get("LMI_PYTHON"), "run these with `make test-lmi`"
-    return os.environ["LMI_PYTHON"]
-
-
-@pytest.fixture(scope="session")
-def lmi(python, installation, installed_engine, tmp_path_factory):
-    """The server unpacks its jar's handlers only where it finds none, so LMI's are put there first."""
-    where = "import importlib.util as u; print(u.find_spec('djl_python').submodule_search_locations[0])"
-    handlers = subprocess.run([python, "-c", where], capture_output=True, text=True, check=True).stdout.strip()
-    with zipfile.ZipFile(next(installation.glob("lib/python-*.jar"))) as jar:
-        version = jar.read("native/lib/python.properties").decode().partition("version=")[2].split()[0]
-    cache = tmp_path_factory.mktemp("cache")
-    shutil.copytree(handlers, cache / "python" / version / "djl_python")
-    shutil.copy(installed_engine / "djl_python_engine.py", cache / "python" / version)
-    return ON_A_CPU | {"PYTHON_EXECUTABLE": python, "DJL_CACHE_DIR": str(cache)}
 
 
 def serve(start_server, lmi, folder, **options):

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from djl_neo.errors import NeoError
+from djl_neo.errors import InputError, NeoError
 from djl_neo.runtimes.embedded.adapters import read_adapter
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.limits import DEFAULT_BATCH_SIZE
@@ -102,7 +102,7 @@ class Endpoint:
 
     def register(self, name: str, folder: Path) -> None:
         if unused := hooks(folder):
-            raise NeoError(
+            raise InputError(
                 f"An adapter's own {min(unused)} is called only with option.runtime=vllm; remove its model.py"
             )
         self.engine.adapters[name] = read_adapter(folder, self.engine.model)

@@ -10,6 +10,8 @@ from djl_neo.runtimes.requests.schemas import ChatRequest, Request, bad_input
 
 Json = dict[str, Any]
 
+# llguidance follows references by recursion, and a chain of a few thousand overflows its stack and ends the process.
+MAX_REFERRING_OBJECTS = 1000
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -58,12 +60,26 @@ def check_grammar(schema: str, tokenizer: Any) -> None:
         raise bad_input(f"{asked} needs llguidance on the server; run `pip install llguidance` there") from None
     if not can_guide(tokenizer):
         raise bad_input(f"{asked} needs a model whose tokenizer is loaded from tokenizer.json; serve it with vLLM")
+    if _referring(json.loads(schema)) > MAX_REFERRING_OBJECTS:
+        raise bad_input(
+            f"the schema of {asked} has more than {MAX_REFERRING_OBJECTS:,} objects that hold a $ref; simplify it"
+        )
     try:
         fault = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
     except ValueError as error:
         fault = str(error)
     if fault:
         raise bad_input(f"the schema of {asked} cannot be enforced: {fault}")
+
+
+def _referring(schema: Any) -> int:
+    """Counts the objects with a reference anywhere inside. No chain of references can pass through more."""
+    if isinstance(schema, list):
+        return sum(map(_referring, schema))
+    if not isinstance(schema, dict):
+        return 0
+    inside = sum(map(_referring, schema.values()))
+    return inside + bool(inside or "$ref" in schema)
 
 
 def can_guide(tokenizer: Any) -> bool:

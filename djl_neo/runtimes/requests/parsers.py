@@ -186,8 +186,8 @@ def harmony(takes_calls: bool, answer: Layout | None = None) -> Layout:
         written = set()
         while True:
             header, mark = yield from reply.read("<|message|>")
-            if not mark:
-                return
+            if not mark:  # a header that was cut short, or a model that writes none
+                return reply.say("" if re.search(r"<\||to=", header) else header)
             is_analysis = "<|channel|>analysis" in header
             if answer and not is_analysis:
                 return (yield from answer(reply))

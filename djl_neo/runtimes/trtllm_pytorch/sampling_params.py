@@ -81,5 +81,7 @@ class SamplingTranslator:
         is_filtered = sampling.temperature and (sampling.top_k > 0 or sampling.top_p < 1)
         if chosen not in listed or (is_filtered and not self.has(WITH_TEMPERATURE)):
             return None
-        scores = sorted((Score(token, each.logprob) for token, each in listed.items()), key=lambda each: -each.logprob)
+        # A token that a grammar rules out has minus infinity, which JSON cannot hold.
+        possible = (Score(token, each.logprob) for token, each in listed.items() if math.isfinite(each.logprob))
+        scores = sorted(possible, key=lambda each: -each.logprob)
         return Score(chosen, listed[chosen].logprob, scores[: job.alternatives])

@@ -11,6 +11,7 @@ from djl_neo.runtimes.splitting import check_groups
 from djl_neo.runtimes.vllm import architectures, experts, kernels, options, tables, unquantized, versions
 
 FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
+FIRST_WITH_STRUCTURED_OUTPUTS = (0, 11)
 
 
 def check(plan: Plan) -> None:
@@ -88,6 +89,14 @@ def warnings(plan: Plan) -> Iterator[str]:
     yield from kernels.warnings(plan)
     for name in options.asking_for_mistrals_layout(plan):
         yield f"option.{name}=mistral becomes auto: a deployment has Hugging Face's layout, and not Mistral's own."
+    parser = options.given(plan, "reasoning_parser")
+    is_told = "reasoning_parser" in options.given(plan, "structured_outputs_config")
+    if parser not in ("", "openai_gptoss") and not is_told and plan.runtime_version >= FIRST_WITH_STRUCTURED_OUTPUTS:
+        yield (
+            "LMI does not pass option.reasoning_parser on to vLLM's engine, so a reply under response_format or a "
+            "forced tool_choice comes back as reasoning; add "
+            f'option.structured_outputs_config={{"reasoning_parser": "{parser}"}}.'
+        )
     cache, stored = options.given(plan, "kv_cache_dtype").lower(), plan.scheme or plan.foreign
     if cache.startswith(("fp8", "nvfp4", "int8")) and not (stored and stored.kv_cache):
         yield (

@@ -43,7 +43,10 @@ def test_what_is_more_than_plain_lora_or_for_another_model_is_refused(endpoint, 
     save_adapter(tmp_path / "dora", float_model, use_dora=True)
     save_adapter(tmp_path / "narrow", make_model(tmp_path / "a", intermediate_size=128))
     save_adapter(tmp_path / "deep", make_model(tmp_path / "b", num_hidden_layers=3))
-    for name, cause in (("dora", "use_dora"), ("narrow", "does not fit"), ("deep", "adapts no linear")):
+    (tmp_path / "coded").mkdir()
+    (tmp_path / "coded/model.py").write_text("@output_formatter\ndef shout(reply): ...")
+    causes = {"dora": "use_dora", "narrow": "does not fit", "deep": "adapts no linear", "coded": "output_formatter"}
+    for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             endpoint.register(name, tmp_path / name)
     assert not endpoint.engine.adapters

@@ -1,5 +1,7 @@
 """Tool calls, reasoning and JSON, as the `openai` client gets them. A stand-in for the logits dictates the words."""
 
+import base64
+import itertools
 import json
 import re
 import sys
@@ -177,7 +179,7 @@ def test_the_clients_own_schemas_are_followed_though_their_definitions_share_a_n
 
 
 def test_what_cannot_be_enforced_is_refused(serve, monkeypatch):
-    client = serve(HERMES)
+    client, chain = serve(HERMES), {link: {"$ref": f"#/$defs/{link + 1}"} for link in range(9000)}
 
     def refusal(**fields):
         with pytest.raises(openai.APIStatusError) as caught:
@@ -189,6 +191,7 @@ def test_what_cannot_be_enforced_is_refused(serve, monkeypatch):
         ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
         ({"response_format": AS_CITY | {"json_schema": {"schema": {"type": "city"}}}}, "cannot be enforced"),
         ({"response_format": AS_CITY | {"json_schema": {"schema": {"$ref": "#/none"}}}}, "cannot be enforced"),
+        ({"response_format": AS_CITY | {"json_schema": {"schema": {"$ref": "#/$defs/0", "$defs": chain}}}}, "simplify"),
         ({"response_format": AS_CITY, "ignore_eos": True}, "ignore_eos"),
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "one of these names: now"),
         ({"tools": [{"function": {"parameters": 3}}], "tool_choice": "required"}, "each of tools"),
@@ -208,6 +211,33 @@ def test_a_prompt_can_be_scored_alone_and_cut_to_fit(folders):
         assert choice["text"] == endpoint.engine.tokenizer.decode([50, 60, 70])
         assert [each is None for each in choice["logprobs"]["token_logprobs"]] == [True, False, False]
         assert ask(prompt="a" * 999, truncate_prompt_tokens=-1, max_tokens=2)["usage"]["prompt_tokens"] == 398
+
+
+@pytest.mark.oracle
+def test_a_call_as_mistrals_own_tokenizer_writes_it(server, tmp_path):
+    folder = chats.make_chat_model(tmp_path, vocab_size=356)
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral"}
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["MistralForCausalLM"]}))
+    sizes = {"num_vocab_tokens": 256, "default_vocab_size": 356, "default_num_special_tokens": 100}
+    vocab = [{"rank": i, "token_bytes": base64.b64encode(bytes([i])).decode(), "token_str": None} for i in range(256)]
+    tekken = {"config": {"pattern": r"\s?\w+|\s?[^\s\w]+|\s+", "version": "v3", **sizes}, "vocab": vocab}
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    options = {"tool_call_parser": "mistral", "enable_auto_tool_choice": "true"}
+    with closing(open_endpoint(folder, options)) as server.endpoint:
+        engine = server.endpoint.engine
+        call = {"id": "a1b2c3d4e", "function": {"name": "weather", "arguments": '{"city": "Zürich"}'}}
+        result = {"role": "tool", "content": "Sunny.", "tool_call_id": "a1b2c3d4e"}
+        turns = [*ASK["messages"], {"role": "assistant", "tool_calls": [call]}, result]
+        prompt, ids = (engine.tokenizer.apply_chat_template(each, return_dict=False) for each in (turns[:1], turns))
+        written = itertools.cycle(ids[len(prompt) : ids.index(2) + 1])
+        engine.decode = lambda token: torch.eye(356)[next(written)]
+        engine.prefill = lambda *_: (engine.decode(None), [])
+        tools = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
+        message = server.client.chat.completions.create(tools=tools, **ASK).choices[0].message
+        again = [turns[0], message, result | {"tool_call_id": message.tool_calls[0].id}]
+        assert whole(server.client, tools=tools, **ASK | {"messages": again})[2] == [WEATHER]
 
 
 def test_gpt_oss_parsers_need_its_tokens(folders):

@@ -95,6 +95,10 @@ def test_a_schema_holds_from_the_start_or_from_the_end_of_reasoning(library, rel
     tokens = generated(started, guided)
     assert json.loads(text_of(tokens)) == long_answer and tokens[-1].finish_reason == "stop"
 
+    if release != "1.0.0":
+        (token,) = generated(started, replace(guided, max_new_tokens=1, alternatives=5))
+        assert [each.id for each in token.score.alternatives] == [token.id]  # the opening quote alone is possible
+
     first = next(token.text for token in generated(started, free) if token.text)
     assert text_of(generated(started, replace(guided, schema_after="(?s)."))) == f'{first}"{long_answer}"'
     with pytest.raises(RequestError, match="guided_decoding_backend=none"):
