@@ -243,6 +243,7 @@ def _calibrate(requests: list[_Lookup], source: ModelFiles, cache: Cache, starte
             return
         if not listed:
             _explain_misses(requests, cache)
+        cache.local.sweep()  # a process that this one waited for may have died
         plans = [request.plan for request in requests]
         # An engine's rank files come later, but finding no room for them after an hour would be too late.
         needed = estimate(plans[0]).disk_bytes if len(plans) == 1 else sum(map(weight_bytes, plans))

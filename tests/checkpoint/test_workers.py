@@ -110,6 +110,7 @@ def test_the_build_fails_when_a_process_dies(tiny_model, build, use_two_processe
     assert not running_workers()
 
 
+@pytest.mark.stress  # the default suite runs it on two nodes
 def test_the_command_runs_under_torchrun(tiny_model, use_two_processes, monkeypatch):
     make_model(tiny_model, "mixtral", intermediate_size=128)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

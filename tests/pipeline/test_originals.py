@@ -71,11 +71,7 @@ def test_a_replica_finds_what_a_folder_of_the_same_files_built_without_fetching_
 
     replica = fleet.start(require_cached="true")
     assert (replica.checkpoint, fleet.weights_sent) == (built.checkpoint, [])
-    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", None)
-    monkeypatch.setattr("djl_neo.model.source.ModelSource.listing", None)
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda *_, **__: next(fleet.tmp_path.glob("hub1/*/snapshots/*"))
-    )
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert fleet.start().json["cached"] == HIT  # from the listing that it kept
 
 
