@@ -95,9 +95,7 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
     text = text_inputs(plans[0], cache.local)  # first: data that cannot be reached should not wait for a download
     source = ModelFiles.for_lookup(plans[0].source, cache.local)
     requests = [_Lookup(plan, text, source) for plan in plans]
-    if cache.bucket:  # which is asked by key
-        source.hash(source.digests)
-    for request in _not_on_this_host(requests, source, cache, warn=True):
+    for request in _not_on_this_host(requests, source, cache, is_first_try=True):
         if not source.unhashed:
             with cache.building(request.key):
                 request.look_up(cache, locked=True)
@@ -195,10 +193,12 @@ class _Lookup:
         self.result, self.is_new = from_entry(self.plan, entry, cached=reused is not None), True
 
 
-def _not_on_this_host(requests: list[_Lookup], source: ModelFiles, cache: Cache, warn: bool = False) -> list[_Lookup]:
-    source.hash_if_stored(request.inputs for request in requests)
+def _not_on_this_host(requests: list[_Lookup], source: ModelFiles, cache: Cache, is_first_try: bool) -> list[_Lookup]:
+    """Afterwards the keys are known, unless all are sure to miss: here and, on the first try, in the bucket."""
+    if source.unhashed:
+        source.hash_if_stored([request.inputs for request in requests], cache.built_inputs(ask_bucket=is_first_try))
     for request in () if source.unhashed else requests:
-        request.look_up(cache, locked=False, warn=warn)
+        request.look_up(cache, locked=False, warn=is_first_try)
     return [request for request in requests if not request.result]
 
 
@@ -239,7 +239,8 @@ def _calibrate(requests: list[_Lookup], source: ModelFiles, cache: Cache, starte
             request.source = source
     fingerprints = {"model": source.fingerprints()}
     with cache.local.unfinished(make_key({"of": [request.inputs | fingerprints for request in requests]})) as folder:
-        if not (requests := _not_on_this_host(requests, source, cache)):  # another process has built them meanwhile
+        cache.local.digests.reload()  # another process may have hashed the weights meanwhile, and built from them
+        if not (requests := _not_on_this_host(requests, source, cache, is_first_try=False)):
             return
         if not listed:
             _explain_misses(requests, cache)

@@ -17,7 +17,7 @@ from djl_neo.model.files import weight_files
 from djl_neo.model.source import ModelSource
 from djl_neo.pipeline.inputs import model_files
 from djl_neo.store.digests import signatures
-from djl_neo.store.entry import CHECKPOINTS, NOT_HASHED, REJECTIONS, digest_of, weights_key
+from djl_neo.store.entry import NOT_HASHED, digest_of, weights_key
 from djl_neo.store.local import LocalCache
 
 _LISTINGS, _LISTING_VERSION = "listings", 1
@@ -72,19 +72,20 @@ class ModelFiles:
         if self.digests.get(name) == NOT_HASHED and name not in self._hashing:
             self._hashing[name] = self._threads.submit(self._cache.digests.of, [file])
 
-    def hash_if_stored(self, inputs: Iterable[dict[str, Any]]) -> None:
-        """Hashes the weights, unless this host has no entry for any of these inputs, whatever their digests are."""
+    def hash_if_stored(self, wanted: list[dict[str, Any]], stored: list[dict[str, Any]] | None) -> None:
+        """Hashes the weights, unless no `stored` inputs can match the `wanted` ones. None stands for any inputs."""
 
-        def blanked(each: dict[str, Any], model: dict[str, str]) -> str:
-            return weights_key(each | {"model": model | dict.fromkeys(self.unhashed, NOT_HASHED)})
+        def blanked(inputs: dict[str, Any], model: dict[str, str]) -> str:
+            return weights_key(inputs | {"model": model | dict.fromkeys(self.unhashed, NOT_HASHED)})
 
-        inputs = list(inputs)
-        for most in (1, None):  # the first shard is enough to tell most fine-tunes apart
-            wanted = {blanked(each, self.digests) for each in inputs}
-            stored = (entry.inputs for kind in (CHECKPOINTS, REJECTIONS) for entry in self._cache.entries(kind))
-            if not self.unhashed or wanted.isdisjoint(blanked(each, each.get("model", {})) for each in stored):
-                return
-            self.hash(self.unhashed[:most])
+        def may_match(stored: list[dict[str, Any]]) -> bool:
+            keys = {blanked(each, self.digests) for each in wanted}
+            return any(blanked(each, each.get("model", {})) in keys for each in stored)
+
+        if stored and may_match(stored):
+            self.hash(self.unhashed[:1])  # the first shard is enough to tell most fine-tunes apart
+        if stored is None or may_match(stored):
+            self.hash(self.unhashed)
 
     def fingerprints(self) -> dict[str, str]:
         """The digests, with that of a few samples for each weight file. They name a build, and never a result."""

@@ -130,6 +130,11 @@ class Bucket:
             latest = (self._manifest(kind, key) for key in sorted(modified, key=modified.__getitem__)[-count:])
             return {entry.key: entry.inputs for entry in latest if entry}
 
+    def has_any(self, kind: str) -> bool:
+        with self._explained(f"list {self.url}"):
+            listed = self._client.list_objects_v2(Bucket=self.name, Prefix=f"{self._prefix}{kind}/", MaxKeys=1)
+            return bool(listed.get("Contents"))
+
     def require_access(self) -> None:
         with self._explained(f"list {self.url}"):
             self._client.list_objects_v2(Bucket=self.name, Prefix=self._prefix, MaxKeys=1)

@@ -11,6 +11,7 @@ from typing import Any
 
 from djl_neo.store.bucket import Bucket, BucketError
 from djl_neo.store.entry import (
+    CHECKPOINTS,
     DEPLOYMENTS,
     MANIFEST,
     REJECTIONS,
@@ -131,6 +132,20 @@ class Cache:
         more = f" and {len(changes) - CHANGES_SHOWN} more" if len(changes) > CHANGES_SHOWN else ""
         return f"the nearest, {key[:12]}, differs in {', '.join(changes[:CHANGES_SHOWN]) or 'its format'}{more}"
 
+    def built_inputs(self, ask_bucket: bool) -> list[dict[str, Any]] | None:
+        """The inputs of all checkpoints and rejections. None if the bucket may have some, which only a key finds."""
+        kinds = CHECKPOINTS, REJECTIONS
+        local = [entry.inputs for kind in kinds for entry in self.local.entries(kind)]
+        if not (ask_bucket and self.bucket and self._reachable):
+            return local
+        with self._tolerating_bucket():
+            try:
+                return None if any(map(self.bucket.has_any, kinds)) else local
+            except BucketError as error:
+                if _is_unreachable(error):  # else a role may be allowed to read objects but not to list them
+                    raise
+        return None
+
     def shared_with_same_weights(self, inputs: dict[str, Any]) -> list[str]:
         """The keys of the bucket's checkpoints that have the weights which these inputs ask for."""
         if self.bucket and self._reachable:
@@ -164,7 +179,7 @@ class Cache:
             logger.warning("%s. Going on without it", str(error).rstrip("."))
             self.bucket_failure = BucketError(str(error))
             # Every further request would wait as long again for the same answer.
-            if UNREACHABLE & {kind.__name__ for kind in type(error.__cause__).__mro__}:
+            if _is_unreachable(error):
                 self._reachable = False
 
 
@@ -180,6 +195,10 @@ def open_cache(build_cache_dir: str | None, home: Path | None, must_share: bool 
         cache.bucket.require_access()  # report a missing bucket before the build, not after it
     cache.local.sweep()
     return cache
+
+
+def _is_unreachable(error: Exception) -> bool:
+    return not UNREACHABLE.isdisjoint(kind.__name__ for kind in type(error.__cause__).__mro__)
 
 
 def _original_key(deployment: Path) -> str:

@@ -60,6 +60,10 @@ class Digests:
                 return digest
         return ""
 
+    def reload(self) -> None:
+        """Adds what other processes have saved."""
+        self._known |= self._read() | self.learned
+
     def record(self, path: Path, digest: str) -> None:
         """Records, without hashing, the digest of a file that we have just written, linked or verified."""
         self._learn(path, signature(path), digest)

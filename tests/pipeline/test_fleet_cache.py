@@ -7,7 +7,7 @@ import pytest
 from botocore.client import BaseClient
 
 from djl_neo import pipeline
-from djl_neo.pipeline import known_faults
+from djl_neo.pipeline import checkpoint, known_faults
 from djl_neo.settings.sources import load_settings
 from tests.command_line import configure
 from tests.s3_server import BUCKET, object_keys, point_boto3_at, running_s3
@@ -26,6 +26,20 @@ def s3(monkeypatch, model):
 
 def lose_the_disk(model):
     shutil.rmtree(model / "djl_neo_cache")
+
+
+def test_an_empty_bucket_does_not_have_the_weights_hashed_first(run, model, s3, monkeypatch):
+    unhashed, real = [], checkpoint._quantize
+
+    def recorded(plans, source, *arguments):
+        unhashed.append(source.unhashed)
+        return real(plans, source, *arguments)
+
+    monkeypatch.setattr(checkpoint, "_quantize", recorded)
+    for seed in (1, 2):
+        run("build", model, random_seed=seed)
+        lose_the_disk(model)
+    assert unhashed == [["model.safetensors"], []]
 
 
 def test_a_second_host_with_a_read_only_model_builds_nothing(run, model, s3, calibrations, monkeypatch, tmp_path):
