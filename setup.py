@@ -6,8 +6,8 @@ from setuptools import find_packages, setup
 ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "djl_neo/version.py").read_text(encoding="utf-8"))
 
-# LMI's own handler modules, which the tests drive, import pillow, pyyaml and requests.
-TEST = ["hypothesis", "openai", "pillow", "psutil", "pytest", "pytest-xdist", "pyyaml", "requests", "setuptools>=70.1"]
+# LMI's own handler modules, which the tests drive, import pyyaml and requests.
+TEST = ["hypothesis", "openai", "psutil", "pytest", "pytest-xdist", "pyyaml", "requests", "setuptools>=70.1"]
 GUIDED = ["llguidance>=0.7.29"]  # for response_format and a forced tool_choice. Both GPU runtimes bring it along
 TEST += [*GUIDED, "jsonschema"]
 ORACLES = ["accelerate", "compressed-tensors", "mistral-common>=1.11.7", "moto[server]", "peft"]
@@ -32,6 +32,7 @@ setup(
         "filelock",
         "jinja2",
         "numpy",
+        "pillow>=10.1",
         "pydantic>=2.6",
         "safetensors>=0.4.3",
         "torch>=2.6",

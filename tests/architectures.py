@@ -122,6 +122,8 @@ UNUSUAL = {
     ),
 }
 ARCHITECTURES = CURRENT | UNUSUAL
+# Its decoder is a Llama, so only the tests with images take it.
+_SMOLVLM = {"smolvlm": ("idefics3", _vision(HEADS | {"model_type": "llama"}, PATCHES) | {"scale_factor": 2})}
 
 
 def auto_class(settings):
@@ -137,7 +139,7 @@ def save_architecture(folder, name, dtype="bfloat16", **changes):
     import torch
     import transformers
 
-    model_type, settings = ARCHITECTURES[name]
+    model_type, settings = (ARCHITECTURES | _SMOLVLM)[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
     model = auto_class(settings).from_config(config).requires_grad_(False)

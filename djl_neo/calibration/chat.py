@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex
 
 from djl_neo.calibration.coverage import strings_in
 from djl_neo.calibration.messages import Conversation, Message
+from djl_neo.model.image import template_parts
 from djl_neo.model.mistral_chat import chat_ids, formats_chats_itself
 
 # Some templates print today's date, which would change the tokens, and so the checkpoint, from day to day.
@@ -42,9 +43,11 @@ class Chat(str):
 class ChatTemplate:
     """Writes conversations through the model's template, and counts those that it could not take whole."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.has_template = formats_chats_itself(tokenizer) or bool(getattr(tokenizer, "chat_template", None))
+    def __init__(self, tokenizer: Any, for_images: str | None = None) -> None:
+        """`for_images` is a processor's template, which then gets every message as a list of parts."""
+        self._tokenizer, self._for_images = tokenizer, for_images
+        template = for_images or getattr(tokenizer, "chat_template", None)
+        self.has_template = formats_chats_itself(tokenizer) or bool(template)
         self.written_plainly = 0
         self.left_out = Counter[str]()
 
@@ -73,7 +76,7 @@ class ChatTemplate:
             conversation = replace(conversation, messages=_with_known_roles(messages))
             chat = self.apply(conversation) or chat
             lost = list(_lost_turns(chat, messages))
-        if lost and len(lost) == sum(bool(message["content"].strip()) for message in messages):
+        if not self._for_images and lost and len(lost) == sum(bool(message["content"].strip()) for message in messages):
             # Some multimodal templates read only lists of parts.
             listed = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in conversation.messages]
             again = self.apply(replace(conversation, messages=listed))
@@ -99,7 +102,9 @@ class ChatTemplate:
             chat = Chat(tokenizer.decode(ids))
             chat.ids = ids
             return chat
-        template = tokenizer.get_chat_template(tools=tools)
+        template = self._for_images or tokenizer.get_chat_template(tools=tools)
+        if self._for_images:
+            messages = [each | {"content": template_parts(each.get("parts", [each["content"]]))} for each in messages]
         settings = {
             "tools": tools,
             "chat_template": _FIXED_CLOCK + template if "strftime_now" in template else template,
@@ -179,10 +184,14 @@ def _alternating(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
     for message in messages:
         role = "assistant" if message["role"] == "assistant" else "user"
+        turn = {"role": role, "content": _spoken(message)} | ({"parts": message["parts"]} if "parts" in message else {})
         if turns and turns[-1]["role"] == role:
-            turns[-1]["content"] += "\n\n" + _spoken(message)
+            if "parts" in turn or "parts" in turns[-1]:
+                earlier, later = (each.get("parts", [each["content"]]) for each in (turns[-1], turn))
+                turns[-1]["parts"] = [*earlier, "\n\n", *later]
+            turns[-1]["content"] += "\n\n" + turn["content"]
         else:
-            turns.append({"role": role, "content": _spoken(message)})
+            turns.append(turn)
     return turns
 
 

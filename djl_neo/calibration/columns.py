@@ -1,7 +1,7 @@
 """Tells which columns of a record hold its text, going by their names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -47,14 +47,20 @@ def chosen_columns(column: str | None) -> tuple[str, ...]:
     return tuple(normalize(name) for name in (column or "").split(",") if name.strip())
 
 
-def useful(schema: Any, chosen: tuple[str, ...]) -> list[str]:
-    """The columns of an Arrow schema that are worth decoding: all that hold text at any depth, but no images."""
+def useful(schema: Any, chosen: tuple[str, ...], images: bool, warn: Callable[[str], None]) -> list[str]:
+    """The columns of an Arrow schema that are worth decoding: all that hold text at any depth, and maybe images."""
     types = {field.name: str(field.type) for field in schema}
     names = set(map(normalize, types))
     if not (names.issuperset(chosen) if chosen else names & MAIN):
         return list(types)  # none is known, so keep all for the error message to list
     textual = {name for name, kind in types.items() if re.search("string|json", kind) and "binary" not in kind}
-    return [name for name in types if name in textual or normalize(name) in KNOWN.union(chosen)]
+    kept = textual | {name for name in types if normalize(name) in KNOWN.union(chosen)}
+    for name in (name for name in types if name not in kept and "binary" in types[name]):
+        if images and not re.search("audio|video", normalize(name)):
+            kept.add(name)
+        elif is_name(name):
+            warn(f"the column {name} is left out, since it holds {'no images' if images else 'no text'}")
+    return [name for name in types if name in kept]
 
 
 def is_name(cell: str) -> bool:

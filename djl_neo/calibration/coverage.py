@@ -15,7 +15,7 @@ _IN_TURN, _ELSEWHERE, _IN_LABEL = 1, 2, 8
 _LABEL = re.compile(
     r"(.*[_-])?(ids?|index|label|url|uri|path|file|name|source|role|from|speaker|type|status|model|format|data|bytes"
     r"|signature|version|reason|detail|time|timestamp|date|at|category|topic|language|lang|license|author|tags"
-    r"|meta|metadata|parameters|stop|choice|control|encrypted_content)"
+    r"|meta|metadata|parameters|stop|choice|control|image|encrypted_content)"
 )
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _MEDIA = re.compile(r"(image|audio|video)s?")

@@ -3,6 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
+from djl_neo.calibration.images import SUFFIXES
 from djl_neo.calibration.input_limits import DataError
 from djl_neo.calibration.records import format_of
 
@@ -38,14 +39,14 @@ def looks_like_data(name: str) -> bool:
     return name.lower().startswith("calib") or bool(format_of(name) and not _ABOUT_THE_MODEL.fullmatch(name))
 
 
-def choose_files(names: list[str], split: str, config: str | None) -> tuple[list[str], list[str]]:
+def choose_files(names: list[str], split: str, config: str | None, images: bool = False) -> tuple[list[str], list[str]]:
     """The files to read, in an order that is the same everywhere, and warnings about the others."""
     if any(PurePosixPath(name).name in ("serving.properties", "tokenizer_config.json") for name in names):
         raise DataError("it is a model's folder; name the data file, or a folder that holds only data")
     only_splits = "dataset_dict.json" in names  # `save_to_disk` wrote a folder for each
     names = [name for name in names if not is_hidden(name) and not _ABOUT_THE_DATA.fullmatch(PurePosixPath(name).name)]
     data = sorted(name for name in names if format_of(name))
-    unknown = sorted(set(names) - set(data))
+    unknown = sorted(name for name in set(names) - set(data) if not (images and name.lower().endswith(SUFFIXES)))
     if not data:
         found = f" (only {listed(unknown)})" if unknown else ""
         raise DataError(f"it holds no .jsonl, .json, .txt, .csv, .tsv, .parquet or .arrow file{found}; add one")

@@ -1,14 +1,14 @@
 """Held-out samples: whole requests, each alone in its sequence and from its first token, and how many to take."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from djl_neo.calibration.messages import Conversation
-from djl_neo.calibration.rows import Completion
+from djl_neo.calibration.rows import Completion, has_images
 from djl_neo.calibration.sampling import Passage
 from djl_neo.calibration.tokens import Encoder, Piece
 from djl_neo.calibration.turns import TurnFinder
-from djl_neo.model.sample import ReplySpan, Sample, text_sample
+from djl_neo.model.sample import ReplySpan, Sample, text_sample, with_ids
 
 _REQUESTS_PER_SEQUENCE = 8  # so that the default holds out 64, which can tell one changed reply in 8 from one in 20
 _USUAL_SIZE = 8
@@ -91,12 +91,14 @@ def cut(request: Request, length: int) -> Request:
         for reply in request.replies
         if reply.tokens.start < length
     )
-    inputs = text_sample(request.ids[:length]).inputs
-    return replace(request, inputs=inputs, replies=replies, is_cut=request.replies is not None)
+    return replace(with_ids(request, request.ids[:length]), replies=replies, is_cut=request.replies is not None)
 
 
-def distinct_requests(passages: Iterable[Passage], keep_prompts: bool = False) -> list[Passage]:
-    """A passage for each request. Where some have replies, those without say less, and are left out unless kept."""
+def distinct_requests(passages: Sequence[Passage], keep_prompts: bool = False) -> list[Passage]:
+    """A passage for each request. Where some have replies, those without say less, and are left out unless kept.
+
+    That goes for requests with images and for the others apart, so that both kinds are scored.
+    """
     found: dict[int | None, Passage] = {}
     answered: dict[int | None, Passage] = {}
     for passage in passages:
@@ -104,7 +106,10 @@ def distinct_requests(passages: Iterable[Passage], keep_prompts: bool = False) -
             found.setdefault(passage.request, passage)
             if isinstance(row, str) or any(message["role"] == "assistant" for message in row.messages[1:]):
                 answered.setdefault(passage.request, passage)
-    return list((found if keep_prompts else answered or found).values())
+    has_replies = {has_images(each.whole) for each in answered.values() if not keep_prompts}
+    unanswered = [each for each in found.values() if has_images(each.whole) not in has_replies]
+    chosen = {id(each) for each in (*(() if keep_prompts else answered.values()), *unanswered)}
+    return [each for each in passages if id(each) in chosen]
 
 
 class SampleMaker:
@@ -117,6 +122,10 @@ class SampleMaker:
     def requests(self, passages: Iterable[Passage]) -> Iterator[Request]:
         for passage in passages:
             row = passage.whole
+            if self._encoder.images and has_images(row):
+                if sample := self._encoder.images.sample(row):
+                    yield Request(**vars(sample), row=row)
+                continue
             assert isinstance(row, Conversation | Completion)
             ids, replies = list[int](), tuple[ReplySpan, ...]()
             with self._encoder.skipping_failures():

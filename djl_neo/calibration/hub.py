@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from djl_neo.calibration.columns import chosen_columns, useful
 from djl_neo.calibration.dataset import DataSource
 from djl_neo.calibration.folders import DEFAULT_SPLIT, listed
 from djl_neo.calibration.omissions import Notes
-from djl_neo.calibration.rows import Row
+from djl_neo.calibration.rows import Row, has_images
 from djl_neo.errors import InputError, NeoError
 from djl_neo.store.entry import digest_of
 
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 # A Hub dataset may hold terabytes, so we read the beginnings of evenly spaced shards.
 MAX_SHARDS = 8
 MAX_CHARACTERS = 128_000_000
+_CHARACTERS_PER_IMAGE = 64_000  # what a row with images counts as, so that 2,000 of them are read
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 10
@@ -80,7 +81,7 @@ class HubData(DataSource):
 
     def _read(self, notes: Notes) -> Iterator[Row]:
         try:
-            yield from self._read_shards(self._open(), notes)
+            yield from self._read_shards(self._open(notes), notes)
         except NeoError:
             raise
         except Exception as error:  # The message of a parser inside `datasets` may quote the data.
@@ -89,7 +90,7 @@ class HubData(DataSource):
                 "check the network and HF_TOKEN, or download its files and name their folder"
             ) from None
 
-    def _open(self) -> Any:
+    def _open(self, notes: Notes) -> Any:
         try:
             files = [file.rfilename for file in self._dataset_info(self._commit).siblings or ()]
         except ConnectionError as error:
@@ -111,7 +112,14 @@ class HubData(DataSource):
         dataset = splits[self.split if self.split in splits else next(iter(splits))]
         if not dataset.features:
             return dataset
-        return dataset.select_columns(useful(dataset.features.arrow_schema, chosen_columns(self.column)))
+        chosen, warn = chosen_columns(self.column), partial(notes.about_file, self.label)
+        dataset = dataset.select_columns(useful(dataset.features.arrow_schema, chosen, self.reads_images, warn))
+        # `datasets` would decode media, and for that fetch any address or read any file that a row names.
+        features = dataset.features.copy()
+        media = list(_media(features))
+        for feature in media:
+            feature.decode = False
+        return dataset.cast(features) if media else dataset
 
     def _read_shards(self, dataset: Any, notes: Notes) -> Iterator[Row]:
         from datasets.distributed import split_dataset_by_node
@@ -125,7 +133,7 @@ class HubData(DataSource):
             records = enumerate(split_dataset_by_node(dataset, index, total), 1)
             for row in self._read_records(records, name, "row", notes):
                 yield row
-                characters += len(row) + 1
+                characters += len(row) + 1 + _CHARACTERS_PER_IMAGE * has_images(row)
                 if characters > MAX_CHARACTERS // count:
                     whole = False
                     break
@@ -134,3 +142,14 @@ class HubData(DataSource):
                 f"{self.option}: {self.label} is large, so the sample comes from the beginnings of {count} of its "
                 f"{total} shards; to sample all of it, download it and name the folder"
             )
+
+
+def _media(feature: Any) -> Iterator[Any]:
+    """The images, sounds and other files among `datasets`' features, at any depth."""
+    if isinstance(feature, dict | list):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            yield from _media(inner)
+    elif hasattr(feature, "feature"):
+        yield from _media(feature.feature)
+    elif hasattr(feature, "decode") and "binary" in str(feature.pa_type):
+        yield feature

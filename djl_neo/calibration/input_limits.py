@@ -2,6 +2,7 @@
 
 MAX_ROW_CHARACTERS = 32_000_000  # about 8 million tokens
 MAX_DEPTH = 64
+MAX_ROW_IMAGES = 64
 MAX_CAPTURED_MESSAGES = 10_000  # finding the turns that a template drops takes quadratic time
 
 ROW_TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters; split it, or save it as a .txt file"

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from djl_neo.calibration import columns
+from djl_neo.calibration import columns, images
 from djl_neo.calibration.input_limits import DataError, is_too_deep
 from djl_neo.calibration.omissions import omit
+from djl_neo.model.image import Image
 
-Message = dict[str, Any]
+Message = dict[str, Any]  # one with images also has `parts`: its texts and images, in order
 
 _ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
@@ -31,7 +32,7 @@ _ROLES = {
     **dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool"),
 }
 
-Part = tuple[Literal["text", "reasoning", "call", "result"], Any]
+Part = tuple[Literal["text", "image", "reasoning", "call", "result"], Any]
 
 _MAX_LITERAL_CHARACTERS = 1_000_000  # Python's parser needs hundreds of bytes for each
 _TEXT_TYPES = (None, "text", "input_text", "output_text", "refusal")
@@ -55,8 +56,24 @@ class Conversation:
     def is_answered(self) -> bool:
         return self.messages[-1]["role"] == "assistant"
 
+    @property
+    def images(self) -> list[Image]:
+        return [part for message in self.messages for part in message.get("parts", ()) if isinstance(part, Image)]
+
     def __bool__(self) -> bool:
-        return any(message["content"] or "tool_calls" in message or "reasoning" in message for message in self.messages)
+        return any(each["content"] or each.keys() & ("tool_calls", "reasoning", "parts") for each in self.messages)
+
+
+def with_data_addresses(message: Message) -> Message:
+    """With its images in OpenAI's form."""
+
+    def written(part: str | Image) -> dict[str, Any]:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        return {"type": "image_url", "image_url": {"url": part.data_address()}}
+
+    plain = {key: value for key, value in message.items() if key != "parts"}
+    return plain | {"content": list(map(written, message["parts"]))} if "parts" in message else plain
 
 
 def is_message(value: Any) -> bool:
@@ -146,10 +163,13 @@ def _read_message(role: str, fields: dict[str, Any]) -> Iterator[Message]:
     content = first_of(fields, *CONTENT_KEYS)
     calls = read_calls(content) if role in _CALL_ROLES else []
     role = _ROLES.get(role, role)
-    parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": calls, "result": []}
-    for kind, value in () if calls else read_parts(content, data=role == "tool"):
+    parts: dict[str, list[Any]] = {"text": [], "image": [], "reasoning": [], "call": calls, "result": []}
+    found = [] if calls else list(read_parts(content, data=role == "tool"))
+    for kind, value in found:
         parts[kind].append(value)
     message: Message = {"role": role, "content": "\n".join(parts["text"])}
+    if parts["image"]:
+        message["parts"] = [value for kind, value in found if kind in ("text", "image")]
     message.update({key: fields[key] for key in _PASSED_ON if fields.get(key)})
     given = next((fields[key] for key in REASONING_KEYS if fields.get(key)), None)
     thoughts = [text for _, text in read_parts(given, data=True) if isinstance(text, str)]
@@ -208,7 +228,10 @@ def as_json(value: Any) -> str:
 
 def text_of(content: Any) -> str:
     """The text of a cell or of a tool's result, which may be a list of parts, or data."""
-    return "\n".join(text.strip() for kind, text in read_parts(content, data=True) if kind == "text")
+    parts = list(read_parts(content, data=True))
+    if any(kind == "image" for kind, _ in parts):
+        omit("images outside a message")
+    return "\n".join(text.strip() for kind, text in parts if kind == "text")
 
 
 def read_parts(content: Any, data: bool = False) -> Iterator[Part]:
@@ -225,6 +248,8 @@ def read_parts(content: Any, data: bool = False) -> Iterator[Part]:
 def _read_part(part: dict[Any, Any], data: bool) -> Iterator[Part]:
     fields = _normalize_keys(part)
     match fields:
+        case _ if images.is_reading_images() and images.is_image_part(fields):
+            yield from (("image", image) for image in images.read_part(fields))
         case {"type": "thinking" | "reasoning"} | {"thought": True}:
             thought = first_of(fields, "thinking", "reasoning", "text", "value", "content", "summary")
             yield from (("reasoning", text) for kind, text in read_parts(thought) if kind == "text")

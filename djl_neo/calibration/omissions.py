@@ -20,6 +20,7 @@ class Notes:
     warn: Warn
     omitted: Counter[str] = field(default_factory=Counter)
     files: dict[str, dict[str, None]] = field(default_factory=dict)  # each remark, with its files in order
+    image_names: set[str] = field(default_factory=set)  # that rows had us look for
 
     def about_file(self, name: str, remark: str) -> None:
         self.files.setdefault(remark, {})[name] = None

@@ -5,8 +5,9 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -57,7 +58,7 @@ def format_of(name: str) -> str | None:
     return FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix)
 
 
-def read_records(path: Path, name: str, chosen: tuple[str, ...], warn: Warn) -> Records:
+def read_records(path: Path, name: str, chosen: tuple[str, ...], warn: Warn, images: bool = False) -> Records:
     """Each record of the file that the user knows as `name`, with its line, or its row if the file has no lines."""
     try:
         with open_bytes(path) as file:
@@ -68,7 +69,7 @@ def read_records(path: Path, name: str, chosen: tuple[str, ...], warn: Warn) -> 
         if head[257:262] == b"ustar" and b"\0" in head[:257]:
             raise DataError("it is a tar archive; unpack it and name the folder")
         if head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")) or format_of(name) in ("parquet", "arrow"):
-            yield from _read_binary(path, head, chosen)
+            yield from _read_binary(path, head, partial(columns.useful, chosen=chosen, images=images, warn=warn))
         else:
             yield from _read_text(read_blocks(path, head, warn), format_of(name), chosen, warn)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -77,31 +78,31 @@ def read_records(path: Path, name: str, chosen: tuple[str, ...], warn: Warn) -> 
         raise DataError("it is damaged or cut short; copy it again") from None
 
 
-def _read_binary(path: Path, head: bytes, chosen: tuple[str, ...]) -> Records:
+def _read_binary(path: Path, head: bytes, useful: Callable[[Any], list[str]]) -> Records:
     import pyarrow
 
     try:
-        batches = _read_batches(path, head, chosen)
+        batches = _read_batches(path, head, useful)
         slices = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
         yield from enumerate((_as_written(record, part.schema) for part in slices for record in part.to_pylist()), 1)
     except (pyarrow.ArrowException, UnicodeDecodeError):
         raise DataError("it is not a whole Parquet or Arrow file; copy it again, without outer compression") from None
 
 
-def _read_batches(path: Path, head: bytes, chosen: tuple[str, ...]) -> Iterator[Any]:
+def _read_batches(path: Path, head: bytes, useful: Callable[[Any], list[str]]) -> Iterator[Any]:
     import pyarrow.parquet
 
     if head.startswith(b"PAR1"):
         # Without a buffer size, a whole row group is read at once, and one group may be the whole file.
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            names = columns.useful(file.schema_arrow, chosen)
+            names = useful(file.schema_arrow)
             yield from file.iter_batches(_BATCH_ROWS, columns=names, use_threads=False)
     elif head:
         with pyarrow.OSFile(str(path)) as file:
             streamed = not head.startswith(b"ARROW1")
             reader = pyarrow.ipc.open_stream(file) if streamed else pyarrow.ipc.open_file(file)
             batches = reader if streamed else map(reader.get_batch, range(reader.num_record_batches))
-            names = columns.useful(reader.schema, chosen)
+            names = useful(reader.schema)
             yield from (batch.select(names) for batch in batches)
 
 

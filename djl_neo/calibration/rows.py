@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeGuard
 
-from djl_neo.calibration import columns
+from djl_neo.calibration import columns, images
 from djl_neo.calibration.capture import read_capture
 from djl_neo.calibration.coverage import note_unread
 from djl_neo.calibration.input_limits import MAX_CAPTURED_MESSAGES, MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
@@ -20,6 +22,7 @@ from djl_neo.calibration.messages import (
     text_of,
 )
 from djl_neo.calibration.omissions import omit
+from djl_neo.model.image import Image
 
 Row = str | Conversation
 Fields = dict[str, Any]
@@ -71,6 +74,8 @@ def _read_object(record: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
     if isinstance(captured := filled.get("capturedata"), dict):
         yield from _read_captured(captured, chosen)
         return
+    pictured = _image_columns(filled)
+    filled = {name: value for name, value in filled.items() if name not in pictured} if pictured else filled
     if chosen and all(name in fields for name in chosen):
         rows = _bounded(_read_chosen(filled, chosen))
         filled = {name: filled[name] for name in chosen if name in filled}
@@ -81,17 +86,42 @@ def _read_object(record: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
     elif chosen and filled:
         raise DataError(f"it lacks the column {', '.join(chosen)} ({columns.describe(record)}); correct calib_column")
     else:
-        rows = _bounded(_read_shape(record, fields, filled))
+        rows = _bounded(_read_shape(record, {k: v for k, v in fields.items() if k not in pictured}, filled))
     note_unread(filled, rows)
-    yield from rows
+    beside = [image for cell in pictured.values() for image in cell]
+    yield from (with_images(row, beside) for row in rows) if beside else rows
+
+
+def _image_columns(filled: Fields) -> dict[str, list[Image | None]]:
+    if not images.is_reading_images():
+        return {}
+    return images.read_columns({k: parsed(v) if images.IMAGE_COLUMN.fullmatch(k) else v for k, v in filled.items()})
+
+
+def has_images(row: Row | None) -> TypeGuard[Conversation]:
+    return isinstance(row, Conversation) and bool(row.images)
+
+
+def with_images(row: Row, beside: list[Image | None]) -> Row:
+    """With the images of its record's columns. Text beside an image becomes a user's message."""
+    if isinstance(row, str) or not row.messages:
+        if not any(beside):
+            return row
+        turns = [row.prompt, row.reply] if isinstance(row, Completion) and row.reply else [row or ""]
+        spoken = zip(("user", "assistant"), turns, strict=False)
+        row = Conversation([{"role": role, "content": str(text).strip()} for role, text in spoken])
+    return replace(row, messages=images.place_images(row.messages, beside))
 
 
 def _read_captured(captured: Fields, chosen: tuple[str, ...]) -> list[Row]:
     """Reads a captured request. Any client can send one and the owner cannot mend it, so a bad one is only skipped."""
     try:
-        rows = _bounded(row for record in read_capture(captured) for row in read_rows(record, chosen))
-    except Exception:
-        omit("requests of no known shape")
+        # No path that a client names is followed.
+        with images.reading_images(None, place="") if images.is_reading_images() else nullcontext():
+            rows = _bounded(row for record in read_capture(captured) for row in read_rows(record, chosen))
+        rows = [with_images(row, []) for row in rows] if images.is_reading_images() else rows
+    except Exception as error:
+        omit("requests with a broken image" if str(error).startswith("its image") else "requests of no known shape")
         return [""]
     if any(isinstance(row, Conversation) and len(row.messages) > MAX_CAPTURED_MESSAGES for row in rows):
         omit("requests with too many messages")

@@ -1,7 +1,7 @@
 """Draws a seeded random sample of the rows, in one pass and in bounded memory.
 
-Rows longer than about a sequence are cut into passages. Every passage draws a random rank, and the lowest ranks
-that fit the budget are kept. The sample therefore depends on the rows alone, never on how they were stored.
+Rows longer than about a sequence are cut into passages, unless they have images. Every passage draws a random rank,
+and the lowest ranks that fit the budget are kept. The sample thus depends on the rows alone, not on their storage.
 """
 
 import heapq
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from djl_neo.calibration.messages import Conversation
-from djl_neo.calibration.rows import Completion, Row
+from djl_neo.calibration.rows import Completion, Row, has_images
 
 TYPICAL_CHARACTERS_PER_TOKEN = 4
 _MAX_CHARACTERS_PER_TOKEN = 32  # indentation compresses well; no real text averages this
@@ -38,7 +38,7 @@ def sample_passages(
     kept: list[tuple[float, Passage]] = []  # a heap with the highest rank on top
     cutoff, count = 1.0, 0
     for count, row in enumerate(rows, 1):
-        parts, request = -(-len(row) // passage_size), None
+        parts, request = 1 if has_images(row) else -(-len(row) // passage_size), None
         whole = row if isinstance(row, Conversation | Completion) or parts <= _MOST_PARTS_OF_WHOLE_TEXT else None
         for part in range(parts):
             if (rank := draw()) >= cutoff:
@@ -52,11 +52,11 @@ def sample_passages(
             heapq.heappush(
                 kept, (-rank, Passage(count, part, part == parts - 1, content, None if part else whole, request))
             )
-            room -= _cost(content)
-            while room + _cost(kept[0][1].content) < 0:
+            room -= _cost(content, length)
+            while room + _cost(kept[0][1].content, length) < 0:
                 negated_rank, dropped = heapq.heappop(kept)
                 cutoff = -negated_rank
-                room += _cost(dropped.content)
+                room += _cost(dropped.content, length)
     return [passage for _, passage in sorted(kept, reverse=True)], count
 
 
@@ -66,8 +66,10 @@ def request_of(row: Conversation | Completion) -> int:
     return hash(repr((row.messages[:-1] if row.is_answered else row.messages, row.tools)))
 
 
-def _cost(content: Row) -> int:
+def _cost(content: Row, length: int) -> int:
     """A passage's share of the budget. Even the shortest gives a token and takes memory."""
+    if has_images(content):  # it is sure to count as a whole sequence
+        return length * _MAX_CHARACTERS_PER_TOKEN
     return len(content) + _MAX_CHARACTERS_PER_TOKEN
 
 

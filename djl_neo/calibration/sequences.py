@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
@@ -12,10 +12,13 @@ import torch
 
 from djl_neo.calibration.decoding import Warn
 from djl_neo.calibration.held_out import MOST_SEQUENCES, Amount, Request, Reserve, SampleMaker, cut, distinct_requests
-from djl_neo.calibration.rows import Completion
+from djl_neo.calibration.image_samples import ImageEncoder
+from djl_neo.calibration.rows import Completion, has_images
 from djl_neo.calibration.sampling import Passage, request_of, sample_passages
 from djl_neo.calibration.source import DataSource, builtin_data
 from djl_neo.calibration.tokens import Encoder, Piece, count_tokens, take
+from djl_neo.model.processor import Processor
+from djl_neo.model.sample import Sample, text_sample
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +41,13 @@ class Sequences:
     held_out: HeldOut
     report: dict[str, Any]
     warnings: list[str]
+    with_images: list[Sample] = field(default_factory=list)  # whole requests, to calibrate on as well
+
+    @property
+    def samples(self) -> list[Sample]:
+        """All to calibrate on, in an order in which any run of them is a fair sample."""
+        samples = [*map(text_sample, self.calibration), *self.with_images]
+        return random.Random(0).sample(samples, len(samples)) if self.with_images else samples
 
 
 def make_sequences(
@@ -51,18 +61,22 @@ def make_sequences(
     context: int | None = None,
     held_first: int | None = None,
     by_request: bool = True,
+    processor: Callable[[], Processor] | None = None,
 ) -> Sequences:
     """`size` sequences of `length` tokens: fewer, and then shorter ones, if the text falls short.
 
     For weights that exist, `held_first` is the `eval_size` that they were calibrated under, and `by_request` is false
     if requests were then held out as plain text is. That gives the calibration text that those weights saw.
+
+    `processor` loads the model's, for data that reads images. A request with images stays whole, and takes the place of
+    one sequence, or of as many as it is long.
     """
     warnings: list[str] = []
     if eval_data is not None and (not eval_size or eval_data.key() == data.key()):
         eval_data = None
     amount = Amount(eval_size, length, context or 1 << 62)
     to_hold = (0 if eval_data else eval_size) if held_first is None else held_first
-    text = _Text(data, tokenizer, size + to_hold + MOST_SEQUENCES * eval_size, length, seed)
+    text = _Text(data, tokenizer, size + to_hold + MOST_SEQUENCES * eval_size, length, seed, processor)
 
     if len(distinct_requests(text.passages)) < 2 and (to_hold or not eval_data):
         text.as_plain()  # one long conversation can still spare some passages
@@ -79,23 +93,34 @@ def make_sequences(
     if count_tokens(pieces) < 2:
         raise data.error("the model's tokenizer makes no tokens of it; add text, or check the tokenizer files")
     text.warn_of_losses(warnings.append)
-    body, to_hold = _fit(count_tokens(pieces), size, to_hold, text.body)
+    pictured = take((piece for piece in pieces if piece.sample), size * text.body)
+    with_images, pieces = [each.sample for each in pictured if each.sample], [p for p in pieces if not p.sample]
+    of_text = max(size + -count_tokens(pictured) // text.body, 0)  # the sequences that the images leave
+    body, to_hold = _fit(count_tokens(pieces), max(of_text, 1), to_hold, text.body)
     held_pieces, pieces = _hold_out(pieces, to_hold, body, requests_too=not requests)
-    calibration, rows = text.pack(pieces, size, body)
+    calibration, rows = text.pack(pieces, max(of_text, 1), body)
+    pieces, rows, tokens = pieces + pictured, rows + len(pictured), calibration.numel() + sum(map(len, with_images))
+    images = sum(each.images.count for each in with_images if each.images)
 
     held_out = HeldOut()
     if eval_size and not eval_data:
         held_out = text.unseen(amount, pieces, held_pieces)
         held_out = replace(held_out, source="held out from the calibration data")
+        text.warn_of_long_requests(amount, warnings.append)
         if not held_out.samples:
             eval_data = builtin_data()
             warnings.append(
                 f"{data.label} has too little distinct text to hold any out; the built-in text scores quality"
             )
     if eval_data:
-        held_out = evaluation_samples(eval_data, tokenizer, amount, seed, warnings.append, pieces)
+        held_out = evaluation_samples(eval_data, tokenizer, amount, seed, warnings.append, pieces, processor=processor)
 
-    if calibration.numel() < size * length and data.kind != "builtin":
+    if with_images and calibration.numel() < of_text * length:
+        warnings.append(
+            f"Too little calibration data: {data.label} fills {size - of_text + len(calibration):,} of the {size:,} "
+            "sequences asked for (calib_size); none is repeated, so add requests for the best quality"
+        )
+    elif calibration.numel() < of_text * length and data.kind != "builtin":
         warnings.append(
             f"Too little calibration text: {data.label} gives {calibration.numel():,} of the {size * length:,} tokens "
             "asked for (calib_size x calib_max_seq_length); none is repeated, so add text for the best quality"
@@ -110,16 +135,18 @@ def make_sequences(
         seen = text.requests((each for each in distinct_requests(text.passages) if each.request in used), amount)
         seen = _up_to(amount.most_tokens * amount.may_grow, islice(seen, 2 * amount.requests))
         held_out = replace(held_out, reserve=replace(held_out.reserve, seen=seen, held_out_too_few=not by_request))
-    report = {"source": data.label, "sha256": data.digest(), "rows": rows, "tokens": calibration.numel()}
+    report = {"source": data.label, "sha256": data.digest(), "rows": rows, "tokens": tokens}
+    report |= {"images": images} if processor else {}
+    shapes = len(calibration) and f"{len(calibration)} x {calibration.shape[1]}", images and f"{images:,} images"
     logger.info(
         f"Calibration data: {data.label} (sha256 {data.digest()}), {rows:,} of {text.rows:,} rows, "
-        f"{calibration.numel():,} tokens ({len(calibration)} x {calibration.shape[1]}); "
+        f"{tokens:,} tokens ({' and '.join(filter(None, shapes))}); "
         f"{sum(map(len, held_out.samples)):,} tokens held out from {(eval_data or data).label}"
     )
     warnings = list(dict.fromkeys(warnings))
     for warning in warnings:
         logger.warning(warning)
-    return Sequences(calibration, held_out, report, warnings)
+    return Sequences(calibration, held_out, report, warnings, with_images)
 
 
 def evaluation_samples(
@@ -130,13 +157,15 @@ def evaluation_samples(
     warn: Warn,
     seen: Iterable[Piece] = (),
     keep_prompts: bool = False,
+    processor: Callable[[], Processor] | None = None,
 ) -> HeldOut:
     """From data that is only for scoring, less whatever calibration has `seen`."""
     seen = list(seen)
     sequences = MOST_SEQUENCES * amount.sequences + count_tokens(seen) // amount.length
-    text = _Text(data, tokenizer, sequences, amount.length, seed)
+    text = _Text(data, tokenizer, sequences, amount.length, seed, processor)
     held_out = text.unseen(amount, seen, keep_prompts=keep_prompts, is_apart=True)
     text.warn_of_losses(warn)
+    text.warn_of_long_requests(amount, warn)
     if not held_out.samples:
         raise data.error("it has no text that the calibration data lacks; name other text, or set eval_size=0")
     if (tokens := sum(map(len, held_out.samples))) < amount.tokens and len(held_out.samples) < amount.requests / 2:
@@ -147,11 +176,13 @@ def evaluation_samples(
 class _Text:
     """A random sample of one source's passages, enough for so many sequences."""
 
-    def __init__(self, data: DataSource, tokenizer: Any, sequences: int, length: int, seed: int) -> None:
+    def __init__(self, data: DataSource, tokenizer: Any, sequences: int, length: int, seed: int, processor: Callable[[], Processor] | None) -> None:
         self._data, self._seed, self._warnings = data, seed, list[str]()
         self.encoder = Encoder(tokenizer)
         self.maker = SampleMaker(self.encoder)
         self.body = max(length - len(self.encoder.start), 1)  # the tokens of a sequence that come from the text
+        self.encoder.images = ImageEncoder(processor, data.error, self.body) if processor else None
+        self._beyond_context = 0  # requests whose images end there
         if (size := sum(file.stat().st_size for file in data.files)) > _SLOW_BYTES:
             logger.info(f"Sampling {data.label}: all {size / 1e9:.1f} GB are read once, so a smaller file is quicker")
         rows = data.rows(self._warnings.append)
@@ -160,7 +191,10 @@ class _Text:
             self.as_plain()
 
     def as_plain(self) -> None:
-        self.passages = [each._replace(whole=None, request=None) if each.request else each for each in self.passages]
+        self.passages = [
+            each._replace(whole=None, request=None) if each.request and not has_images(each.whole) else each
+            for each in self.passages
+        ]
 
     def pack(self, pieces: list[Piece], most: int, body: int) -> tuple[torch.Tensor, int]:
         """Up to `most` sequences without padding, and the number of rows in them."""
@@ -171,7 +205,11 @@ class _Text:
         return torch.tensor(sequences, dtype=torch.int64).reshape(count, len(self.encoder.start) + body), rows
 
     def requests(self, passages: Iterable[Passage], amount: Amount) -> Iterator[Request]:
-        return (cut(request, amount.context) for request in self.maker.requests(passages))
+        for request in self.maker.requests(passages):
+            if request.images and request.in_image[amount.context - 1 :].any():
+                self._beyond_context += 1
+            else:
+                yield cut(request, amount.context)
 
     def unseen(
         self,
@@ -201,12 +239,21 @@ class _Text:
         room = (amount.most_tokens - sum(map(len, samples))) * amount.may_grow
         return HeldOut(self._data.label, samples, Reserve(_up_to(room, requests if taken else texts)))
 
+    def warn_of_long_requests(self, amount: Amount, warn: Warn) -> None:
+        if self._beyond_context:
+            warn(
+                f"{self._data.option}: {self._data.label}: the images of {self._beyond_context:,} requests do not fit "
+                f"the served context of {amount.context:,} tokens, so they are not scored; raise option.max_seq_len"
+            )
+
     def warn_of_losses(self, warn: Warn) -> None:
         data, chats = self._data, self.encoder.chats
         for warning in self._warnings:
             warn(warning)
         if rejected := self.encoder.rejected:
             warn(f"{data.option}: {data.label}: skipped {rejected:,} passages on which the tokenizer fails")
+        if skipped := self.encoder.images and self.encoder.images.skipped:
+            warn(f"{data.option}: {data.label}: skipped {skipped:,} captured requests whose images cannot be used")
         if chats.written_plainly and data.kind != "builtin":
             reason = (
                 "the model's chat template rejects them" if chats.has_template else "the model has no chat template"
@@ -274,4 +321,4 @@ def _repeated_share(sequences: torch.Tensor) -> float:
                 repeated += min(end - covered, _REPEAT_TOKENS)
                 covered = end
             seen.add(run)
-    return repeated / sequences.numel()
+    return repeated / max(sequences.numel(), 1)

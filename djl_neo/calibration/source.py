@@ -32,13 +32,15 @@ def find_data(
     column: str | None = None,
     split: str = DEFAULT_SPLIT,
     config: str | None = None,
+    images: bool = False,
 ) -> DataSource:
     """The data called `name`; without a name, what is packed in `home` or with the weights, else the built-in text.
 
     Local data is checked up to its first row. S3 and the Hub are first asked by `digest`.
+    `images` is whether the model takes any.
     """
     folders = list(dict.fromkeys(folder for folder in (home, weights) if folder is not None))
-    asked: dict[str, Any] = {"option": option, "column": column, "split": split, "config": config}
+    asked: dict[str, Any] = {"option": option, "column": column, "split": split, "config": config, "reads_images": images}
     if not name:
         for folder in folders:
             if packed := _find_packed(folder, option):
@@ -118,7 +120,7 @@ def _local_data(path: Path, label: str, **asked: Any) -> DataSource:
     split, config = data.split, data.config
     try:
         if path.is_dir():
-            names, warnings = choose_files(_walk(path), split, config)
+            names, warnings = choose_files(_walk(path), split, config, data.reads_images)
             data.files = tuple(path / name for name in names)
             data.warnings += [f"{data.option}: {label}: {warning}" for warning in warnings]
         elif config or split != DEFAULT_SPLIT:

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from djl_neo.calibration.chat import Chat, ChatTemplate
+from djl_neo.calibration.image_samples import ImageEncoder
+from djl_neo.calibration.rows import has_images
 from djl_neo.calibration.sampling import Passage
+from djl_neo.model.sample import Sample
 
 _BATCH_CHARACTERS = 8192  # small, because whatever is tokenized beyond the need is wasted
 
@@ -17,11 +21,18 @@ class Piece(NamedTuple):
     ids: list[int]
     text: str
     last: bool  # whether it ends its row, and so ends with EOS
+    sample: Sample | None = None  # of a request with images, in place of `ids`
+    counted_as: int = 0  # its tokens, or a whole sequence's if that is more
+
+    @property
+    def size(self) -> int:
+        return self.counted_as or len(self.ids)
 
 
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self.images: ImageEncoder | None = None  # needed if the rows have any
         self.chats = ChatTemplate(tokenizer)
         self.rejected = 0  # passages on which the tokenizer failed
         # Having a BOS token is not using one: SmolLM2 names one and never adds it.
@@ -44,6 +55,16 @@ class Encoder:
 
     def pieces(self, passages: Iterable[Passage]) -> Iterator[Piece]:
         """Tokenizes as the caller advances."""
+        for are_pictured, run in groupby(passages, lambda passage: has_images(passage.content)):
+            yield from self._image_pieces(run) if are_pictured else self._text_pieces(run)
+
+    def _image_pieces(self, passages: Iterable[Passage]) -> Iterator[Piece]:
+        for passage in passages:
+            assert self.images and has_images(passage.content)
+            if sample := self.images.sample(passage.content):
+                yield Piece(passage, [], "", True, sample, max(len(sample), self.images.least))
+
+    def _text_pieces(self, passages: Iterable[Passage]) -> Iterator[Piece]:
         for batch in self._batches(passages):
             for (passage, text), ids in zip(batch, self.encode_or_skip([text for _, text in batch]), strict=True):
                 if ids and passage.last and self.end[-1] not in ids[-2:]:  # templates put a line break after their EOS
@@ -102,11 +123,11 @@ def take(pieces: Iterable[Piece], tokens: int) -> list[Piece]:
     taken = []
     for piece in pieces:
         taken.append(piece)
-        tokens -= len(piece.ids)
+        tokens -= piece.size
         if tokens <= 0:
             break
     return taken
 
 
 def count_tokens(pieces: Iterable[Piece]) -> int:
-    return sum(len(piece.ids) for piece in pieces)
+    return sum(piece.size for piece in pieces)

@@ -1,8 +1,9 @@
-"""Implements attention for transformers' layers, with no T x T mask and with a hook on K and V after RoPE."""
+"""Implements attention for transformers' layers, with no T x T mask for text, and with a hook on K and V after RoPE."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,6 +33,18 @@ def use_attention(model: nn.Module, implementation: str) -> None:
                 vars(module)["_update_causal_mask"] = lambda *_, **__: None
 
 
+def use_own_attention(model: Any, paths: Sequence[str]) -> None:
+    """Gives transformers' attention back to those modules. A vision tower's is not causal, as ours is."""
+    inside, configs, shared = tuple(f"{path}." for path in paths), {}, set()
+    for name, module in model.named_modules():
+        if isinstance(config := getattr(module, "config", None), PretrainedConfig):
+            configs[id(config)] = config
+            if not f"{name}.".startswith(inside):
+                shared.add(id(config))
+    for key in configs.keys() - shared:
+        configs[key]._attn_implementation = "sdpa" if model._supports_sdpa else EAGER
+
+
 def set_kv_hook(attention: nn.Module, hook: KVHook | None) -> None:
     """Lets `hook` observe or replace the K and V, each [B, kv_heads, S, D], that an attention module attends over."""
     vars(attention)["kv_hook"] = hook
@@ -52,6 +65,12 @@ class Band:
     device: torch.device
     _first_keys: list[int] | None = field(default=None, init=False)
     _bias: Tensor | None = field(default=None, init=False)
+
+    @cached_property
+    def looks_ahead(self) -> bool:
+        """Whether it is no such band, since some query sees the key after its own, as within an image of Gemma 3."""
+        queries = torch.arange(self.queries - 1, device=self.device)
+        return self.queries > 1 and bool(self.allows(queries, queries + self.offset + 1).any())
 
     def first_keys(self) -> list[int]:
         """The first key that each query sees, by bisection."""
@@ -132,6 +151,13 @@ def banded_attention(
         grouped = query.reshape(batch, key.shape[1], -1, size)
         output = F.scaled_dot_product_attention(grouped, key, value, band.bias(key), scale=scaling)
         return output.reshape(batch, 1, heads, size), None
+    if band.looks_ahead:
+        if not fusable:
+            raise NeoError("This model's attention looks ahead, and also has sinks or a soft cap.")
+        queries, keys = (torch.arange(count, device=band.device) for count in (length, key.shape[2]))
+        mask = band.allows(queries[:, None], keys).to(query.device)
+        output = F.scaled_dot_product_attention(query, key, value, mask, scale=scaling, enable_gqa=True)
+        return output.transpose(1, 2).contiguous(), None
     flash = fusable and query.is_cuda and query.dtype != torch.float32
     if flash and length == key.shape[2] and not band.first_keys()[-1]:
         output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True)

@@ -57,6 +57,10 @@ class ModelConfig:
         return bool(self.own_class) and not usual
 
     @property
+    def takes_images(self) -> bool:
+        return isinstance(self.raw.get("vision_config"), dict)
+
+    @property
     def states_dtype(self) -> bool:
         return bool(self.raw.get("dtype") or self.raw.get("torch_dtype"))
 

@@ -1,10 +1,11 @@
 """Finds a model's structure without reading a weight, by asking transformers and by tracing a dummy model."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -212,6 +213,18 @@ class ModelGraph:
         return tables
 
     @cached_property
+    def tower(self) -> list[str]:
+        """The outermost modules with weights that text never reads: a vision tower, its projector, and their like."""
+        for_text = {path for name in self.dummy.ran for path in _ancestry(name)}
+
+        def is_tower(path: str) -> bool:
+            is_list = isinstance(self.model.get_submodule(path), nn.ModuleList | nn.ModuleDict)
+            return not (is_list or path in for_text or path.startswith(f"{self.layers_path}."))
+
+        unread = (name.rpartition(".")[0] for name in self.outer_origins if not self.may_be_read(name))
+        return sorted({path for owner in unread for path in islice(filter(is_tower, _ancestry(owner)), 1)})
+
+    @cached_property
     def unquantized_matrices(self) -> dict[str, str]:
         """The modules with a matrix outside the layers' linears: transformers' name of each, and its stored one."""
         origins = dict(self.outer_origins)
@@ -242,6 +255,11 @@ class ModelGraph:
         named = tuple(tuple(stored[name] for name in group) for group in groups if group)
         trace = self.dummy.traces[layer.number]
         return LayerShape(prefix, shapes, named, layer_graph.experts, kv_values, trace.conv_values, trace.state_values)
+
+
+def _ancestry(path: str) -> Iterator[str]:
+    """Gives "a", "a.b" and "a.b.c" for the last."""
+    return accumulate(path.split("."), "{}.{}".format)
 
 
 def _shape(linear: nn.Module) -> tuple[int, int]:

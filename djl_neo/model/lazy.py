@@ -4,7 +4,7 @@ import copy
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from djl_neo.errors import InputError
+from djl_neo.model.attention import use_own_attention
 from djl_neo.model.config import read_config
 from djl_neo.model.dequantized import DequantizedWeights
 from djl_neo.model.files import adapter_files
@@ -128,6 +129,21 @@ class LazyModel:
         other.tables = tables
         return other
 
+    def fill_tower(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        """Reads the weights that only images need into a model that `fill_outside_layers` has filled."""
+
+        def value(path: str, name: str, _: Tensor) -> Tensor:
+            origin = self.outer_origins[f"{path}.{name}"]
+            if not origin.sources or not origin.converted:
+                self._check_shape(origin, self.weights.shapes[origin.sources[0]] if origin.sources else None)
+            ((_, tensor),) = self.read([(name, origin)])
+            return tensor.to(dtype if tensor.is_floating_point() else None)
+
+        for path in self.graph.tower:
+            fill(model.get_submodule(path), partial(value, path))
+            model.get_submodule(path).to(device)
+        use_own_attention(model, self.graph.tower)
+
     def runner(self, device: torch.device) -> ModelRunner:
         """A runner in float32. All but the head stays on the CPU, since TF32 is too coarse for rotary angles."""
         model, tables = copy_module(self.graph.model), _StoredTables(self.weights, device, self._heads)
@@ -142,7 +158,7 @@ class LazyModel:
             return tensor.float() if tensor.is_floating_point() else tensor
 
         self.fill_outside_layers(model, value, torch.empty(0))
-        return self.graph.dummy.runner(model, tables=tables)
+        return self.graph.dummy.runner(model, tables=tables, tower=self.graph.tower)
 
     def _merge_adapter(self) -> None:
         base, model, names = self.weights, self.graph.model, self.graph.names

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from djl_neo.errors import InputError
 from djl_neo.model.skeleton import quietly
+from djl_neo.model.tower import Tower, forget_positions
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,15 @@ class Batch:
     calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # by layer: its other arguments
     passed_on: dict[_PassedOn, Any] = field(default_factory=dict)
     members: Sequence[int] = ()  # the numbers of its samples in their stream
+    added: dict[int, Tensor] = field(default_factory=dict)  # by layer: image features that the model adds to its input
 
     def run(self, number: int, layer: nn.Module, device: torch.device) -> Tensor:
         """The layer's output, in the type of the hidden state."""
         prepared = partial(self._prepared, device)
         args, kwargs = self.calls[number]
         hidden = self.hidden.to(device, non_blocking=True)
+        if number in self.added:
+            hidden = hidden + prepared(self.added[number])
         with quietly():
             output = layer(hidden, *prepared(args), **{name: prepared(value) for name, value in kwargs.items()})
         if isinstance(output, Tensor):
@@ -96,13 +101,17 @@ class ModelRunner:
         returns: Mapping[int, int | None],
         token_axis: int,
         tables: AbstractContextManager[Any] | None = None,
+        tower: Sequence[str] = (),
     ) -> None:
         """Takes over `model`.
 
         `returns` has the layers that run, each with the length of the tuple that it returns, if it returns one.
         `token_axis` is where [B, T] lies in a hidden state. `tables` is entered for each forward pass.
+        `tower` has the paths of the modules that only images reach.
         """
-        self._model, self._returns, self.token_axis = model, returns, token_axis
+        self.tower = Tower(model, tower)
+        self._stand_in: float | None = None  # fills each layer's output while a sample with images starts
+        self.model, self._returns, self.token_axis = model, returns, token_axis
         self._tables = tables or nullcontext()
         self._recording: Batch | None = None
         self._last_hidden = torch.empty(0)
@@ -117,7 +126,34 @@ class ModelRunner:
                 self._forward(**inputs)
         finally:
             self._recording = None
+            if len(inputs) > 1:
+                forget_positions(self.model)
         batch.hidden = batch.hidden.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return batch
+
+    def start_with_images(self, inputs: Mapping[str, Any], features: Sequence[Any], dtype: torch.dtype) -> Batch:
+        """`features` are what the tower returned. A model may also add some between layers, as Qwen3-VL does.
+
+        While every layer returns zeros, the next one receives just that addition. With ones, it must be the same.
+        """
+
+        def start(stand_in: float) -> Batch:
+            self._stand_in = stand_in
+            try:
+                with self.tower.replaying(features):
+                    return self.start(inputs, dtype)
+            finally:
+                self._stand_in = None
+
+        batch = start(0.0)
+        if batch.added:
+            again = start(1.0).added
+            if not all(n in again and again[n].allclose(each, 1e-3, 1e-3) for n, each in batch.added.items()):
+                raise InputError(
+                    f"{type(self.model).__name__} changes an image's tokens between layers in a way that cannot be run "
+                    "one layer at a time; give data without images."
+                )
+            batch.added = {number: each.to(dtype) for number, each in batch.added.items()}
         return batch
 
     def by_token(self, batch: Batch) -> Tensor:
@@ -141,13 +177,13 @@ class ModelRunner:
             given.append(inputs[0])
             raise _AllRecorded
 
-        with self._model.get_output_embeddings().register_forward_pre_hook(stop), suppress(_AllRecorded):
+        with self.model.get_output_embeddings().register_forward_pre_hook(stop), suppress(_AllRecorded):
             self.logits(states)
         return given[0].reshape(len(states), -1)
 
     def _forward(self, **inputs: Tensor) -> Any:
         with quietly(), self._tables:
-            return self._model(**inputs, use_cache=False)
+            return self.model(**inputs, use_cache=False)
 
     def _record(self, number: int, *args: Any, **kwargs: Any) -> Any:
         hidden = self._last_hidden
@@ -155,8 +191,12 @@ class ModelRunner:
             hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
             if not batch.calls:
                 batch.hidden = hidden
+            elif self._stand_in is not None and (added := hidden - self._stand_in).any():
+                batch.added[number] = added
             batch.calls[number] = args, kwargs
             if len(batch.calls) == len(self._returns):
                 raise _AllRecorded
+            if self._stand_in is not None:
+                hidden = torch.full_like(hidden, self._stand_in)
         length = self._returns[number]
         return hidden if length is None else (hidden, *(_PassedOn(number, position) for position in range(1, length)))

@@ -1,7 +1,8 @@
 """A sample: one sequence, as the model is called with it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -19,12 +20,23 @@ class ReplySpan:
     is_whole: bool = True
 
 
+@dataclass(frozen=True, eq=False)
+class ImageInputs:
+    """A sample's images. Of their pixels, its `inputs` have only the shapes."""
+
+    count: int
+    tokens: tuple[int, ...]  # the ids that stand for them
+    process: Callable[[], Mapping[str, Any]] | None  # gives the arguments with the pixels; None once the tower has run
+    features: tuple[Any, ...] = ()  # what the tower then returned
+
+
 @dataclass(frozen=True)
 class Sample:
     inputs: Mapping[str, Tensor]  # the model's keyword arguments for a batch of one, with `input_ids` [1, T]
     replies: tuple[ReplySpan, ...] | None = None  # None for plain text, of which every token counts
     lacks_reply: bool = False  # it ends with a prompt
     is_cut: bool = False  # it was a request longer than the served context
+    images: ImageInputs | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -42,6 +54,11 @@ class Sample:
         return mask
 
     @property
+    def in_image(self) -> Tensor:
+        """A mask [T] of the tokens that stand for images."""
+        return torch.isin(self.ids, torch.tensor(self.images.tokens if self.images else (), dtype=torch.int64))
+
+    @property
     def prompt(self) -> list[int]:
         """What comes before the last reply. Of plain text, a beginning to go on from."""
         if self.replies is None:
@@ -57,6 +74,22 @@ class Sample:
 def text_sample(ids: Tensor | Sequence[int]) -> Sample:
     # A copy, since pickling a view for another process would send all the rows that it is part of.
     return Sample({"input_ids": torch.as_tensor(ids, dtype=torch.int64)[None].clone()})
+
+
+AnySample = TypeVar("AnySample", bound=Sample)
+
+
+def with_ids(sample: AnySample, ids: Tensor | Sequence[int]) -> AnySample:
+    """The sample with other text after its last image."""
+    return replace(sample, inputs=fitted(sample.inputs, text_sample(ids).ids))
+
+
+def fitted(inputs: Mapping[str, Any], ids: Tensor) -> dict[str, Any]:
+    """The arguments for `ids` [T]. Those with a value for each token are cut, or go on with 0, which means text."""
+    shape = inputs["input_ids"].shape
+    per_token = {name: value for name, value in inputs.items() if isinstance(value, Tensor) and value.shape == shape}
+    resized = {name: F.pad(value, (0, len(ids) - shape[1])) for name, value in per_token.items()}
+    return {**inputs, **resized, "input_ids": ids[None]}
 
 
 def count_tokens(samples: Iterable[Sample]) -> int:

@@ -218,7 +218,10 @@ class Stream:
         return [found[number] for number in sorted(found)]
 
     def _start(self, members: Sequence[int], length: int, dtype: torch.dtype) -> Batch:
-        batch = self.runner.start(collate([self.samples[number] for number in members], length), dtype)
+        inputs, images = collate([self.samples[number] for number in members], length), self.samples[members[0]].images
+        assert not (images and images.process), "the samples must first go through with_image_features"
+        start = partial(self.runner.start_with_images, features=images.features) if images else self.runner.start
+        batch = start(inputs, dtype=dtype)
         return replace(batch, members=members)
 
     def _use_less_memory(self, done: int) -> bool:
