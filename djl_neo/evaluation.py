@@ -20,7 +20,7 @@ from djl_neo.evaluate.scores import Scorer
 from djl_neo.evaluate.served import score_replies
 from djl_neo.model.files import weight_files
 from djl_neo.model.lazy import LazyModel
-from djl_neo.model.sample import text_sample
+from djl_neo.model.sample import with_ids
 from djl_neo.model.source import ModelSource
 from djl_neo.planning.methods import method_of
 from djl_neo.planning.planner import serving_options
@@ -67,19 +67,25 @@ def evaluate(candidate: str, settings: Settings, model_name: str | None = None) 
     return report | {"page": str(publish_report(report, cache.local, "evaluation"))}
 
 
+def _asked(sample: Request) -> object:
+    """Two prompts with the same tokens may show different images."""
+    return tuple(sample.prompt), sample.images
+
+
 class _Evaluation:
     def __init__(self, settings: Settings) -> None:
         self._options = options = settings.options
-        self._generated: dict[tuple[int, ...], Generated] = {}  # the original's answers, by prompt
+        self._generated: dict[object, Generated] = {}  # the original's answers, by `_asked`
         self._source, folders = settings.source, (settings.home, settings.source.local)
+        config = self._source.config()
+        images = config.takes_images
         if options.eval_dataset:
-            self.data = find_data(options.eval_dataset, *folders, "option.eval_dataset")
+            self.data = find_data(options.eval_dataset, *folders, "option.eval_dataset", images=images)
         else:
             column, split, name = options.calib_column, options.calib_split, options.calib_config
-            self.data = find_data(options.calib_dataset, *folders, "option.calib_dataset", column, split, name)
+            self.data = find_data(options.calib_dataset, *folders, "option.calib_dataset", column, split, name, images)
         for warning in self.data.warnings:
             logger.warning("%s", warning)
-        config = self._source.config()
         if config.quantization:
             raise InputError(f"--original {self._source.location} is itself quantized; name the unquantized model")
         self.original, self._tokenizer = (
@@ -100,9 +106,8 @@ class _Evaluation:
         samples = self._answered(held_out.samples)
         reserve = Reserve(sample for sample in held_out.reserve.unseen if not sample.lacks_reply)
         (quality,) = scorer.conclude(scorer.score(samples), reserve)
-        if asked := [sample for sample in samples if tuple(sample.prompt) in self._generated]:
-            prompts, lengths = [sample.prompt for sample in asked], list(map(self._room, asked))
-            found = greedy_replies(folder, prompts, lengths, source.trust_remote_code)
+        if asked := [sample for sample in samples if _asked(sample) in self._generated]:
+            found = greedy_replies(folder, asked, list(map(self._room, asked)), source.trust_remote_code)
             quality["generated"] = count_runaways(list(map(self._expected, asked)), found)
         scheme = schemes.main if schemes else None
         report = {
@@ -172,7 +177,8 @@ class _Evaluation:
         def warn(warning: str) -> None:
             logger.warning("%s", warning)
 
-        return evaluation_samples(self.data, self._tokenizer, amount, options.random_seed, warn, keep_prompts=True)
+        seed, processor = options.random_seed, self._source.processor
+        return evaluation_samples(self.data, self._tokenizer, amount, seed, warn, keep_prompts=True, processor=processor)
 
     def _answered(self, samples: list[Request]) -> list[Request]:
         """With the original's greedy answer after each bare prompt."""
@@ -182,19 +188,20 @@ class _Evaluation:
         logger.info("Generating the original's answers to %d prompts", len(numbers))
         prompts, most = [samples[number].prompt for number in numbers], self._options.max_output_len or _NEW_TOKENS
         lengths = [min(most, self._context - len(prompt)) for prompt in prompts]
-        answers = greedy_replies(self.original.folder, prompts, lengths, self._source.trust_remote_code)
+        asked = [samples[number] for number in numbers]
+        answers = greedy_replies(self.original.folder, asked, lengths, self._source.trust_remote_code)
         samples = list(samples)
         for number, prompt, answer in zip(numbers, prompts, answers, strict=True):
             reply, sample = reply_in_text(self._tokenizer, len(prompt), answer.ids), samples[number]
-            inputs, replies = text_sample(prompt + answer.ids).inputs, (*(sample.replies or ()), reply)
-            samples[number] = replace(sample, inputs=inputs, replies=replies, lacks_reply=False)
-            self._generated[tuple(prompt)] = answer
+            replies = (*(sample.replies or ()), reply)
+            samples[number] = replace(with_ids(sample, prompt + answer.ids), replies=replies, lacks_reply=False)
+            self._generated[_asked(sample)] = answer
         return samples
 
     def _expected(self, sample: Request) -> Generated:
         """The original's answer, or the data's."""
         prompt, has_ended = sample.prompt, int(sample.ids[-1]) in self._tokenizer.added_tokens_decoder
-        return self._generated.get(tuple(prompt)) or Generated(sample.ids[len(prompt) :].tolist(), "", has_ended)
+        return self._generated.get(_asked(sample)) or Generated(sample.ids[len(prompt) :].tolist(), "", has_ended)
 
     def _room(self, sample: Request) -> int:
         """The candidate may go on until its reply is much longer."""

@@ -6,14 +6,14 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from djl_neo import pipeline
-from djl_neo.calibration.source import DataSource
+from djl_neo.calibration.dataset import DataSource, LocalData
+from djl_neo.calibration.messages import with_data_addresses
 from djl_neo.errors import InputError
+from djl_neo.model.image import ImageError
 from djl_neo.pipeline.checkpoint import SAGEMAKER_LIMIT
 from djl_neo.pipeline.finished import (
     check_deployment,
@@ -115,8 +115,8 @@ def _add_source(folder: Path, plan: Plan, settings: Settings) -> Properties:
         data = next(filter(None, candidates), None)
         if data is None or data.kind == "builtin":
             properties.pop(PREFIX + option, None)
-        elif data.path:
-            properties[PREFIX + option] = _add_files(folder, data.path, data.files, settings.home, option)
+        elif isinstance(data, LocalData):
+            properties[PREFIX + option] = _add_files(folder, data, settings.home, option)
         else:
             properties[PREFIX + option] = _add_rows(folder, data, option)
             if option == "calib_dataset":  # these chose the rows, and do not describe the file that now holds them
@@ -125,13 +125,15 @@ def _add_source(folder: Path, plan: Plan, settings: Settings) -> Properties:
     return properties
 
 
-def _add_files(folder: Path, data: Path, files: Iterable[Path], home: Path | None, option: str) -> str:
-    """Copies local data unchanged, so that its cache key holds, and returns its path in the packed folder."""
-    place = Path(os.path.relpath(data, home)).as_posix() if home else ""
+def _add_files(folder: Path, data: LocalData, home: Path | None, option: str) -> str:
+    """Copies local data and its images unchanged, so that its key holds, and returns its path in the packed folder."""
+    assert data.path
+    place = Path(os.path.relpath(data.path, home)).as_posix() if home else ""
     if not is_inside(place) or place.partition("/")[0] in NEVER_COPIED:
-        place = f"{option}/{data.name}" if data.is_file() else option
-    for file in files:
-        target = folder / place / file.relative_to(data)
+        place = f"{option}/{data.path.name}" if data.path.is_file() else option
+    packed = (folder / place).parent if data.path.is_file() else folder / place
+    for file in (*data.files, *data.image_files.values()):
+        target = packed / file.relative_to(data.folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, target)
     return place
@@ -143,7 +145,12 @@ def _add_rows(folder: Path, data: DataSource, option: str) -> str:
     logger.info("Copying the rows of %s to %s", data.label, name)
     with open(folder / name, "w", encoding="ascii") as file:
         for row in data.rows(logger.warning):
-            record = {"text": row} if isinstance(row, str) else asdict(row)
+            record: dict[str, Any] = {"text": row}
+            if not isinstance(row, str):
+                try:
+                    record = vars(row) | {"messages": list(map(with_data_addresses, row.messages))}
+                except ImageError as error:
+                    raise data.error(f"its image {error}", row.images[0].place) from None
             file.write(json.dumps(record) + "\n")
     return name
 

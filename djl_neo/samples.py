@@ -15,16 +15,22 @@ def samples(build: Build, count: int) -> list[dict[str, str]]:
     if not (plan and plan.recipe and build.report["quality"]) or plan.config.quantization:
         raise InputError("--samples needs an unquantized model, a method and held-out text; remove the flag")
     shown = sequences_for(plan, read_entry(build.checkpoint)).held_out.samples[:count]
-    prompts, tokenizer = [sample.prompt for sample in shown], plan.source.tokenizer()
+    tokenizer = plan.source.tokenizer()
     lengths = [min(_answer_tokens(each), max(1, plan.limits.max_seq_len - len(each.prompt))) for each in shown]
     original, quantized = (
-        greedy_replies(folder, prompts, lengths, plan.source.trust_remote_code)
+        greedy_replies(folder, shown, lengths, plan.source.trust_remote_code)
         for folder in (plan.source.folder(), build.checkpoint)
     )
     return [
-        {"prompt": tokenizer.decode(prompt), "original": before.text, "quantized": after.text}
-        for prompt, before, after in zip(prompts, original, quantized, strict=True)
+        {"prompt": tokenizer.decode(_shown_prompt(sample)), "original": before.text, "quantized": after.text}
+        for sample, before, after in zip(shown, original, quantized, strict=True)
     ]
+
+
+def _shown_prompt(sample: Sample) -> list[int]:
+    """With one token for each run of an image's."""
+    in_image = sample.in_image.tolist()
+    return [token for at, token in enumerate(sample.prompt) if not (at and in_image[at] and in_image[at - 1])]
 
 
 def _answer_tokens(sample: Sample) -> int:

@@ -60,8 +60,9 @@ class DataSource(ABC):
 
         def look() -> Survey:
             notes = Notes(lambda _: None)
-            found = sum(map(has_images, self._read(notes)))
-            return Survey(has_images=found > 0, names=sorted(notes.image_names))
+            rows = map(has_images, self._read(notes))
+            found = sum(rows) > 0 if self.path else any(rows)  # only a local folder's key needs every name
+            return Survey(has_images=found, names=sorted(notes.image_names))
 
         return remembered(self.cache, self._identity(), look) if self.reads_images else Survey()
 

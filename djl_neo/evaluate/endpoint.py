@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any
 from urllib.parse import urlsplit
 
-from djl_neo.calibration.messages import Conversation, Message
+from djl_neo.calibration.messages import Conversation, Message, with_data_addresses
 from djl_neo.errors import InputError, NeoError
 from djl_neo.evaluate.replies import Generated
 
@@ -63,6 +63,8 @@ class EndpointClient:
 
     def reply(self, conversation: Conversation | None, prompt: list[int], most_tokens: int) -> Generated:
         """To the conversation as a chat. Without one, or without a route for chats, to its tokens."""
+        if conversation and conversation.images and not self._takes_chats:
+            raise InputError(f"{self.label} takes no images, and the data has some; name the server's /v1")
         if conversation and self._takes_chats:
             request = {"messages": list(map(_as_sent, conversation.messages)), "logprobs": True}
             request |= {name: value for name, value in vars(conversation).items() if value and name != "messages"}
@@ -171,4 +173,5 @@ def _as_sent(message: Message) -> Message:
                 return {"id": "call", "type": "function", **call, "function": function}
         return call
 
+    message = with_data_addresses(message)
     return message | ({"tool_calls": list(map(sent, message["tool_calls"]))} if "tool_calls" in message else {})

@@ -35,12 +35,17 @@ class Scores:
         kl, agrees, nll, reference_nll = map(self._by_sample, self.figures)
         # Nothing is written after a last reply. And no sample's last token predicts a known one.
         ends = [-1 if sample.replies and not sample.lacks_reply else None for sample in self.samples]
-        kl, agrees = ([row[:end] for row, end in zip(rows, ends, strict=True)] for rows in (kl, agrees))
+        texts = [sample.predicts_text for sample in self.samples]
+        counted = [mask[:end] for mask, end in zip(texts, ends, strict=True)]
+        positions = _by_position(kl, counted)
+        kl, agrees = (_masked(rows, counted) for rows in (kl, agrees))
+        nll, reference_nll = (_masked(rows, texts) for rows in (nll, reference_nll))
         excess = [(own - reference)[:-1] for own, reference in zip(nll, reference_nll, strict=True)]
         ratio, reference = math.exp(_mean(excess)), math.exp(_mean([each[:-1] for each in reference_nll]))
         losses, cut = self.layer_losses, [len(sample) for sample in self.samples if sample.is_cut]
         return (
             self._of_what_is_written()
+            | self._of_images()
             | divergence(kl, agrees)
             | {
                 "top1_margin": margin(agrees),
@@ -49,7 +54,7 @@ class Scores:
                 "perplexity_increase": 100 * (ratio - 1),
                 "perplexity_increase_margin": 100 * ratio * margin(excess),
                 "sequences": len(self.samples),
-                "positions": _by_position(kl),
+                "positions": positions,
                 "layers": [{"layer": layer, "loss": loss} for layer, loss in enumerate(losses)],
                 "worst_layers": sorted(range(len(losses)), key=lambda layer: -losses[layer])[:_WORST_LAYERS],
                 "scoring_version": SCORING_VERSION,
@@ -71,7 +76,7 @@ class Scores:
         firsts, found = self._firsts(), dict[str, Any]()
 
         def over(masks: list[Tensor]) -> Quality:
-            return divergence(*([row[mask] for row, mask in zip(rows, masks, strict=True)] for rows in (kl, agrees)))
+            return divergence(_masked(kl, masks), _masked(agrees, masks))
 
         answers = [sample.answer.roll(-1) & first for sample, first in zip(self.samples, firsts, strict=True)]
         if any(mask.any() for mask in answers):
@@ -82,14 +87,27 @@ class Scores:
             plain = [first & (sample.replies is None) for sample, first in zip(self.samples, firsts, strict=True)]
             if any(mask.any() for mask in plain):
                 found["plain_text"] = over(plain)
-        elif torch.cat(firsts).double().mean() < 1 - _DILUTING_SHARE:
+        elif torch.cat(firsts).double().mean() < 1 - _DILUTING_SHARE or any(each.images for each in self.samples):
             found["plain_text"] = over(firsts)
         return found
 
+    def _of_images(self) -> Quality:
+        """Of the requests with images alone: their answers or, if they have none, their text after an image."""
+        if not (pictured := [sample for sample in self.samples if sample.images]):
+            return {}
+        tokens = torch.cat([torch.full((len(sample),), bool(sample.images)) for sample in self.samples])
+        found = Scores(pictured, self.figures[:, tokens])._of_what_is_written()
+        replies = {"replies": found["replies"]} if "replies" in found else {}
+        return {"images": (found.get("assistant") or found["plain_text"]) | replies | {"requests": len(pictured)}}
+
     def _firsts(self) -> list[Tensor]:
-        """Masks of the positions that repeat no other sample's."""
+        """Masks of the positions that repeat no other sample's. With images, those of the text from the first on."""
         sources = shared_prefixes(self.samples)
-        return self._by_sample(sources == torch.arange(len(sources)))
+        firsts = zip(self.samples, self._by_sample(sources == torch.arange(len(sources))), strict=True)
+        return [
+            each.predicts_text & ((each.in_image.cumsum(0) > 0) | each.answer.roll(-1)) if each.images else first
+            for each, first in firsts
+        ]
 
     def _by_sample(self, values: Tensor) -> list[Tensor]:
         return list(values.split(list(map(len, self.samples))))
@@ -151,14 +169,21 @@ def _predicting(values: Tensor, tokens: range) -> Tensor:
     return values[tokens.start - 1 : tokens.stop - 1]
 
 
-def _by_position(kl: Sequence[Tensor]) -> list[dict[str, Any]]:
-    """In ranges that double."""
-    length = max(map(len, kl))
+def _masked(rows: Sequence[Tensor], masks: Sequence[Tensor]) -> list[Tensor]:
+    """A mask may end before its row."""
+    return [row[: len(mask)][mask] for row, mask in zip(rows, masks, strict=True)]
+
+
+def _by_position(kl: Sequence[Tensor], counted: Sequence[Tensor]) -> list[dict[str, Any]]:
+    """In ranges that double, but for those that images fill."""
+    length = max(map(len, counted))
     edges = [0, *(1 << power for power in range(_FIRST_RANGE_BITS, (length - 1).bit_length())), length]
-    return [
-        {"start": start, "end": end, "kl": max(0.0, _mean([each[start:end] for each in kl]))}
-        for start, end in pairwise(edges)
-    ]
+    found = []
+    for start, end in pairwise(edges):
+        values = torch.cat(_masked(*([each[start:end] for each in rows] for rows in (kl, counted))))
+        if len(values):
+            found.append({"start": start, "end": end, "kl": max(0.0, float(values.mean()))})
+    return found
 
 
 def _mean(values: Sequence[Tensor]) -> float:

@@ -17,6 +17,7 @@ from djl_neo.evaluate import FEWEST_SURE, MAX_CHANGED_REPLIES
 from djl_neo.evaluate.quality import Quality, Scores, bounded, shared_prefixes
 from djl_neo.formats.scheme import Scheme
 from djl_neo.host.compute import ComputeDevice, choose_device, using_the_hardware
+from djl_neo.model.features import with_image_features
 from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.runner import ModelRunner
@@ -113,6 +114,7 @@ class Scorer:
         original, checkpoints, compute = self._original, self.checkpoints, choose_device()
         original.check_tokens(samples)
         with using_the_hardware():
+            samples = with_image_features(original, samples, compute)  # by the original's tower, for all models
             heads = [each.model if self._own_heads else original.with_tables(each.model.tables) for each in checkpoints]
             comparison = Comparison(original, heads, samples, compute)
             for number, each in enumerate(checkpoints):
@@ -178,6 +180,7 @@ def replay(folder: Path, samples: Sequence[Sample], trust_remote_code: bool = Fa
     if obstacle := checkpoint.model.graph.obstacle:
         raise InputError(obstacle)
     with using_the_hardware():
+        samples = with_image_features(checkpoint.model, samples, compute)
         stream = Stream(checkpoint.model.runner(compute.device), samples, compute)
         for layer in checkpoint.model.layers:
             stream.advance(layer, stored_module(checkpoint, layer, compute))
@@ -198,8 +201,10 @@ def token_figures(
         runner, states = outputs
         return runner.logits(states[tokens]).to(device).log_softmax(-1)
 
-    distinct, places = shared_prefixes(samples).unique(return_inverse=True)
-    following = torch.cat([sample.ids.roll(-1) for sample in samples])[distinct].to(device)[:, None]
+    # No figure counts what is predicted within an image, so all those positions share the first one's.
+    counts = torch.cat([sample.predicts_text for sample in samples])
+    distinct, places = (shared_prefixes(samples) * counts).unique(return_inverse=True)
+    following = torch.cat([sample.ids.roll(-1) * sample.predicts_text for sample in samples])[distinct].to(device)[:, None]
     figures, step = torch.empty(len(quantized), 4, len(distinct), device=device), logit_rows(vocab_size)
     for tokens, true, part in zip(distinct.split(step), following.split(step), figures.split(step, 2), strict=True):
         reference = log_probabilities(original, tokens)

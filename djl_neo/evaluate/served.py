@@ -14,8 +14,9 @@ from djl_neo.evaluate import SCORING_VERSION
 from djl_neo.evaluate.quality import SURE_NATS, Quality, bounded, divergence, margin, sure_spans
 from djl_neo.evaluate.replies import Generated
 from djl_neo.host.compute import choose_device, using_the_hardware
+from djl_neo.model.features import with_image_features
 from djl_neo.model.lazy import LazyModel
-from djl_neo.model.sample import Sample, text_sample
+from djl_neo.model.sample import Sample, with_ids
 from djl_neo.quantize.walk import Stream, logit_rows, walk
 
 _LEAST_REST = 1e-7  # log-probabilities come in float32 at best, so a smaller remainder is lost in their rounding
@@ -23,10 +24,12 @@ _LEAST_REST = 1e-7  # log-probabilities come in float32 at best, so a smaller re
 
 def score_replies(original: LazyModel, tokenizer: Any, asked: Sequence[Sample], given: Sequence[Generated]) -> Quality:
     """`given` has the endpoint's reply to each sample's prompt. A sample's own last reply is what was expected."""
-    pairs = list(zip(asked, given, strict=True))
-    samples = [*asked, *(text_sample(sample.prompt + reply.ids) for sample, reply in pairs)]
-    original.check_tokens(samples)
     compute, kl, agrees = choose_device(), [], []
+    with using_the_hardware():
+        asked = with_image_features(original, asked, compute)
+    pairs = list(zip(asked, given, strict=True))
+    samples = [*asked, *(with_ids(sample, sample.prompt + reply.ids) for sample, reply in pairs)]
+    original.check_tokens(samples)
     counts = {"held_out": 0, "sure": 0, "changed": 0}
     with using_the_hardware():
         stream = Stream(original.runner(compute.device), samples, compute, padded=True)
@@ -66,6 +69,9 @@ def score_replies(original: LazyModel, tokenizer: Any, asked: Sequence[Sample], 
     figures = divergence(kl, agrees)
     quality = figures | {"top1_margin": margin(agrees), "sequences": len(asked), "scoring_version": SCORING_VERSION}
     answers = {"replies": counts, "assistant": figures} if counts["held_out"] else {}
+    if pictured := [number for number, sample in enumerate(asked) if sample.images and len(kl[number])]:
+        of_images = divergence([kl[number] for number in pictured], [agrees[number] for number in pictured])
+        quality["images"] = of_images | {"requests": len(pictured)}
     return answers | quality | {"layers": [], "worst_layers": []}
 
 

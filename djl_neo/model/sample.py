@@ -59,6 +59,11 @@ class Sample:
         return torch.isin(self.ids, torch.tensor(self.images.tokens if self.images else (), dtype=torch.int64))
 
     @property
+    def predicts_text(self) -> Tensor:
+        """A mask [T] of the positions whose next token is no image's. No model is trained on the others."""
+        return ~F.pad(self.in_image[1:], (0, 1))
+
+    @property
     def prompt(self) -> list[int]:
         """What comes before the last reply. Of plain text, a beginning to go on from."""
         if self.replies is None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from djl_neo.errors import InputError
 from djl_neo.formats import unified_config
@@ -26,6 +26,9 @@ from djl_neo.model.files import (
     read_json,
     refuse_lfs_pointer,
 )
+
+if TYPE_CHECKING:
+    from djl_neo.model.processor import Processor
 
 log = logging.getLogger(__name__)
 
@@ -114,6 +117,11 @@ class ModelSource:
                 f"The tokenizer in {folder} cannot be loaded by transformers {transformers.__version__} "
                 f"({_first_line(error)}); copy the model again, or use the version that saved it."
             ) from error
+
+    def processor(self) -> Processor:
+        from djl_neo.model.processor import Processor
+
+        return Processor(self.folder(), self.trust_remote_code)
 
     @cached_property
     def _config_folder(self) -> Path:

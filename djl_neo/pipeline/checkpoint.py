@@ -277,7 +277,6 @@ def _explain_misses(requests: list[_Lookup], cache: Cache) -> None:
 def _quantize(plans: list[Plan], source: ModelFiles, unfinished: Path, started: float) -> list[tuple[Path, Report]]:
     from djl_neo.calibration.sequences import HeldOut
     from djl_neo.evaluate.probes import probe_prompts
-    from djl_neo.model.sample import text_sample
     from djl_neo.pipeline.quantize import build_checkpoints
     from djl_neo.pipeline.resuming import Unfinished
 
@@ -286,11 +285,7 @@ def _quantize(plans: list[Plan], source: ModelFiles, unfinished: Path, started: 
     calibration, held_out, text = [], HeldOut(), None
     if plan.data:
         sequences = sequences_for(plan)
-        calibration, held_out, text = (
-            list(map(text_sample, sequences.calibration)),
-            sequences.held_out,
-            sequences.report,
-        )
+        calibration, held_out, text = sequences.samples, sequences.held_out, sequences.report
     # The time that missing text would have taken goes into a closer look at the rest.
     short = sum(map(len, calibration)) <= 3 / 4 * calib_config.calib_size * calib_config.seq_length
     recipes = [replace(plan.recipe, short_of_text=short) for plan in plans if plan.recipe]

@@ -76,7 +76,9 @@ def text_inputs(plan: Plan, cache: LocalCache) -> dict[str, Any]:
 
 
 def _data_inputs(data: DataSource, cache: LocalCache) -> dict[str, Any]:
+    data.cache = cache
     if isinstance(data, LocalData):  # it keeps the digest, so a large file is not read again at every start
         data.digest(cache.digests.of(data.files).__getitem__)
-        cache.save_digests()
-    return data.key()
+    key = data.key()
+    cache.save_digests()
+    return key

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from djl_neo.checkpoint.schema import MANIFEST
+from djl_neo.errors import NeoError
 from djl_neo.model.files import read_json, weight_files
 from djl_neo.model.headers import DTYPES, TensorEntry, read_header
 from djl_neo.report.files import read_report
@@ -74,6 +75,17 @@ def _was_scored_on_other_text(_: Plan, entry: CacheEntry) -> bool:
     return report.get("held_out_first") == 0 and report["calibration"]["tokens"] < asked
 
 
+def _left_out_images(plan: Plan, entry: CacheEntry) -> bool:
+    """A release that reads images gives their number, if only 0. Those within the rows change no key."""
+    sources = [data for data in (plan.data, plan.eval_data) if data and data.reads_images]
+    if entry.kind == DEPLOYMENTS or not sources or "images" in (read_report(entry.folder)["calibration"] or ()):
+        return False
+    try:
+        return any(data.survey.has_images for data in sources)
+    except NeoError:  # No new build could read the data either, and the report says that it is of text alone.
+        return False
+
+
 def _was_laid_out_wrongly(plan: Plan, entry: CacheEntry) -> bool:
     return entry.kind == DEPLOYMENTS and BACKENDS[plan.runtime].first_release_misbuilt(plan)
 
@@ -85,6 +97,7 @@ KNOWN_FAULTS = (
     Fault(("0.1.0",), "overlooked the quantization_config in text_config", _is_quantized_within),
     Fault(("0.1.0",), "dropped the head of a model that calls itself tied", _lacks_its_head),
     Fault(("0.1.0",), "scored it on the built-in text in place of yours", _was_scored_on_other_text),
+    Fault(("0.1.0", "0.2.0"), "left out the images in your data", _left_out_images),
     Fault(("0.1.0",), "laid it out so that the runtime would misread it", _was_laid_out_wrongly, of_layout=True),
 )
 

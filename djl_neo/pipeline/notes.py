@@ -1,12 +1,13 @@
 """The notes that a report makes on a build, beyond its figures."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from djl_neo.formats.compressed_config import transformers_stacks
 from djl_neo.model.experts import RoutedExperts
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.leftovers import Leftovers, summarized
+from djl_neo.model.sample import Sample
 from djl_neo.quantize.moe import FEWEST_TOKENS
 from djl_neo.quantize.recipe import Recipe
 
@@ -32,12 +33,19 @@ def source_warnings(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
         yield f"{converted[0]} and {len(converted) - 1} more stay unquantized: transformers rearranges them on loading."
 
 
-def source_notes(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
-    if model.graph.multimodal:
+def media_notes(model: LazyModel, calibration: Sequence[Sample], held_out: Sequence[Sample]) -> Iterator[str]:
+    calibrated, scored = (any(sample.images for sample in samples) for samples in (calibration, held_out))
+    if calibrated or scored:
+        lacking = "" if calibrated and scored else f" No image was {'scored' if calibrated else 'calibrated on'}."
+        yield f"The vision tower and its projector are copied unchanged. Audio and video are left out.{lacking}"
+    elif model.graph.multimodal:
         yield (
             "Calibrated and scored on text alone. The parts for other media, such as a vision tower and its projector, "
             "are copied unchanged, and the loss on such inputs was not measured."
         )
+
+
+def source_notes(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
     if model.config.quantization:
         yield "The source is in FP8. The loss is measured against its FP8 weights, with unquantized activations."
     if leftovers.carried:

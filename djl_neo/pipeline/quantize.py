@@ -31,6 +31,7 @@ from djl_neo.host.compute import (
     using_the_hardware,
 )
 from djl_neo.model.config import read_config
+from djl_neo.model.features import with_image_features
 from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.leftovers import leftover_tensors
@@ -82,6 +83,8 @@ def build_checkpoints(
         remarks = list(notes.source_warnings(model, leftovers))
         for warning in remarks:
             log.warning("%s", warning)
+        seen = with_image_features(model, [*calibration, *held_out], compute)
+        calibration, held_out = seen[: len(calibration)], seen[len(calibration) :]
         state = BuildState(unfinished, compute, recipes, [*calibration, *held_out, *probes], batch_size)
         try:
             writers, budgets = [], list[dict[str, Any]]()
@@ -108,7 +111,7 @@ def build_checkpoints(
     shared["device"] = str(compute)
     if compute.device.type == "cuda":
         shared["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated(compute.device)
-    remarks += notes.source_notes(model, leftovers)
+    remarks += [*notes.media_notes(model, calibration, held_out), *notes.source_notes(model, leftovers)]
     if starved:
         shared["starved_experts"] = notes.starved_experts(starved)
         remarks.append(notes.starvation_note(starved))

@@ -64,7 +64,8 @@ def report_for(plan: Plan, inputs: dict[str, Any], relative: CacheEntry) -> Repo
     if not (sequences := tried_quietly(plan, relative)):
         return None
     held_out, notes = sequences.held_out, []
-    is_as_built = sequences.report | {"source": None} == (report["calibration"] or {}) | {"source": None}
+    now, then = ({"images": 0} | (each or {}) | {"source": None} for each in (sequences.report, report["calibration"]))
+    is_as_built = now == then
     if not is_same_request:
         anew = tried_quietly(plan)
         if not is_as_built or not anew or anew.held_out.source != held_out.source:

@@ -235,9 +235,11 @@ def _with_data(plans: Sequence[Plan], settings: Settings) -> list[Plan]:
         return list(plans)
     folders = settings.home, settings.source.local
     column, split, config = options.calib_column, options.calib_split, options.calib_config
-    data, eval_data = find_data(options.calib_dataset, *folders, "option.calib_dataset", column, split, config), None
+    images = bool(plans[0].recipe) and plans[0].config.takes_images  # a runtime's own quantizer reads only text
+    data = find_data(options.calib_dataset, *folders, "option.calib_dataset", column, split, config, images)
+    eval_data = None
     if plans[0].recipe and options.eval_size and options.eval_dataset:
-        eval_data = find_data(options.eval_dataset, *folders, "option.eval_dataset")
+        eval_data = find_data(options.eval_dataset, *folders, "option.eval_dataset", images=images)
     return [replace(plan, data=data, eval_data=eval_data) if reads_text(plan) else plan for plan in plans]
 
 

@@ -8,6 +8,7 @@ from djl_neo.evaluate import FEWEST_SURE, SCORING_VERSION
 from djl_neo.host.sizes import size
 
 NOT_FINITE = "not finite"
+_KINDS = {"assistant": "the answers", "plain_text": "the text", "images": "the requests with images"}
 
 
 def number(value: Any, spec: str = ".4g") -> str:
@@ -46,8 +47,8 @@ def is_current(quality: Mapping[str, Any]) -> bool:
 
 
 def judged(quality: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
-    """The tokens whose KL the limit is for, in words, and their figures. Of answers and plain text, the worse."""
-    kinds = {"assistant": "the answers", "plain_text": "the text"} if is_current(quality) else {}
+    """The tokens whose KL the limit is for, in words, and their figures. Of the kinds measured, the worst."""
+    kinds = _KINDS if is_current(quality) else {}
     found = [(words, quality[key]) for key, words in kinds.items() if quality.get(key)]
     return max(
         found,
@@ -82,6 +83,9 @@ def findings(quality: Mapping[str, Any]) -> list[str]:
         f"KL {kl(counted)} nats per token{tail} on {what if is_current(quality) else 'packed text, as 0.1.0 scored it'}"
         f", top-1 agreement {top1(counted)}, over {number(counted.get('tokens'), ',')} tokens"
     )
+    if (images := quality.get("images")) and images is not counted:
+        same = images["tokens"] == counted.get("tokens")
+        found.append(f"{images['requests']:,} requests had images" + ("" if same else f", and on those KL {kl(images)}"))
     if generated := quality.get("generated"):
         found.append(
             f"of {generated['replies']:,} generated replies, {generated['longer']:,} grew much longer and "

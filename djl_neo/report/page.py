@@ -49,6 +49,7 @@ def _quality_rows(quality: Report, limits: Report) -> list[list[str]]:
             ],
         ]
     kinds = {"the answers": quality.get("assistant"), "plain text": quality.get("plain_text")}
+    kinds["requests with images"] = quality.get("images")
     if "perplexity" in quality or judged is quality:  # of an endpoint, only the answers are seen
         kinds["all tokens"] = quality
     for what, each in kinds.items():
