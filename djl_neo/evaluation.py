@@ -178,7 +178,9 @@ class _Evaluation:
             logger.warning("%s", warning)
 
         seed, processor = options.random_seed, self._source.processor
-        return evaluation_samples(self.data, self._tokenizer, amount, seed, warn, keep_prompts=True, processor=processor)
+        return evaluation_samples(
+            self.data, self._tokenizer, amount, seed, warn, keep_prompts=True, processor=processor
+        )
 
     def _answered(self, samples: list[Request]) -> list[Request]:
         """With the original's greedy answer after each bare prompt."""

@@ -18,7 +18,7 @@ VISION_MODELS = {
     "smolvlm": ({"image_token_id": IMAGE}, "<image>"),
     "gemma-3": ({"image_token_index": IMAGE, "boi_token_index": START, "eoi_token_index": END}, "<start>"),
     "mistral-small-3.2": ({"image_token_index": IMAGE}, "<image>"),
-    "llama-4": ({"image_token_index": IMAGE}, "<video>"),
+    "llama-4": ({"image_token_index": IMAGE}, "<|image|>"),
     **dict.fromkeys(("qwen2.5-vl", "qwen3-vl", "qwen3.5"), (_QWEN_MARKS, "<start><image><end>")),
 }
 _TEMPLATE = (
@@ -30,14 +30,14 @@ HAS_TORCHVISION = importlib.util.find_spec("torchvision") is not None
 
 
 def save_vision_model(folder, name="smolvlm", dtype="bfloat16"):
-    """Llama 4 and the Qwens get a processor only where torchvision is installed, since theirs need it."""
+    """Only SmolVLM and Gemma 3 get a processor where torchvision is not installed, since the others need it."""
     import transformers
 
     changes, mark = VISION_MODELS[name]
     folder = save_architecture(folder, name, dtype, **changes)
     named = {"image_token": "<image>", "boi_token": "<start>", "eoi_token": "<end>", "video_token": "<video>"}
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(list(MARKS), special_tokens=True)
+    tokenizer.add_tokens(["<|patch|>", "<|image|>"] if name == "llama-4" else list(MARKS), special_tokens=True)
     tokenizer.save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=named)
     if processor := _processor(name, tokenizer=tokenizer, chat_template=_TEMPLATE.replace("MARK", mark)):
@@ -57,15 +57,14 @@ def _processor(name, **shared):
         return hf.Idefics3Processor(tiles, image_seq_len=4, **shared)
     if name == "gemma-3":
         return hf.Gemma3Processor(images("Gemma3", size=square), image_seq_length=4, **shared)
+    if not HAS_TORCHVISION:
+        return None
     if name == "mistral-small-3.2":
         marks = {"image_token": "<image>", "image_break_token": "<start>", "image_end_token": "<end>"}
         tiles = images("Pixtral", size=longest, patch_size=14)
         return hf.PixtralProcessor(tiles, patch_size=14, spatial_merge_size=2, **marks, **shared)
-    if not HAS_TORCHVISION:
-        return None
     if name == "llama-4":
-        marks = {"fake_image_token": "<video>", "image_token": "<video>", "patch_token": "<image>"}
-        return hf.Llama4Processor(hf.Llama4ImageProcessor(size=square, max_patches=2), **marks, **shared)
+        return hf.Llama4Processor(hf.Llama4ImageProcessor(size=square, max_patches=2), **shared)
     kind, patch = (hf.Qwen2_5_VLProcessor, 14) if name == "qwen2.5-vl" else (hf.Qwen3VLProcessor, 16)
     return kind(images("Qwen2VL", patch_size=patch), video_processor=hf.Qwen2VLVideoProcessor(), **shared)
 

@@ -226,7 +226,7 @@ class LocalData(DataSource):
             return content
 
         with _reading_image():
-            return Image.of_file(path, name, read) if os.path.isfile(path) else None
+            return Image.of_file(path, read) if os.path.isfile(path) else None
 
     def _read(self, notes: Notes) -> Iterator[Row]:
         for file in self.files:

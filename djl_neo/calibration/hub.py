@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 # A Hub dataset may hold terabytes, so we read the beginnings of evenly spaced shards.
 MAX_SHARDS = 8
 MAX_CHARACTERS = 128_000_000
-_CHARACTERS_PER_IMAGE = 64_000  # what a row with images counts as, so that 2,000 of them are read
+CHARACTERS_PER_IMAGE = 64_000  # what a row with images counts as, so that 2,000 of them are read
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 10
@@ -133,7 +133,7 @@ class HubData(DataSource):
             records = enumerate(split_dataset_by_node(dataset, index, total), 1)
             for row in self._read_records(records, name, "row", notes):
                 yield row
-                characters += len(row) + 1 + _CHARACTERS_PER_IMAGE * has_images(row)
+                characters += len(row) + 1 + CHARACTERS_PER_IMAGE * has_images(row)
                 if characters > MAX_CHARACTERS // count:
                     whole = False
                     break

@@ -9,7 +9,7 @@ from djl_neo.calibration.messages import Conversation
 from djl_neo.calibration.turns import TurnFinder
 from djl_neo.errors import InputError
 from djl_neo.model.image import ImageError
-from djl_neo.model.processor import Processor, Unprocessable
+from djl_neo.model.processor import Processor
 from djl_neo.model.sample import ReplySpan, Sample, with_ids
 
 MAX_TOKENS = 32_768  # of a request with images, which cannot be cut into sequences
@@ -54,10 +54,7 @@ class ImageEncoder:
         chat = self._template.write(row)
         if chat.form is None:
             raise _Rejected("the model's chat template rejects this conversation with images; mend or remove the row")
-        try:
-            sample = self._processor.sample(chat, row.images)
-        except Unprocessable as problem:
-            raise _Rejected(f"{problem}; mend or remove the row") from None
+        sample = self._processor.sample(chat, row.images)
         if len(sample) > MAX_TOKENS:
             raise _Rejected(f"it takes {len(sample):,} tokens, and the limit is {MAX_TOKENS:,}; scale its images down")
         ids, replies = self._turns.tokenize(row)

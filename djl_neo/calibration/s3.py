@@ -66,7 +66,7 @@ class S3Data(DataSource):
                 self._download(entry, copy := Path(scratch, "image"))
                 return copy.read_bytes()
 
-        return Image(name, read)
+        return Image(f"s3://{self._bucket}/{entry.key}", read)
 
     def _read(self, notes: Notes) -> Iterator[Row]:
         objects, warnings, _ = self._listing

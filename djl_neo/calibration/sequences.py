@@ -176,7 +176,15 @@ def evaluation_samples(
 class _Text:
     """A random sample of one source's passages, enough for so many sequences."""
 
-    def __init__(self, data: DataSource, tokenizer: Any, sequences: int, length: int, seed: int, processor: Callable[[], Processor] | None) -> None:
+    def __init__(
+        self,
+        data: DataSource,
+        tokenizer: Any,
+        sequences: int,
+        length: int,
+        seed: int,
+        processor: Callable[[], Processor] | None,
+    ) -> None:
         self._data, self._seed, self._warnings = data, seed, list[str]()
         self.encoder = Encoder(tokenizer)
         self.maker = SampleMaker(self.encoder)

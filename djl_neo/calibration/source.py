@@ -40,7 +40,13 @@ def find_data(
     `images` is whether the model takes any.
     """
     folders = list(dict.fromkeys(folder for folder in (home, weights) if folder is not None))
-    asked: dict[str, Any] = {"option": option, "column": column, "split": split, "config": config, "reads_images": images}
+    asked: dict[str, Any] = {
+        "option": option,
+        "column": column,
+        "split": split,
+        "config": config,
+        "reads_images": images,
+    }
     if not name:
         for folder in folders:
             if packed := _find_packed(folder, option):

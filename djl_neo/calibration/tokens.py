@@ -56,7 +56,7 @@ class Encoder:
     def pieces(self, passages: Iterable[Passage]) -> Iterator[Piece]:
         """Tokenizes as the caller advances."""
         for are_pictured, run in groupby(passages, lambda passage: has_images(passage.content)):
-            yield from self._image_pieces(run) if are_pictured else self._text_pieces(run)
+            yield from (self._image_pieces if are_pictured else self._text_pieces)(run)
 
     def _image_pieces(self, passages: Iterable[Passage]) -> Iterator[Piece]:
         for passage in passages:

@@ -204,7 +204,9 @@ def token_figures(
     # No figure counts what is predicted within an image, so all those positions share the first one's.
     counts = torch.cat([sample.predicts_text for sample in samples])
     distinct, places = (shared_prefixes(samples) * counts).unique(return_inverse=True)
-    following = torch.cat([sample.ids.roll(-1) * sample.predicts_text for sample in samples])[distinct].to(device)[:, None]
+    following = torch.cat([sample.ids.roll(-1) * sample.predicts_text for sample in samples])[distinct].to(device)[
+        :, None
+    ]
     figures, step = torch.empty(len(quantized), 4, len(distinct), device=device), logit_rows(vocab_size)
     for tokens, true, part in zip(distinct.split(step), following.split(step), figures.split(step, 2), strict=True):
         reference = log_probabilities(original, tokens)

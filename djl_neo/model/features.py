@@ -8,6 +8,7 @@ import torch
 
 from djl_neo.errors import InputError, NeoError
 from djl_neo.host.compute import ComputeDevice, release_gpu_memory, release_host_memory
+from djl_neo.model.dummy import agree
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.sample import Sample, fitted
 from djl_neo.model.skeleton import one_line
@@ -34,6 +35,10 @@ def _add_features(model: LazyModel, samples: list[Sample], waiting: list[int], c
         try:
             with runner.tower.recording(compute) as features:
                 batch = runner.start(fitted(sample.images.process(), sample.ids), torch.float32)
+            if not batch.hidden.isfinite().all():
+                raise InputError("The vision tower gives NaN or infinity; check the model's weights and its processor.")
+            if done == 1 and not agree(batch.hidden, runner.start_with_images(sample.inputs, features).hidden):
+                raise ValueError("it also reads the pixels outside its vision tower")
         except (NeoError, MemoryError):
             raise
         except torch.OutOfMemoryError as error:
@@ -46,7 +51,5 @@ def _add_features(model: LazyModel, samples: list[Sample], waiting: list[int], c
                 f"{model.config.architecture_name} cannot be run on images a layer at a time ({one_line(error)}); "
                 "give data without images."
             ) from error
-        if not batch.hidden.isfinite().all():
-            raise InputError("The original's vision tower gives NaN or infinity; check its weights and its processor.")
         samples[number] = replace(sample, images=replace(sample.images, process=None, features=tuple(features)))
         progress.show(done)

@@ -24,7 +24,7 @@ class ImageError(Exception):
 
 @dataclass(frozen=True)
 class Image:
-    identity: str  # a digest, or a file's name
+    identity: str  # a digest, or a file's whole path
     read: Callable[[], bytes] = field(repr=False, compare=False)
     place: str = field(default="", repr=False, compare=False)  # of its row, for an error; none if it was captured
 
@@ -45,10 +45,10 @@ class Image:
             raise ImageError("is not valid base64; encode it again") from None
 
     @staticmethod
-    def of_file(path: Path, name: str, read: Callable[[], bytes]) -> "Image":
+    def of_file(path: Path, read: Callable[[], bytes]) -> "Image":
         """Reads no more than its header."""
         with path.open("rb") as file, _opened(file):
-            return Image(name, read)
+            return Image(str(path.resolve()), read)
 
     def pixels(self) -> int:
         with _opened(self.read()) as image:

@@ -12,16 +12,12 @@ import transformers
 
 from djl_neo.errors import InputError
 from djl_neo.model.attention import DESCRIBES_MASKS
-from djl_neo.model.image import Image
+from djl_neo.model.image import Image, ImageError
 from djl_neo.model.sample import ImageInputs, Sample
 from djl_neo.model.skeleton import one_line, quietly
 
-_MOST_SIZES = 4096  # numbers in an argument that describes the images. A larger one has a number for each pixel
-
-
-class Unprocessable(Exception):
-    def __init__(self) -> None:
-        super().__init__("the model's processor rejects an image's size, or text that spells an image's placeholder")
+_MOST_SIZES = 1024  # numbers in an argument that describes the images. A larger one has a number for each pixel
+_REJECTED = "is rejected by the model's processor; check its size, and that no text spells an image's placeholder"
 
 
 class Processor:
@@ -59,7 +55,7 @@ class Processor:
             if isinstance(value, torch.Tensor) and value.shape != ids.shape and value.numel() > _MOST_SIZES:
                 inputs[name] = value.new_ones(()).expand(value.shape)
         if not (tokens := tuple(added.keys() & tokenizer.added_tokens_decoder.keys())):
-            raise Unprocessable
+            raise ImageError(_REJECTED)
         return Sample(inputs, images=ImageInputs(len(images), tokens, partial(self._process, text, images)))
 
     def _process(self, text: str, images: Sequence[Image]) -> dict[str, Any]:
@@ -70,5 +66,8 @@ class Processor:
         except MemoryError:
             raise
         except Exception:  # of many kinds, and its message may quote the text
-            raise Unprocessable from None
-        return {name: value for name, value in inputs.items() if name != "attention_mask"}  # nothing is padded
+            raise ImageError(_REJECTED) from None
+        inputs.pop("attention_mask", None)  # nothing is padded
+        if "token_type_ids" in inputs and not inputs["token_type_ids"].any():  # as some tokenizers give for any text
+            del inputs["token_type_ids"]
+        return dict(inputs)

@@ -131,7 +131,9 @@ class ModelRunner:
         batch.hidden = batch.hidden.to(dtype, memory_format=torch.contiguous_format, copy=True)
         return batch
 
-    def start_with_images(self, inputs: Mapping[str, Any], features: Sequence[Any], dtype: torch.dtype) -> Batch:
+    def start_with_images(
+        self, inputs: Mapping[str, Any], features: Sequence[Any], dtype: torch.dtype = torch.float32
+    ) -> Batch:
         """`features` are what the tower returned. A model may also add some between layers, as Qwen3-VL does.
 
         While every layer returns zeros, the next one receives just that addition. With ones, it must be the same.

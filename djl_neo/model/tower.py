@@ -3,9 +3,10 @@
 The model's own forward pass then merges the features with the text, and makes its own positions and masks.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
@@ -74,7 +75,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if is_dataclass(value) and isinstance(value, dict):
-        return type(value)(**{field.name: each(getattr(value, field.name)) for field in fields(value)})
+        twin = copy.copy(value)
+        for name, item in vars(value).items():  # some models set attributes that are none of its fields
+            setattr(twin, name, each(item))
+        return twin
     if type(value) is dict:
         return {key: each(item) for key, item in value.items()}
     return type(value)(map(each, value)) if type(value) in (tuple, list) else value
@@ -95,5 +99,7 @@ def _projected_only(output: Any) -> Any:
     """With views of one NaN for the tower's own states, so that a model which did read them would fail loudly."""
     if getattr(output, "pooler_output", None) is None:
         return output
-    hollow = partial(map_tensors, lambda tensor: tensor.new_full((), torch.nan).expand(tensor.shape))
-    return replace(output, **{name: hollow(getattr(output, name)) for name in _BEFORE_PROJECTION if name in output})
+    twin = copy.copy(output)
+    for name in filter(output.__contains__, _BEFORE_PROJECTION):
+        setattr(twin, name, map_tensors(lambda states: states.new_full((), torch.nan).expand_as(states), output[name]))
+    return twin

@@ -85,7 +85,9 @@ def findings(quality: Mapping[str, Any]) -> list[str]:
     )
     if (images := quality.get("images")) and images is not counted:
         same = images["tokens"] == counted.get("tokens")
-        found.append(f"{images['requests']:,} requests had images" + ("" if same else f", and on those KL {kl(images)}"))
+        found.append(
+            f"{images['requests']:,} requests had images" + ("" if same else f", and on those KL {kl(images)}")
+        )
     if generated := quality.get("generated"):
         found.append(
             f"of {generated['replies']:,} generated replies, {generated['longer']:,} grew much longer and "

@@ -51,6 +51,7 @@ class _Quality(BaseModel):
     positions: list[_Positions] = []
     assistant: dict[str, float | None] = {}
     plain_text: dict[str, float | None] = {}
+    images: dict[str, float | _Replies | None] = {}
     replies: _Replies | None = None
     scoring_version: int = 1
     seen_requests: int = 0

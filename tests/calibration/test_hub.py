@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from tests.standins import hub
+from tests.vision_models import picture
 
 pytestmark = pytest.mark.oracle
 
@@ -27,6 +28,16 @@ def shard(number):
     out = io.BytesIO()
     texts = [f"shard {number} row {row:03} ........" for row in range(100)]
     pyarrow.parquet.write_table(pyarrow.table({"text": texts, "embedding": [[0.5]] * 100}), out)
+    return out.getvalue()
+
+
+def with_images():
+    import datasets
+
+    cells = [{"bytes": picture(), "path": None}, {"bytes": None, "path": "https://images.invalid/one.png"}]
+    features = datasets.Features({"scans": [datasets.Image()], "question": datasets.Value("string")})
+    table = pyarrow.table({"scans": [[cell] for cell in cells], "question": ["Why?"] * 2}, features.arrow_schema)
+    pyarrow.parquet.write_table(table, out := io.BytesIO())
     return out.getvalue()
 
 
@@ -56,7 +67,7 @@ def ask(address, home, **questions):
 @pytest.fixture(scope="module")
 def answers(tmp_path_factory):
     home = tmp_path_factory.mktemp("hub")
-    with hub.serve(REPOSITORIES) as address:
+    with hub.serve(REPOSITORIES | {"acme/scans": {"train.parquet": with_images()}}) as address:
         online = ask(
             address,
             home,
@@ -64,6 +75,7 @@ def answers(tmp_path_factory):
             test={"name": "acme/small", "split": "test"},
             large={"name": "acme/large"},
             french={"name": "acme/languages", "config": "fr"},
+            scans={"name": "acme/scans", "images": True},
             no_config={"name": "acme/languages"},
             no_split={"name": "acme/small", "split": "dev"},
             no_dataset={"name": "acme/absent"},
@@ -80,6 +92,11 @@ def test_splits_and_configs_are_read_and_have_digests_of_their_own(answers):
     assert [answer["rows"] for answer in found] == [["one", "two"], ["three"], ["oui"]]
     assert len({answer["digest"] for answer in found}) == 3
     assert not any(answer["warnings"] for answer in found)
+
+
+def test_images_are_read_from_their_bytes_and_never_from_an_address(answers):
+    assert answers["scans"]["rows"] == [[len(picture())], []]
+    assert "images at an address, which is never fetched (1)" in answers["scans"]["warnings"][0]
 
 
 def test_a_large_dataset_is_read_from_spaced_shards_and_says_so(answers):

@@ -8,6 +8,7 @@ import pytest
 from djl_neo.calibration.source import find_data
 from djl_neo.errors import NeoError
 from tests.s3_server import running_s3
+from tests.vision_models import picture
 
 pytestmark = pytest.mark.oracle
 
@@ -64,3 +65,18 @@ def test_faults_name_the_option_and_the_object(bucket, refusal, monkeypatch):
     assert "not a valid bucket name" in refusal("s3://a b/a.jsonl")
     monkeypatch.setattr("botocore.credentials.CredentialResolver.load_credentials", lambda _: None)
     assert "no AWS credentials" in refusal(f"s3://{bucket.name}/bad/")
+
+
+def test_images_under_the_prefix_are_read_and_keyed_and_no_others(bucket, read, warnings):
+    def key(**options):
+        return find_data(f"s3://{bucket.name}/set", None, None, **options).key()
+
+    rows = b'{"image": "one.png", "question": "Why?"}\n{"image": "../../other.png", "question": "Why?"}'
+    for name, body in {"set/more/rows.jsonl": rows, "set/more/one.png": picture(), "other.png": picture(1)}.items():
+        bucket.put_object(Key=name, Body=body)
+    shown, bare = read(f"s3://{bucket.name}/set", images=True)
+    assert [image.read() for image in shown.images] == [picture()] and bare == "Why?"
+    assert len(warnings) == 1 and "images outside the dataset's folder" in warnings[0]
+    before = key(images=True), key()
+    bucket.put_object(Key="set/more/one.png", Body=picture(2))
+    assert key(images=True) != before[0] and key() == before[1]

@@ -96,7 +96,10 @@ def answer(name, read=True, **options):
     data, warnings = find_data(name, None, None, **options), []
     try:
         result = {"digest": data.digest(), "imported_datasets": "datasets" in sys.modules}
-        return {**result, "rows": list(data.rows(warnings.append)) if read else None, "warnings": warnings}
+        rows = list(data.rows(warnings.append)) if read else None
+        if data.reads_images:
+            rows = [[len(image.read()) for image in getattr(row, "images", ())] for row in rows]
+        return {**result, "rows": rows, "warnings": warnings}
     except InputError as error:
         return {"error": str(error)}
 
@@ -105,5 +108,5 @@ if __name__ == "__main__":
     from djl_neo.calibration import hub
 
     sys.addaudithook(stay_on_loopback)
-    hub.MAX_SHARDS, hub.MAX_CHARACTERS = 2, 100
+    hub.MAX_SHARDS, hub.MAX_CHARACTERS, hub.CHARACTERS_PER_IMAGE = 2, 100, 0
     print(json.dumps({key: answer(**question) for key, question in json.loads(sys.argv[1]).items()}))

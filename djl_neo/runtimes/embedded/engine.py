@@ -2,15 +2,20 @@
 
 import logging
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from djl_neo.errors import InputError, NeoError
 from djl_neo.host.cores import allowed_cores
+from djl_neo.model.processor import Processor
+from djl_neo.model.sample import fitted
+from djl_neo.model.tower import map_tensors
 from djl_neo.model.weights import is_finite
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.embedded import LONGEST_DEFAULT_SEQUENCE
@@ -59,6 +64,11 @@ class Engine(ServedModel):
         if rope_type(model.config) == "dynamic":
             self._rope_varies_beyond = model.config.shape.max_positions
 
+    @cached_property
+    def processor(self) -> Processor | None:
+        config = self.model.config
+        return Processor(config.path.parent, config.trust_remote_code) if config.takes_images else None
+
     def generate(self, job: Job) -> Generator[Token, None, None]:
         with self.adapters[job.adapter].applied(self.model) if job.adapter else nullcontext():
             yield from self._generate(job)
@@ -66,7 +76,8 @@ class Engine(ServedModel):
     @torch.inference_mode()
     def _generate(self, job: Job) -> Iterator[Token]:
         sampler, transcript = Sampler(job.sampling, job.prompt_ids), Transcript(job, self.tokenizer, self.eos_ids)
-        logits, prompt_scores = self.prefill(job.prompt_ids, job.alternatives if job.score_prompt else None)
+        images = self._image_inputs(job)
+        logits, prompt_scores = self.prefill(job.prompt_ids, job.alternatives if job.score_prompt else None, images)
         grammar = Grammar(job.schema, self.tokenizer, len(logits), self.eos_ids) if job.schema else None
         while True:
             if grammar and transcript.is_guided:
@@ -81,14 +92,24 @@ class Engine(ServedModel):
                 return
             prompt_scores = []
             if len(job.prompt_ids) + transcript.count - 1 == self._short_rope_length:
-                logits, _ = self.prefill(job.prompt_ids + sampler.chosen, None)  # the cached keys no longer fit
+                logits, _ = self.prefill(job.prompt_ids + sampler.chosen, None, images)  # the cached keys no longer fit
             else:
                 logits = self.decode(chosen)
 
-    def prefill(self, prompt_ids: list[int], alternatives: int | None) -> tuple[Tensor, list[Score]]:
+    def _image_inputs(self, job: Job) -> dict[str, Any]:
+        if not job.images:
+            return {}
+        self.model.load_tower()
+        device, dtype = self.model.device, self.model.dtype
+        inputs = fitted(job.images(), torch.tensor(job.prompt_ids))
+        return map_tensors(lambda each: each.to(device, dtype if each.is_floating_point() else None), inputs)
+
+    def prefill(
+        self, prompt_ids: list[int], alternatives: int | None, images: Mapping[str, Any] | None = None
+    ) -> tuple[Tensor, list[Score]]:
         """Fills the cache afresh. Gives the logits [V] after the prompt, and the prompt's own scores if asked to."""
-        self.sequence.clear()
-        in_pieces = self.sequence.takes_pieces and len(prompt_ids) <= self._rope_varies_beyond
+        self.sequence.begin(images or {})
+        in_pieces = self.sequence.takes_pieces and not images and len(prompt_ids) <= self._rope_varies_beyond
         size, prompt_scores = PREFILL_TOKENS if in_pieces else len(prompt_ids), []
         for start in range(0, len(prompt_ids), size):
             piece = prompt_ids[start : start + size]

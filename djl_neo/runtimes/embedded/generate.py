@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from djl_neo.errors import InputError
 from djl_neo.evaluate.replies import Generated
 from djl_neo.host.compute import release_gpu_memory
 from djl_neo.model.mistral_chat import formats_chats_itself
+from djl_neo.model.sample import Sample
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.requests.job import Job
 from djl_neo.runtimes.requests.prompts import check_prompt, encode, encode_chat
@@ -53,14 +55,15 @@ def generate_text(
 
 
 def greedy_replies(
-    folder: Path, prompts: list[list[int]], lengths: list[int], trust_remote_code: bool
+    folder: Path, samples: Sequence[Sample], lengths: list[int], trust_remote_code: bool
 ) -> list[Generated]:
-    """Of up to so many tokens each. The model is freed afterwards, so that another fits."""
-    longest = max(len(prompt) + length for prompt, length in zip(prompts, lengths, strict=True))
+    """To the samples' prompts, of up to so many tokens each. The model is freed afterwards, so that another fits."""
+    longest = max(len(sample.prompt) + length for sample, length in zip(samples, lengths, strict=True))
     engine = Engine(folder, ServingOptions(max_seq_len=longest, trust_remote_code=trust_remote_code))
     replies = []
-    for prompt, length in zip(prompts, lengths, strict=True):
-        tokens = list(engine.generate(Job(prompt, length, stop_ids=engine.eos_ids)))
+    for sample, length in zip(samples, lengths, strict=True):
+        images = sample.images.process if sample.images else None
+        tokens = list(engine.generate(Job(sample.prompt, length, stop_ids=engine.eos_ids, images=images)))
         text = "".join(token.text for token in tokens)
         replies.append(Generated([token.id for token in tokens], text, tokens[-1].id in engine.eos_ids))
     del engine

@@ -1,8 +1,9 @@
 """transformers' own model around a checkpoint's weights, with the numerics of its method."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ class Model:
     dtype: torch.dtype
     device: torch.device
     kv_rounding: dict[int, KVHook]  # by layer, if the KV cache is quantized
+    load_tower: Callable[[], None]  # reads the weights for images, the first time that it is called
 
     @torch.inference_mode()
     def logits(self, ids: Tensor) -> Tensor:
@@ -112,7 +114,8 @@ class Loader:
         elif unused := unused_tensors(self.source):
             logger.warning("The model does not use %s.", summarized(unused))
         config = replace(self.checkpoint.config, known_shape=self.graph.shape_without_trial)
-        return Model(native, config, self.graph, self.dtype, device, self.kv_rounding)
+        load_tower = cache(partial(self.source.fill_tower, native, device, self.dtype))
+        return Model(native, config, self.graph, self.dtype, device, self.kv_rounding, load_tower)
 
     def make_linear(self, stored: StoredLinear) -> Linear:
         if stored.scheme is None:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from djl_neo.model.attention import BANDED, KVHook, set_kv_hook
 from djl_neo.model.dummy import DummyModel
+from djl_neo.model.sample import fitted
 from djl_neo.model.skeleton import quietly
+from djl_neo.model.tower import forget_positions
 from djl_neo.runtimes.embedded.cache import CacheView, KVCache
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,14 @@ class Sequence:
         self.model = model
         self._parameters = inspect.signature(model.forward).parameters
         self._ids: list[Tensor] = []
+        self._images: Mapping[str, Any] = {}
+
+    def begin(self, images: Mapping[str, Any]) -> None:
+        """Starts afresh. `images` are the processor's arguments for the prompt, which must then come in one piece."""
+        self.clear()
+        if self._images:
+            forget_positions(self.model)
+        self._images = images
 
     def clear(self) -> None:
         self._ids = []
@@ -39,6 +49,8 @@ class Sequence:
     def _forward(self, ids: Tensor, keep: int, **arguments: Any) -> Any:
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = keep
+        if self._images and ids.shape[1] >= self._images["input_ids"].shape[1]:  # a pass from the first token
+            arguments |= {name: value for name, value in fitted(self._images, ids[0]).items() if name != "input_ids"}
         with quietly():
             return self.model(input_ids=ids, **arguments)
 

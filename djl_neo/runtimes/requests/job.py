@@ -1,7 +1,8 @@
 """Defines what a runtime is asked to generate, and the tokens that it answers with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from djl_neo.evaluate.distance import Prediction
 
@@ -34,6 +35,7 @@ class Job:
     keeps_stop: bool = False  # the stop sequence stays in the text
     schema: str | None = None  # the JSON schema that the reply must follow
     schema_after: str | None = None  # a pattern for the text up to which it need not, such as the end of reasoning
+    images: Callable[[], Mapping[str, Any]] | None = None  # makes the model's keyword arguments for the prompt's
 
 
 @dataclass(frozen=True)

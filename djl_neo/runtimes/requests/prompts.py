@@ -1,11 +1,15 @@
 """Turns a request of any schema into a job, within the served model's limits."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from djl_neo.errors import InputError
+from djl_neo.model.image import template_parts
 from djl_neo.model.mistral_chat import chat_ids, formats_chats_itself
 from djl_neo.runtimes.requests.grammars import check_grammar, reply_schema
+from djl_neo.runtimes.requests.images import read_parts, refusing_broken_images
 from djl_neo.runtimes.requests.job import Job, Sampling
 from djl_neo.runtimes.requests.layouts import reply_layout
 from djl_neo.runtimes.requests.schemas import (
@@ -33,6 +37,7 @@ def make_job(request: Request, model: ServedModel) -> Job:
     if request.truncate == -1:
         room = min(model.max_input_len, model.max_seq_len - (request.max_tokens or 1))
         request = request.model_copy(update={"truncate": max(room, 1)})
+    images = None
     if isinstance(request, InputsRequest):
         ids = encode(request.inputs, model, request.add_special_tokens, request.truncate)
         default_length = INPUTS_NEW_TOKENS
@@ -45,7 +50,10 @@ def make_job(request: Request, model: ServedModel) -> Job:
         alternatives = request.logprobs
         score_prompt = request.echo and alternatives is not None
     else:
-        ids = encode_chat(request, model)
+        if any(message.parts for message in request.messages):
+            ids, images = encode_chat_with_images(request, model)
+        else:
+            ids = encode_chat(request, model)
         default_length, alternatives = model.max_seq_len, request.top_logprobs if request.logprobs else None
         score_prompt = False
 
@@ -74,6 +82,7 @@ def make_job(request: Request, model: ServedModel) -> Job:
         keeps_stop=request.include_stop_str_in_output,
         schema=schema,
         schema_after=layout.answer_after if layout else None,
+        images=images,
     )
 
 
@@ -118,6 +127,28 @@ def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
             raise bad_input(f"the model's tokenizer refused these messages: {error}") from None
     if not model.tokenizer.chat_template:
         raise bad_input("this model has no chat template; send inputs or prompt instead of messages")
+    return encode(write_chat(request, model), model, request.add_special_tokens, request.truncate)
+
+
+def encode_chat_with_images(request: ChatRequest, model: ServedModel) -> tuple[list[int], Any]:
+    """The prompt's ids, and its job's `images`."""
+    try:
+        processor = model.processor
+    except InputError as error:
+        raise bad_input(f"this endpoint reads text only. {error}") from None
+    if processor is None:
+        raise bad_input("this model reads text only here; leave the images out")
+    messages = read_parts(request)
+    text = write_chat(request, model, list(map(template_parts, messages)))
+    check_prompt(encode(text, model, False, None), 1, model)  # before the processor takes a text of any length
+    with refusing_broken_images():
+        sample = processor.sample(text, [part for parts in messages for part in parts if not isinstance(part, str)])
+    return sample.ids.tolist(), sample.images.process
+
+
+def write_chat(request: ChatRequest, model: ServedModel, contents: Sequence[Any] = ()) -> str:
+    """With images, `contents` has each message's parts, and the template is the processor's or the user's own."""
+    tools = request.tools if request.tools and request.tool_choice != "none" else None
     settings: dict[str, Any] = {
         "tokenize": False,
         "add_generation_prompt": request.add_generation_prompt and not request.continue_final_message,
@@ -130,7 +161,9 @@ def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
             raise bad_input(f"chat_template_kwargs cannot set {name}; leave it out there")
     # Templates ask whether a message has the key tool_calls.
     messages = [each.model_dump(exclude=None if each.tool_calls else {"tool_calls"}) for each in request.messages]
-    template = model.tokenizer.get_chat_template(tools=tools)
+    if contents and not model.chat.template:
+        settings["chat_template"] = model.processor.chat_template
+    template = settings["chat_template"] or model.tokenizer.get_chat_template(tools=tools)
     if tools and "tools" not in template and not request.forces_call:
         raise bad_input("the model's chat template has no place for tools; describe them in a system message")
     if request.documents and "documents" not in template:
@@ -139,11 +172,13 @@ def encode_chat(request: ChatRequest, model: ServedModel) -> list[int]:
         raise bad_input("the model's chat template has no place for reasoning_effort; leave it out")
     if "tool_calls" not in template:
         messages = list(map(with_calls_as_text, messages))
+    for message, parts in zip(messages, contents, strict=False):
+        has_image = any(part["type"] == "image" for part in parts)
+        message["content"] = parts if has_image else template_parts([message["content"]])
     try:
-        text = model.tokenizer.apply_chat_template(messages, **request.template_arguments | settings)
+        return model.tokenizer.apply_chat_template(messages, **request.template_arguments | settings)
     except Exception as error:  # a template raises what it likes, for instance about the order of roles
         raise bad_input(f"the model's chat template refused the messages: {error}") from None
-    return encode(text, model, request.add_special_tokens, request.truncate)
 
 
 def with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:

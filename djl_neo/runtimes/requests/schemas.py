@@ -1,6 +1,7 @@
 """Parses LMI's three request schemas: `inputs`, `messages` and `prompt`. A known field is obeyed or refused."""
 
 import codecs
+from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -74,9 +75,14 @@ def parsed_arguments(calls: object) -> object:
 def joined_parts(content: object) -> object:
     if not isinstance(content, list):
         return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError('every part must be {"type": "text", "text": ...}, since this model reads text only')
-    return "\n".join(part["text"] for part in content)
+    texts = [part for part in content if not is_image_part(part)]
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in texts):
+        raise ValueError('every part must be {"type": "text", "text": ...} or an image_url, and not audio or video')
+    return "\n".join(part["text"] for part in texts)
+
+
+def is_image_part(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
 
 
 Text = Annotated[str, Field(min_length=1)]
@@ -224,6 +230,7 @@ class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
     content: Annotated[str, BeforeValidator(joined_parts)]
     tool_calls: Annotated[list[dict[str, Any]], BeforeValidator(parsed_arguments)] = []
+    _parts: list[dict[str, Any]] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -234,6 +241,19 @@ class Message(Schema):
         reasoning = fields.get("reasoning") or fields.get("reasoning_content")
         content = {"content": ""} if fields.get("content") is None else {}
         return fields | content | {"reasoning": reasoning, "reasoning_content": reasoning}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def keeping_images(cls, fields: Any, validate: Callable[[Any], "Message"]) -> "Message":
+        message = validate(fields)
+        if isinstance(fields, dict) and isinstance(parts := fields.get("content"), list):
+            message._parts = parts if any(map(is_image_part, parts)) else []
+        return message
+
+    @property
+    def parts(self) -> list[dict[str, Any]]:
+        """Its content as it was sent, if that has an image."""
+        return self._parts
 
 
 class ChatRequest(OpenAIRequest):

@@ -72,6 +72,11 @@ class ServedModel:
                 "set option.tool_call_parser and option.reasoning_parser to the model's own layout."
             )
 
+    @property
+    def processor(self) -> Any:
+        """For images, where both the model and the runtime take them."""
+        return None
+
     @cached_property
     def special_tokens(self) -> dict[int, str]:
         """The tokens that decoding leaves out, by id."""
