@@ -11,11 +11,11 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, label: str, total: int, done_before: int = 0) -> None:
+    def __init__(self, label: str, total: int, done_before: int = 0, unit: str = "layer") -> None:
         self.label, self.total, self._done_before = label, total, done_before
         self._started = self._last_line = time.monotonic()
         # Off unless stderr is a terminal.
-        self._bar = tqdm(desc=label, total=total, initial=done_before, unit="layer", disable=None)
+        self._bar = tqdm(desc=label, total=total, initial=done_before, unit=unit, disable=None)
 
     @property
     def elapsed(self) -> float:

@@ -48,9 +48,8 @@ class Conversation:
     def __len__(self) -> int:
         """The number of its characters, before any template."""
         tools = len(str(self.tools)) if self.tools else 0
-        return tools + sum(
-            len(str(value)) for message in self.messages for key, value in message.items() if key != "reasoning"
-        )
+        values = (value for each in self.messages for key, value in each.items() if key not in ("reasoning", "parts"))
+        return tools + sum(len(str(value)) for value in values)
 
     @property
     def is_answered(self) -> bool:

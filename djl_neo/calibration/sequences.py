@@ -137,10 +137,11 @@ def make_sequences(
         held_out = replace(held_out, reserve=replace(held_out.reserve, seen=seen, held_out_too_few=not by_request))
     report = {"source": data.label, "sha256": data.digest(), "rows": rows, "tokens": tokens}
     report |= {"images": images} if processor else {}
-    shapes = len(calibration) and f"{len(calibration)} x {calibration.shape[1]}", images and f"{images:,} images"
+    shapes = [f"{len(calibration)} x {calibration.shape[1]}"] * bool(len(calibration))
+    shapes += [f"{images:,} images"] * bool(images)
     logger.info(
         f"Calibration data: {data.label} (sha256 {data.digest()}), {rows:,} of {text.rows:,} rows, "
-        f"{tokens:,} tokens ({' and '.join(filter(None, shapes))}); "
+        f"{tokens:,} tokens ({' and '.join(shapes)}); "
         f"{sum(map(len, held_out.samples)):,} tokens held out from {(eval_data or data).label}"
     )
     warnings = list(dict.fromkeys(warnings))

@@ -27,7 +27,7 @@ def with_image_features(model: LazyModel, samples: Sequence[Sample], compute: Co
 
 
 def _add_features(model: LazyModel, samples: list[Sample], waiting: list[int], compute: ComputeDevice) -> None:
-    runner, progress = model.runner(compute.device), Progress("Vision tower, request", len(waiting), "request")
+    runner, progress = model.runner(compute.device), Progress("Vision tower, request", len(waiting), unit="request")
     model.fill_tower(runner.model, compute.device, torch.float32)
     for done, number in enumerate(waiting, 1):
         sample = samples[number]

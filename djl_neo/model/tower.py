@@ -30,10 +30,10 @@ class Tower:
         results: list[Any] = []
 
         def run_module(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_tensors(lambda tensor: tensor.to(compute.device), (args, kwargs))
+            args, kwargs = map_tensors(partial(moved, compute.device, torch.float32), (args, kwargs))
             with torch.autocast(compute.device.type, torch.bfloat16, enabled=compute.dtype == torch.bfloat16):
                 output = forward(*args, **kwargs)
-            results.append(map_tensors(_on_host, output))
+            results.append(map_tensors(partial(moved, torch.device("cpu"), torch.float32), output))
             return results[-1]
 
         def run_method(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -91,8 +91,8 @@ def forget_positions(model: nn.Module) -> None:
             vars(module)["rope_deltas"] = None
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None)
+def moved(device: torch.device, dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
 
 def _projected_only(output: Any) -> Any:

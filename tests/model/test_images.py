@@ -36,6 +36,7 @@ class Subject:
         inputs, more = dict(self.sample.images.process()), len(ids) - len(self.sample)
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
             inputs[name] = torch.nn.functional.pad(inputs[name], (0, more))
+        inputs["pixel_values"] = inputs["pixel_values"].float()
         return self.model(**inputs | {"input_ids": torch.tensor([ids])}, use_cache=False).logits[0].log_softmax(-1)
 
 
@@ -91,7 +92,7 @@ def test_a_layer_at_a_time_without_the_tower_is_the_whole_model(subject):
 
 
 def test_the_embedded_runtime_decodes_as_the_whole_model_and_then_forgets_the_image(subject):
-    engine = Engine(subject.folder, ServingOptions(dtype="fp32", max_seq_len=160, bucket_size=8))
+    engine = Engine(subject.folder, ServingOptions(dtype="fp32", max_seq_len=256, bucket_size=8))
     before = list(engine.generate(Job(TEXT, 3, alternatives=0)))
     prompt = subject.sample.ids.tolist()
     tokens = list(engine.generate(Job(prompt, 4, alternatives=0, images=subject.sample.images.process)))

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from djl_neo.errors import InputError, NeoError
 from djl_neo.host.cores import allowed_cores
 from djl_neo.model.processor import Processor
 from djl_neo.model.sample import fitted
-from djl_neo.model.tower import map_tensors
+from djl_neo.model.tower import map_tensors, moved
 from djl_neo.model.weights import is_finite
 from djl_neo.runtimes import TORCH_DTYPES
 from djl_neo.runtimes.embedded import LONGEST_DEFAULT_SEQUENCE
@@ -100,9 +100,8 @@ class Engine(ServedModel):
         if not job.images:
             return {}
         self.model.load_tower()
-        device, dtype = self.model.device, self.model.dtype
         inputs = fitted(job.images(), torch.tensor(job.prompt_ids))
-        return map_tensors(lambda each: each.to(device, dtype if each.is_floating_point() else None), inputs)
+        return map_tensors(partial(moved, self.model.device, self.model.dtype), inputs)
 
     def prefill(
         self, prompt_ids: list[int], alternatives: int | None, images: Mapping[str, Any] | None = None
