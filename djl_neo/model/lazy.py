@@ -132,7 +132,7 @@ class LazyModel:
     def fill_tower(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         """Reads the weights that only images need into a model that `fill_outside_layers` has filled."""
 
-        def value(path: str, name: str, _: Tensor) -> Tensor:
+        def value(path: str, name: str, empty: Tensor) -> Tensor:
             origin = self.outer_origins[f"{path}.{name}"]
             if not origin.sources or not origin.converted:
                 self._check_shape(origin, self.weights.shapes[origin.sources[0]] if origin.sources else None)

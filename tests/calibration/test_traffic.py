@@ -16,7 +16,7 @@ from djl_neo.model.source import ModelSource
 from djl_neo.runtimes.requests.prompts import encode_chat
 from djl_neo.runtimes.requests.schemas import ChatRequest
 from djl_neo.runtimes.requests.served import ServedModel
-from djl_neo.settings.options import Options
+from djl_neo.runtimes.serving import ServingOptions
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}[{{ m.role }}]"
@@ -170,7 +170,7 @@ def test_a_conversation_has_the_servers_tokens_in_every_format(tiny_model, token
     import datasets
 
     request = {"messages": [*ASKED, REPLY, {"role": "tool", "content": "here"}, REPLY], "tools": TOOLS}
-    served = ServedModel(tiny_model, Options())
+    served = ServedModel(tiny_model, ServingOptions())
     served.tokenizer, served.max_input_len = tokenizer, 10_000
     expected = encode_chat(ChatRequest.model_validate(json.loads(json.dumps(request))), served)
     data_of(tmp_path, [request], "rows.jsonl")
