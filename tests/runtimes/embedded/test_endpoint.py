@@ -40,7 +40,7 @@ def dictated(endpoint, monkeypatch):
     def stand_in(logits):
         return 50.0 * torch.eye(320)[ids[(engine.sequence.kv.length - start[-1]) % len(ids)]]
 
-    monkeypatch.setattr(engine, "prefill", lambda prompt, count: start.append(len(prompt)) or prefill(prompt, count))
+    monkeypatch.setattr(engine, "prefill", lambda ids, *more: start.append(len(ids)) or prefill(ids, *more))
     monkeypatch.setattr(engine, "_checked", stand_in)
     return endpoint
 
