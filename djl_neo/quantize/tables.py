@@ -28,7 +28,8 @@ def observe_head(
     needed = StatsNeeded(hessian=any(recipe.compensates for recipe in recipes), maxima=False)
     width, sequences = model.graph.tables["head"].shape[1], ranks.total(len(stream.samples), compute.device)
     observer = InputObserver(width, sequences, needed, compute.device)
-    for states in stream.states():
+    for sample, states in zip(stream.samples, stream.states(), strict=True):
+        states = states[sample.predicts_text.to(states.device)] if sample.images else states
         observer.add(stream.runner.head_inputs(states.float()).to(compute.device, compute.dtype))
     return observer.finish(ranks)
 

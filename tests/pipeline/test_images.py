@@ -50,7 +50,7 @@ def test_the_reported_loss_is_the_whole_models_on_the_answers(run, model, monkey
     for number, row in enumerate(rows):
         (model / row["image"]).write_bytes(picture(20 + number))
     (model / "held-out.json").write_text(json.dumps(rows))
-    built = run("build", model, eval_dataset="held-out.json", rounding="thorough")
+    built = run("build", model, eval_dataset="held-out.json", rounding="thorough", head_format="int8")
     report, quantized, reference = built.json["report"], load_model(built.checkpoint, torch.float32), whole(model)
     quantized.load_tower()
     losses = []
