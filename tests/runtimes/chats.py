@@ -7,7 +7,6 @@ from tokenizers import AddedToken, Tokenizer
 from tests.tiny_models import make_model
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
-CITY["additionalProperties"] = False
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},
     {"type": "function", "function": {"name": "now"}},

@@ -3,7 +3,9 @@
 Both of our runtimes enforce it with llguidance, so a schema that one takes, the other takes too.
 """
 
+import copy
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from djl_neo.runtimes.requests.schemas import ChatRequest, Request, bad_input
@@ -18,13 +20,45 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 def reply_schema(request: Request) -> str | None:
     """As JSON. A forced call leaves no content for `response_format` to apply to."""
     if isinstance(request, ChatRequest) and request.forces_call:
-        schemas = {name: {"type": "object"} | (each or _NO_ARGUMENTS) for name, each in request.tool_schemas.items()}
+        schemas = {
+            name: {"type": "object"} | _closed(each or _NO_ARGUMENTS) for name, each in request.tool_schemas.items()
+        }
         named = request.named_tool
         return json.dumps(schemas[named] if named else _calls(schemas, request.parallel_tool_calls))
     wanted = request.response_format
     if wanted.type == "text":
         return None
-    return json.dumps(wanted.json_schema["schema"] if wanted.type == "json_schema" else {"type": "object"})
+    return json.dumps(_closed(wanted.json_schema["schema"]) if wanted.type == "json_schema" else {"type": "object"})
+
+
+def _closed(schema: Json) -> Json:
+    """Allows an object only the properties that it lists, unless it says otherwise. vLLM's XGrammar does the same.
+
+    A schema that spreads an object's properties over several parts stays open, since each part would forbid the rest.
+    """
+    schema = copy.deepcopy(schema)
+    parts = list(_subschemas(schema))
+    if not any(
+        "allOf" in part or ("properties" in part and part.keys() & {"$ref", "anyOf", "oneOf"}) for part in parts
+    ):
+        for part in parts:
+            listed, required = part.get("properties"), part.get("required", [])
+            if isinstance(listed, dict) and isinstance(required, list) and all(str(key) in listed for key in required):
+                part.setdefault("additionalProperties", False)
+    return schema
+
+
+def _subschemas(schema: object) -> Iterator[Json]:
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _subschemas(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+                yield from _subschemas(list(value.values()))
+            elif key in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
+                yield from _subschemas(value)
 
 
 def _calls(schemas: dict[str, Json], several: bool) -> Json:

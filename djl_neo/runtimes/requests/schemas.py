@@ -240,7 +240,7 @@ class Message(Schema):
             return fields
         reasoning = fields.get("reasoning") or fields.get("reasoning_content")
         content = {"content": ""} if fields.get("content") is None else {}
-        return fields | content | {"reasoning": reasoning, "reasoning_content": reasoning}
+        return fields | content | ({"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {})
 
     @model_validator(mode="wrap")
     @classmethod

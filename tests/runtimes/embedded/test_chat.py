@@ -166,6 +166,20 @@ def test_json_that_the_model_wants_to_write_is_left_alone(serve):
     assert client.completions.create(**asked).choices[0].text == '{"any": [1, "é"]}'
 
 
+@pytest.mark.parametrize(
+    ("schema", "keys"),
+    [
+        ({"properties": {"a": {}}}, ["a"]),
+        ({"properties": {"a": {}}, "additionalProperties": True}, ["a", "b"]),
+        ({"properties": {"a": {}}, "required": ["a", "b"]}, ["a", "b"]),
+        ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, ["a", "b"]),
+    ],
+)
+def test_an_object_has_only_the_properties_that_it_lists(serve, schema, keys):
+    wanted = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"type": "object"} | schema}}
+    assert list(json.loads(whole(serve('{"a":"","b":2}'), response_format=wanted, **ASK)[1])) == keys
+
+
 def test_the_clients_own_schemas_are_followed_though_their_definitions_share_a_name(serve):
     def model(name, city):
         return pydantic.create_model(name, to=(pydantic.create_model("Place", city=(Literal[city], ...)), ...))
