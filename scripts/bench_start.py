@@ -50,9 +50,11 @@ def first_starts(model: str, sequences: int, scratch: Path) -> None:
 
     def start(label: str, host: str) -> str:
         before, started = size_of(scratch / host / "hub"), time.perf_counter()
+        cpu_before = os.times().children_user + os.times().children_system
         log = run("generate", model, *options, *ONE_TOKEN, environment=on_host(host)).stderr
         seconds, downloaded = time.perf_counter() - started, size_of(scratch / host / "hub") - before
-        print(f"{label:<16}{seconds:7.1f} s {downloaded / 1e6:7.1f} MB from the Hub", flush=True)
+        cpu = os.times().children_user + os.times().children_system - cpu_before
+        print(f"{label:<16}{seconds:7.1f} s {cpu:7.1f} CPU s {downloaded / 1e6:7.1f} MB from the Hub", flush=True)
         return log
 
     def weights(host: str) -> list[str]:

@@ -92,7 +92,8 @@ class LocalCache:
         key = make_key({"build": name, "user": os.getuid()})  # other users could not read it
         folder = self.folder / UNFINISHED / key
         with self.locked(key, announce=f"Waiting for another process, which is building {key}"):
-            if folder.is_symlink() or folder.is_file():
+            # A build empties and shortens what it finds here, so no link may lead it elsewhere.
+            if folder.is_symlink() or folder.is_file() or any(path.is_symlink() for path in folder.rglob("*")):
                 delete(folder)
             folder.mkdir(0o700, parents=True, exist_ok=True)
             with contextlib.suppress(OSError):  # not every file system has modes

@@ -138,6 +138,14 @@ def test_a_state_is_private_serves_no_other_request_and_is_pruned(run, model, in
     assert not folder.exists()
 
 
+def test_a_link_among_the_saved_files_is_not_followed(run, model, interrupt, tmp_path):
+    folder, elsewhere = interrupt(model) / "checkpoint-0", tmp_path / "elsewhere"
+    folder.rename(elsewhere)
+    folder.symlink_to(elsewhere)
+    before = contents(elsewhere)
+    assert RESUMED not in run("build", model).log and contents(elsewhere) == before
+
+
 def test_a_state_that_does_not_fit_on_the_disk_does_not_stop_the_build(run, model, interrupt, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
