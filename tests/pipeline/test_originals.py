@@ -3,8 +3,8 @@
 import json
 import shutil
 
-import huggingface_hub
 import pytest
+from huggingface_hub import HfApi, constants, file_download, hf_hub_url
 from safetensors.torch import load_file, save_file
 
 from djl_neo.progress import Progress
@@ -36,7 +36,7 @@ class Fleet:
 
     def new_replica(self):
         self.replicas += 1
-        self.monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(self.tmp_path / f"hub{self.replicas}"))
+        self.monkeypatch.setattr(constants, "HF_HUB_CACHE", str(self.tmp_path / f"hub{self.replicas}"))
         self.sent.clear()
 
     def start(self, **options):
@@ -52,14 +52,16 @@ def fleet(run, model, tmp_path, monkeypatch):
     shard(model)
     fleet = Fleet(run, model, tmp_path, monkeypatch)
     with hub.serve({NAME: fleet.files}, fleet.sent) as address:
-        template = huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE
-        endpoint = huggingface_hub.constants.ENDPOINT
-        monkeypatch.setattr(
-            huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template.replace(endpoint, address)
-        )
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        for module in (constants, file_download):  # older clients keep a copy in the latter
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        for name, value in {
+            "ENDPOINT": address,
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        assert hf_hub_url(NAME, "config.json").startswith(address) and HfApi().endpoint == address
         fleet.new_replica()
         yield fleet
 
@@ -71,7 +73,7 @@ def test_a_replica_finds_what_a_folder_of_the_same_files_built_without_fetching_
 
     replica = fleet.start(require_cached="true")
     assert (replica.checkpoint, fleet.weights_sent) == (built.checkpoint, [])
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fleet.start().json["cached"] == HIT  # from the listing that it kept
 
 
