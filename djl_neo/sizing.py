@@ -1,5 +1,6 @@
 """Finds the instance types, methods and degrees that hold a model's context and concurrency (`djl-neo plan`)."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -30,6 +31,7 @@ from djl_neo.store.location import locate
 
 DEFAULT_CONTEXT = 8192
 MACHINES_LISTED = 5
+SAME_SPEED = 1.15  # a smaller ratio is within the error of a roofline
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,14 @@ class _Method:
 
     @property
     def verdict(self) -> str:
-        return self.report["verdict"] if self.report else gate.UNMEASURED if self.bits else gate.UNQUANTIZED
+        if self.report:
+            return self.report["verdict"]
+        return gate.UNQUANTIZED if self.plan.method == "none" else gate.UNMEASURED
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Four bits often miss the quality limit, so until they are measured they come last."""
+        return bool(self.bits) and not self.report and is_4_bit(self.plan.method)
 
 
 def find_plans(model: str, overrides: Mapping[str, str]) -> dict[str, Any]:
@@ -68,9 +77,9 @@ def find_plans(model: str, overrides: Mapping[str, str]) -> dict[str, Any]:
     if not found:
         raise InputError(_explain_none(methods[0].plan, failed, refusals))
     own, in_file = _own_options(settings, overrides), load_settings(model)
-    fastest = found[0]["relative_speed"]
+    first = found[0]["relative_speed"]
     for row in found:
-        row["relative_speed"] = float(f"{row['relative_speed'] / fastest:.2g}")
+        row["relative_speed"] = float(f"{row['relative_speed'] / first:.2g}")
         row["properties"] = _lines(own | demand | row["properties"], in_file)
     return {
         "runtime": methods[0].plan.runtime,
@@ -167,15 +176,25 @@ def _by_machine(methods: list[_Method], settings: Settings, refusals: list[str])
     """The plans of each machine that has any. What a smaller machine with the same GPU holds is not repeated."""
     listed = set()
     for name, gpu in _machines(settings, methods[0].plan) if methods else ():
-        rows = []
+        rows: list[tuple[_Method, dict[str, Any]]] = []
         for method in methods:
             if (gpu.name, method.bits) not in listed and (row := _placed(method, name, gpu, settings, refusals)):
                 listed.add((gpu.name, method.bits))
-                # Four bits often miss the quality limit, so until they are measured they come last.
-                is_doubtful = method.verdict == gate.UNMEASURED and is_4_bit(method.plan.method)
-                rows.append(((is_doubtful, -row["relative_speed"]), row))
+                rows.append((method, row))
         if rows:
-            yield [row for _, row in sorted(rows, key=lambda each: each[0])]
+            yield _best_first(rows)
+
+
+def _best_first(rows: list[tuple[_Method, dict[str, Any]]]) -> list[dict[str, Any]]:
+    """By speed, and where the roofline cannot tell two apart, by their loss or else their weights' bits."""
+
+    def rank(method: _Method, row: dict[str, Any]) -> tuple[bool, int, float, int]:
+        fastest = max(each["relative_speed"] for other, each in rows if other.is_doubtful == method.is_doubtful)
+        slowness = int(math.log(fastest / row["relative_speed"], SAME_SPEED))
+        loss = gate.loss(method.report)[1] if method.report else math.inf if method.bits else 0
+        return method.is_doubtful, slowness, loss, is_4_bit(method.plan.method)
+
+    return [row for _, row in sorted(rows, key=lambda each: rank(*each))]
 
 
 def _placed(method: _Method, name: str, gpu: Gpu, settings: Settings, refusals: list[str]) -> dict[str, Any] | None:
@@ -246,7 +265,7 @@ def summary(found: dict[str, Any]) -> str:
     if found["failed_quality"]:
         notes.append(f"Left out for missing their quality limit: {', '.join(found['failed_quality'])}.")
     if any(plan["verdict"] == gate.UNMEASURED for plan in found["plans"]):
-        notes.append("djl-neo compare measures the methods that have no KL.")
+        notes.append("From an unquantized model, djl-neo compare measures the methods that have no KL.")
     return (
         f"For {found['max_rolling_batch_size']} requests of {found['max_seq_len']:,} tokens at a time, on "
         f"{found['runtime']}:\n\n{figures.table(rows)}\n\n" + "\n".join(notes) + "\n\n"

@@ -42,6 +42,16 @@ def test_an_empty_bucket_does_not_have_the_weights_hashed_first(run, model, s3, 
     assert unhashed == [["model.safetensors"], []]
 
 
+def test_check_asks_the_bucket_whether_require_cached_would_refuse(run, model, s3):
+    def warnings():
+        return " ".join(run("check", model, require_cached="true").json["warnings"])
+
+    assert "would refuse a start" in warnings()
+    run("build", model)
+    lose_the_disk(model)
+    assert "require_cached" not in warnings()
+
+
 def test_a_second_host_with_a_read_only_model_builds_nothing(run, model, s3, calibrations, monkeypatch, tmp_path):
     trtllm_build.activate(monkeypatch, tmp_path / "tensorrt")
     configure(model, build_cache_dir=URL, runtime="trtllm")

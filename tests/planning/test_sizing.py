@@ -49,6 +49,12 @@ def test_the_smallest_machine_comes_first_and_unmeasured_four_bits_last(host, ru
     assert memory == sorted(memory)
 
 
+def test_where_speeds_are_alike_the_unquantized_model_comes_first(host, run):
+    """A small model's steps are all spent on reading the KV cache."""
+    plans = run("plan", host.model("smollm").folder, target_gpu="L4", max_rolling_batch_size=64).json["plans"]
+    assert plans[0]["method"] == "none" and plans[1]["relative_speed"] == pytest.approx(1, abs=0.15)
+
+
 @pytest.mark.parametrize(
     ("option", "key", "value"),
     [
@@ -68,9 +74,17 @@ def test_an_fp8_model_is_served_as_it_is_or_in_four_bits(host, run):
     stored = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     folder = host.model("llama-8b", quantization_config=stored).folder
     plans = run("plan", folder, **DEMAND, target_instance_type="ml.p5.4xlarge").json["plans"]
-    assert [plan["method"] for plan in plans] == ["fp8", "awq_w4a8", "awq_w4a16"]
+    assert [plan["method"] for plan in plans] == ["fp8", "awq_w4a16", "awq_w4a8"]
     folder = host.checkpoint(FP8_BLOCKS, "llama-8b").folder
     assert run("plan", folder, **DEMAND, target_instance_type="ml.p5.4xlarge").json["plans"][0]["method"] == "fp8_block"
+
+
+def test_other_options_apply_to_every_plan_and_are_among_its_lines(host, run):
+    def first(**options):
+        return run("plan", host.model("llama-8b").folder, **DEMAND, quantize="awq", **options).json["plans"][0]
+
+    narrow = first(head_format="int4")
+    assert narrow["size_bytes"] < first()["size_bytes"] - 0.7e9 and narrow["properties"]["option.head_format"] == "int4"
 
 
 def test_a_demand_that_nothing_holds_is_explained(host, run):

@@ -10,6 +10,7 @@ import pytest
 from djl_neo.host.gpus import INSTANCES
 from djl_neo.runtimes.registry import BACKENDS
 from tests.command_line import configure
+from tests.standins import trtllm_build
 from tests.standins.sagemaker import check_call
 
 LMI = "763104351884.dkr.ecr.us-west-2.amazonaws.com/djl-inference"
@@ -128,6 +129,21 @@ def test_a_finished_deployment_is_planned_for_its_own_runtime(tiny_model, run, d
     assert "T4" in dry_run(tmp_path / "built", "--instance-type", "ml.g4dn.xlarge", status=2).json["error"]
     log = dry_run(tmp_path / "built", "--running", tmp_path / "built").log
     assert re.search(r"verdict +passed +passed", log) and re.search(r"KL +0\.\d+ \+/- \S+ +0\.\d+", log)
+
+
+def test_an_engine_is_deployed_only_to_the_gpus_that_it_was_built_for(
+    host, tiny_model, run, dry_run, monkeypatch, tmp_path
+):
+    trtllm_build.activate(monkeypatch, tmp_path / "tensorrt")
+    host.gpus("L4", "L4")
+    run("build", configure(tiny_model, runtime="trtllm"), "--output", tmp_path / "built")
+
+    def on(kind, status):
+        return dry_run(tmp_path / "built", "--instance-type", kind, status=status)
+
+    assert "tensorrtllm" in container(on("ml.g6.12xlarge", 0))["Image"]
+    assert "is for compute capability 8.9" in on("ml.g5.12xlarge", 2).json["error"]
+    assert "takes 2 x" in on("ml.g6.xlarge", 2).json["error"]
 
 
 @pytest.mark.parametrize(
