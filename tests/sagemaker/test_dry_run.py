@@ -131,12 +131,10 @@ def test_a_finished_deployment_is_planned_for_its_own_runtime(tiny_model, run, d
     assert re.search(r"verdict +passed +passed", log) and re.search(r"KL +0\.\d+ \+/- \S+ +0\.\d+", log)
 
 
-def test_an_engine_is_deployed_only_to_the_gpus_that_it_was_built_for(
-    host, tiny_model, run, dry_run, monkeypatch, tmp_path
-):
+def test_an_engine_is_deployed_only_to_the_gpus_that_it_was_built_for(tiny_model, run, dry_run, monkeypatch, tmp_path):
     trtllm_build.activate(monkeypatch, tmp_path / "tensorrt")
-    host.gpus("L4", "L4")
-    run("build", configure(tiny_model, runtime="trtllm"), "--output", tmp_path / "built")
+    monkeypatch.setattr("djl_neo.runtimes.trtllm.deploy.local_gpu", lambda: INSTANCES["ml.g6.12xlarge"])
+    run("build", configure(tiny_model, runtime="trtllm", tensor_parallel_degree=2), "--output", tmp_path / "built")
 
     def on(kind, status):
         return dry_run(tmp_path / "built", "--instance-type", kind, status=status)
