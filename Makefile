@@ -34,7 +34,7 @@ define environment
 endef
 
 .PHONY: install java run serve lint test test-server test-floor test-modelopt test-llm-compressor test-vllm test-vllm-gpus test-lmi test-lm-eval test-stress \
-	test-gpu bench bench-scale bench-gpu bench-serve bench-start bench-features bench-answers bench-data bench-selftest docker-run wheel clean
+	test-gpu bench bench-scale bench-gpu bench-serve bench-start bench-features bench-answers bench-data bench-head bench-selftest docker-run wheel clean
 
 install: $(VENV)/.installed
 $(VENV)/.installed: setup.py
@@ -111,6 +111,8 @@ bench-answers: install
 	$(BIN)/python scripts/bench_answers.py $(ARGS)
 bench-data: install
 	$(BIN)/python scripts/bench_data.py $(ARGS)
+bench-head: install
+	$(BIN)/python scripts/bench_head.py $(ARGS)
 bench-selftest: install
 	$(BIN)/python scripts/bench_selftest.py $(ARGS)
 bench-serve: install

@@ -1,7 +1,7 @@
 """Real vLLM serves our checkpoints. `scripts/setup_vllm_env.sh` makes the environment.
 
 With DJL_NEO_TEST_WHOLE_MATRIX=1, every architecture of ours gets every method, and every other that both vLLM and
-transformers have is decoded in INT8.
+transformers have is decoded in INT8, with the head and the embedding quantized where the planner allows it.
 """
 
 import os
@@ -71,10 +71,13 @@ def test_an_architecture_that_the_cpu_build_runs_rightly_decodes_rightly_when_qu
         model = save_small(tmp_path / "model", model_type)
     except Exception as error:
         pytest.skip(f"no small model: {error!r}")
-    try:
-        built = build(model, tmp_path, {"quantize": "int8"})  # whose kernel alone takes any width
-    except InputError as error:
-        pytest.skip(f"refused: {error}")
+    for tables in ({"head_format": "int4", "embedding_format": "int8"}, {"head_format": "int4"}, {}):
+        try:
+            built = build(model, tmp_path, {"quantize": "int8"} | tables)  # whose kernel alone takes any width
+            break
+        except InputError as error:
+            if not tables:
+                pytest.skip(f"refused: {error}")
     try:
         found = compare(built.deployment, built.checkpoint)
     except VllmFailure as failure:
@@ -141,6 +144,29 @@ def test_the_scales_of_the_kv_cache_are_loaded(source, tmp_path, name):
 )
 def test_the_further_formats_that_a_cpu_can_run_agree(source, tmp_path, name, options):
     assert_vllm_agrees(build(source(name), tmp_path, options))
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "embedding"),
+    [
+        ("qwen3", "int4", "int8"),
+        ("qwen3", "int8", "int4"),
+        ("gemma-3", "int4", "int4"),
+        ("qwen2.5-vl", "int8", "none"),
+        ("mistral-small-3.2", "none", "int4"),
+        ("qwen3.5", "int4", "none"),
+    ],
+)
+def test_a_quantized_head_and_embedding_agree(source, tmp_path, name, head, embedding):
+    options = {"quantize": "gptq", "head_format": head, "embedding_format": embedding}
+    assert_vllm_agrees(build(source(name), tmp_path, options))
+
+
+def test_a_tied_model_answers_with_a_quantized_head_and_embedding(smollm, tmp_path):
+    options = {"quantize": "int8", "head_format": "int4", "embedding_format": "int8"}
+    found, text = in_vllm("self_test", build(smollm, tmp_path, options).deployment, "What is the capital of France?")
+    assert "Paris" in text
+    assert_passes_with_room(found)
 
 
 @pytest.mark.parametrize(

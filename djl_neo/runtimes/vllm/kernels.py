@@ -135,4 +135,8 @@ def lacks_marlin_tile(plan: Plan, scheme: Scheme, expert_shares: Iterable[int]) 
                 parts = (layer.shapes[name][0] for name in group)
                 rows = sum(max(part // degree, shape.head_size) if part in split else part for part in parts)
                 weights.append((rows, columns))
-    return any(n % 64 or k % 64 or (n % MARLIN_TILE and k % MARLIN_TILE) for n, k in weights)
+    return not all(fits_marlin(*each) for each in weights)
+
+
+def fits_marlin(rows: int, columns: int) -> bool:
+    return not (rows % 64 or columns % 64 or (rows % MARLIN_TILE and columns % MARLIN_TILE))

@@ -63,5 +63,16 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
             raise InputError("vLLM runs an INT8 head below compute capability 10.0 (set option.head_format=fp8)")
 
 
+def head_needs_padding(plan: Plan) -> bool:
+    """Marlin runs an NVFP4 head on any GPU, and an FP8 one on a GPU without that arithmetic."""
+    head = plan.tables.get("head")
+    if not head or head.weight_format.is_integer:
+        return False
+    if head.activations and (not plan.capability or plan.capability >= head.native_from):
+        return False
+    rows, width = padded_vocabulary(plan) // plan.tensor_parallel, plan.config.shape.tables["head"].shape[1]
+    return not kernels.fits_marlin(rows, width)
+
+
 def padded_vocabulary(plan: Plan) -> int:
     return -(-plan.config.shape.vocab_size // VOCABULARY_PADDING) * VOCABULARY_PADDING

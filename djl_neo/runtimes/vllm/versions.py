@@ -165,6 +165,12 @@ NEEDS = (
         (0, 33),
     ),
     Need(
+        "pad the head for Marlin, as a rank's share of this vocabulary needs",
+        tables.head_needs_padding,
+        "choose a lower degree, or set option.head_format=int4",
+        (0, 33),
+    ),
+    Need(
         "keep MXFP4 experts whole on several GPUs",
         lambda plan: (
             options.keeps_experts_whole(plan)
