@@ -13,12 +13,25 @@ VOCABULARY_PADDING = 64
 # By the language model's type: those whose code in vLLM builds that table with quantization. The others fail to load
 # it, or take its codes for weights without a word. The audit of the loaders holds these lists to both versions.
 _IN_THE_FIRST: dict[Role, str] = {
-    "head": """llama""",
-    "embedding": """llama""",
+    "head": """
+        apertus arcee cwm deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 falcon gemma3_text gemma4_text glm glm4
+        glm4_moe glm4_moe_lite gpt-sw3 gpt2 gpt_neox gptj granite hy_v3 hyperclovax jais2 laguna llama llama4_text
+        minimax_m2 ministral3 mistral mixtral nemotron olmo olmo2 olmo3 olmo_hybrid olmoe phi3 qwen2 qwen2_moe qwen3
+        qwen3_moe seed_oss smollm3 stablelm starcoder2
+    """,
+    "embedding": """
+        apertus arcee cwm deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma3_text gemma4_text glm glm4
+        glm4_moe_lite gpt-sw3 gpt2 granite hyperclovax jais2 laguna llama llama4_text minimax_m2 ministral3 mistral phi3
+        qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2
+    """,
 }
 _ADDED_SINCE: dict[Role, str] = {
-    "head": """""",
-    "embedding": """""",
+    "head": """
+
+    """,
+    "embedding": """
+
+    """,
 }
 
 
