@@ -33,6 +33,8 @@ _ADDED_SINCE: dict[Role, str] = {
 
     """,
 }
+# Language models that vLLM builds from another's classes.
+_BUILT_AS = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_vl_moe": "qwen3_moe"}
 
 
 def check(plan: Plan) -> None:
@@ -61,6 +63,7 @@ def check(plan: Plan) -> None:
 def check_model(plan: Plan, role: Role) -> None:
     config, later = plan.config, _ADDED_SINCE[role].split()
     kind = config.family.model_type if config.family else config.text.get("model_type")
+    kind = _BUILT_AS.get(str(config.raw.get("model_type")), kind)
     if kind not in _IN_THE_FIRST[role].split() and (kind not in later or plan.runtime_version < NEWEST_AUDITED):
         newer = ", or use an image with vLLM {}.{} or later".format(*NEWEST_AUDITED) if kind in later else ""
         raise InputError(
