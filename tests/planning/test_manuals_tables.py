@@ -31,6 +31,7 @@ SCHEMES = {
 ADDITIONS = {
     "`module_formats`": "quantize=fp8 module_formats=mlp:int4",
     "`bits_per_weight`": "quantize=awq bits_per_weight=6",
+    "`head_format`, `embedding_format`": "quantize=awq head_format=fp8 embedding_format=int4",
     "FP8 KV cache": "quantize=awq kv_cache_quant_algo=fp8",
     "INT8 KV cache": "quantize=awq kv_cache_quant_algo=int8",
 }
@@ -54,6 +55,7 @@ ADDED = {
     "block FP8 below": ("tinyllama", f"{SCHEMES['Block FP8']} target_gpu=L4"),
     "stored fused": ("phi3", "quantize=fp8 target_gpu=A100"),
     "MXFP8;": ("tinyllama", "quantize=mxfp8"),
+    "quantized head": ("tinyllama", "quantize=fp8 head_format=fp8"),
     "INT4 where": ("smollm", "quantize=awq"),
     "Gemma 1": ("gemma", "quantize=fp8 kv_cache_quant_algo=fp8"),
     "zero points in experts": ("mixtral", SCHEMES["INT4 with zero points"]),
