@@ -100,7 +100,7 @@ def seconds(
     # The work in forward passes of one token. Hessians add a third to a pass, and `thorough` has a second stream.
     passes = tokens * ((1.35 if recipe.compensates else 1) + recipe.is_thorough) + 4.5 * gradient_tokens
     calibrating = 2 * (active * passes + 2 * head * gradient_tokens)
-    scoring = 2 * (active + head) * 2 * held_out  # in two models
+    scoring = 2 * (active + head) * 4 * held_out  # in two models, and often as much again for a tight margin
     solves = 1 + 2 * bool(recipe.budget) + 7 * recipe.is_thorough
     weights = sum(layer.parameters for layer in shape.layers) + head * len(recipe.tables)
     # A backward pass reads the layers twice more. The checkpoint, of about a byte a weight, is written once.
