@@ -122,6 +122,7 @@ class _Evaluation:
     def of_endpoint(self, url: str, model_name: str | None) -> tuple[Report, int]:
         endpoint, notes = EndpointClient(url, self._tokenizer, model_name), []
         samples = [each for each in self._answered(self._held_out().samples) if not (each.is_cut or each.lacks_reply)]
+        samples = [each for each in samples if len(each.prompt) < self._context or not each.images]
         if not samples:
             raise self.data.error(f"no request fits the context of {self._context:,} tokens; raise option.max_seq_len")
 

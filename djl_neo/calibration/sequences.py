@@ -215,10 +215,9 @@ class _Text:
 
     def requests(self, passages: Iterable[Passage], amount: Amount) -> Iterator[Request]:
         for request in self.maker.requests(passages):
-            if request.images and request.in_image[amount.context - 1 :].any():
-                self._beyond_context += 1
-            else:
-                yield cut(request, amount.context)
+            is_too_long = bool(request.images and request.in_image[amount.context - 1 :].any())
+            self._beyond_context += is_too_long
+            yield request if is_too_long else cut(request, amount.context)  # an image cannot be cut
 
     def unseen(
         self,
@@ -251,8 +250,9 @@ class _Text:
     def warn_of_long_requests(self, amount: Amount, warn: Warn) -> None:
         if self._beyond_context:
             warn(
-                f"{self._data.option}: {self._data.label}: the images of {self._beyond_context:,} requests do not fit "
-                f"the served context of {amount.context:,} tokens, so they are not scored; raise option.max_seq_len"
+                f"{self._data.option}: {self._data.label}: the images of {self._beyond_context:,} scored requests "
+                f"pass the served context of {amount.context:,} tokens, so they would be refused; "
+                "raise option.max_seq_len"
             )
 
     def warn_of_losses(self, warn: Warn) -> None:

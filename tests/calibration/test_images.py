@@ -212,10 +212,10 @@ def test_requests_with_images_share_the_sequences_with_text_and_are_held_out(spl
     assert not pixels(held) & pixels(found.with_images)
 
 
-def test_requests_whose_images_pass_the_served_context_are_not_scored(split):
+def test_requests_whose_images_pass_the_served_context_stay_whole(split):
     found = split(*map(answered, range(6)), size=2, context=12)
-    assert len(found.with_images) == 2 and not any(sample.images for sample in found.held_out.samples)
-    assert "do not fit the served context of 12 tokens" in found.warnings[0]
+    assert {len(sample) for sample in found.held_out.samples} == {len(found.with_images[0])}
+    assert "pass the served context of 12 tokens" in found.warnings[0]
 
 
 @pytest.mark.parametrize("bad", [asking(data_address(ONE[:200])), asking(data_address(ONE), "SECRET <image>")])
