@@ -18,7 +18,7 @@ _LABEL = re.compile(
     r"|meta|metadata|parameters|stop|choice|control|image|encrypted_content)"
 )
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
-_MEDIA = re.compile(r"(image|audio|video)s?")
+_MEDIA = re.compile(r"(image|audio|video)s?(_(path|url|file)s?)?")
 _TURN_COLUMNS = {*columns.CHAT, *columns.HISTORY, *columns.SYSTEM, *columns.PROMPT, *columns.ANSWER, "rejected"}
 _LETTER = re.compile(r"[^\W\d_]")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{3}")  # in scripts without spaces, three letters count as a word

@@ -64,6 +64,8 @@ def backward_pass(
         dict[int, Tensor](),
     )  # a runner of its own, so that the head can be freed
     for batch, gradient in stream.map(partial(_last_gradient, head, model.vocab_size)):
+        if (sample := samples[batch.members[0]]).images:  # nobody reads what is predicted within one
+            gradient.movedim(head.token_axis + 1, 0)[~sample.predicts_text] = 0
         at_output.update(zip(batch.members, gradient.to(compute.device).split(1, head.token_axis), strict=True))
     del head
     gc.collect()

@@ -1,7 +1,7 @@
 """Every vision-language model on a request with images, held to what transformers computes from the same folder."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +19,7 @@ from djl_neo.quantize.walk import Stream, walk
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.requests.job import Job
 from djl_neo.runtimes.serving import ServingOptions
+from tests.standins.cuda import GPU, pretend_cuda
 from tests.vision_models import END, IMAGE, START, VISION_MODELS, picture, save_vision_model
 
 COMPUTE = ComputeDevice(torch.device("cpu"), torch.float32, fast_int8=False)
@@ -74,9 +75,9 @@ def subject(request, tmp_path_factory):
 
 
 @torch.no_grad()
-def through_the_layers(model, samples):
-    stream = Stream(model.runner(COMPUTE.device), samples, COMPUTE, padded=True)
-    for step in walk(model, COMPUTE):
+def through_the_layers(model, samples, compute=COMPUTE):
+    stream = Stream(model.runner(compute.device), samples, compute, padded=True)
+    for step in walk(model, compute):
         stream.advance(step.layer, step.module())
     return [stream.runner.logits(states).log_softmax(-1) for states in stream.states()]
 
@@ -95,11 +96,22 @@ def test_the_embedded_runtime_decodes_as_the_whole_model_and_then_forgets_the_im
     engine = Engine(subject.folder, ServingOptions(dtype="fp32", max_seq_len=256, bucket_size=8))
     before = list(engine.generate(Job(TEXT, 3, alternatives=0)))
     prompt = subject.sample.ids.tolist()
-    tokens = list(engine.generate(Job(prompt, 4, alternatives=0, images=subject.sample.images.process)))
+    tokens = list(engine.generate(Job(prompt, 4, alternatives=5, images=subject.sample.images.process)))
     expected = subject.expected(prompt + [token.id for token in tokens])[len(prompt) - 1 : -1]
     assert [token.id for token in tokens] == expected.argmax(-1).tolist()
-    assert [token.score.logprob for token in tokens] == pytest.approx(expected.amax(-1).tolist(), abs=5e-4)
+    found = torch.tensor([list(token.score.logprobs.values()) for token in tokens])
+    torch.testing.assert_close(found, expected.topk(5).values, atol=5e-4, rtol=0)
     assert list(engine.generate(Job(TEXT, 3, alternatives=0))) == before
+
+
+@pytest.mark.parametrize("subject", ["gemma-3", "qwen3-vl"], indirect=True)
+@pytest.mark.transformers5
+def test_features_and_masks_reach_a_gpu(subject):
+    model, compute = LazyModel(subject.folder), replace(COMPUTE, device=GPU)
+    with pretend_cuda(), torch.no_grad():
+        (found,) = through_the_layers(model, with_image_features(model, [subject.sample], compute), compute)
+        found = found.cpu()
+    torch.testing.assert_close(found, subject.expected(subject.sample.ids.tolist()), atol=5e-4, rtol=0)
 
 
 @pytest.mark.transformers5

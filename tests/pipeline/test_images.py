@@ -29,7 +29,7 @@ def original(tmp_path_factory):
 def model(original, tmp_path):
     folder = shutil.copytree(original, tmp_path / "model")
     write_pictures(folder / "calibration", 12)
-    return configure(folder, quantize="awq", calib_size=6, eval_size=1)
+    return configure(folder, rounding="nearest", calib_size=6, eval_size=1)
 
 
 def inputs_for(folder, number, answer=""):
@@ -44,13 +44,17 @@ def whole(folder):
 
 
 @torch.no_grad()
-def test_the_reported_loss_is_the_whole_models_on_the_answers(run, model, monkeypatch):
+def test_each_image_meets_the_tower_once_and_the_loss_is_the_whole_models(run, model, monkeypatch):
     without_bfloat16(monkeypatch)
+    tower, passes = transformers.models.idefics3.modeling_idefics3.Idefics3VisionTransformer, []
+    forward = tower.forward
+    monkeypatch.setattr(tower, "forward", lambda *args, **kwargs: passes.append(1) or forward(*args, **kwargs))
     rows = [{"image": f"{n}.png", "question": "What is this?", "answer": f"Item {n}."} for n in range(8)]
     for number, row in enumerate(rows):
         (model / row["image"]).write_bytes(picture(20 + number))
     (model / "held-out.json").write_text(json.dumps(rows))
-    built = run("build", model, eval_dataset="held-out.json", rounding="thorough", head_format="int8")
+    built = run("build", model, eval_dataset="held-out.json", quantize="gptq", rounding="thorough", head_format="int8")
+    assert len(passes) == 6 + 8
     report, quantized, reference = built.json["report"], load_model(built.checkpoint, torch.float32), whole(model)
     quantized.load_tower()
     losses = []
@@ -65,18 +69,14 @@ def test_the_reported_loss_is_the_whole_models_on_the_answers(run, model, monkey
     assert not any(name.endswith(".png") for name in contents(built.deployment))
 
 
-def test_each_image_meets_the_tower_once_and_a_changed_one_is_a_miss(run, model, calibrations, monkeypatch):
-    tower, passes = transformers.models.idefics3.modeling_idefics3.Idefics3VisionTransformer, []
-    forward = tower.forward
-    monkeypatch.setattr(tower, "forward", lambda *args, **kwargs: passes.append(1) or forward(*args, **kwargs))
-    report = run("build", model, bits_per_weight=5).json["report"]
-    assert len(passes) == report["calibration"]["images"] + report["quality"]["images"]["requests"] == 12
-
-    warm = "import sys; from djl_neo import cli; cli.main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", warm, "build", model, "-o", "bits_per_weight=5"], check=True)
+def test_a_warm_start_needs_no_pass_over_the_rows_and_a_changed_image_is_a_miss(run, model, monkeypatch):
+    run("build", model)
+    monkeypatch.setattr("djl_neo.calibration.dataset.has_images", None)  # which a pass over the rows would call
+    assert run("build", model).json["cached"]["checkpoint"]
+    warm = "import sys; from djl_neo import cli; assert not cli.main(sys.argv[1:]) and 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", warm, "build", model], check=True)
     (model / "calibration/3.png").write_bytes(picture(99))
-    assert "calibration.images" in run("build", model, bits_per_weight=5, require_cached="true", status=2).last_line
-    assert len(calibrations) == 1
+    assert "calibration.images" in run("build", model, require_cached="true", status=2).last_line
 
 
 @pytest.mark.parametrize("has_images", [True, False])
