@@ -1,6 +1,7 @@
 """Splits the data into equal sequences to calibrate on, and whole requests or passages to score the result on."""
 
 import logging
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -95,7 +96,7 @@ def make_sequences(
     text.warn_of_losses(warnings.append)
     pictured = take((piece for piece in pieces if piece.sample), size * text.body)
     with_images, pieces = [each.sample for each in pictured if each.sample], [p for p in pieces if not p.sample]
-    of_text = max(size + -count_tokens(pictured) // text.body, 0)  # the sequences that the images leave
+    of_text = max(size - math.ceil(count_tokens(pictured) / text.body), 0)  # the sequences that the images leave
     body, to_hold = _fit(count_tokens(pieces), max(of_text, 1), to_hold, text.body)
     held_pieces, pieces = _hold_out(pieces, to_hold, body, requests_too=not requests)
     calibration, rows = text.pack(pieces, max(of_text, 1), body)

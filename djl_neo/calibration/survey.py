@@ -26,8 +26,5 @@ def remembered(cache: LocalCache | None, dataset: Any, survey: Callable[[], Surv
             return Survey.model_validate_json((folder / _FOLDER / name).read_bytes())
     found = survey()
     if cache:
-        with suppress(OSError), cache.locked(_FOLDER), cache.staged(_FOLDER) as staging:
-            (staging / name).write_text(found.model_dump_json(), encoding="utf-8")
-            (cache.folder / _FOLDER).mkdir(exist_ok=True)
-            (staging / name).replace(cache.folder / _FOLDER / name)
+        cache.keep(_FOLDER, name, found.model_dump_json().encode())
     return found

@@ -33,15 +33,12 @@ def source_warnings(model: LazyModel, leftovers: Leftovers) -> Iterator[str]:
         yield f"{converted[0]} and {len(converted) - 1} more stay unquantized: transformers rearranges them on loading."
 
 
-def media_notes(model: LazyModel, calibration: Sequence[Sample], held_out: Sequence[Sample]) -> Iterator[str]:
-    calibrated, scored = (any(sample.images for sample in samples) for samples in (calibration, held_out))
-    if calibrated or scored:
-        lacking = "" if calibrated and scored else f" No image was {'scored' if calibrated else 'calibrated on'}."
-        yield f"The vision tower and its projector are copied unchanged. Audio and video are left out.{lacking}"
-    elif model.graph.multimodal:
+def media_notes(model: LazyModel, calibration: Sequence[Sample]) -> Iterator[str]:
+    if model.graph.multimodal:
         yield (
-            "Calibrated and scored on text alone. The parts for other media, such as a vision tower and its projector, "
-            "are copied unchanged, and the loss on such inputs was not measured."
+            f"Calibrated on text {'and images' if any(sample.images for sample in calibration) else 'alone'}. The "
+            "parts for other media, such as a vision tower and its projector, are copied unchanged. Audio and video "
+            "are neither calibrated on nor scored."
         )
 
 

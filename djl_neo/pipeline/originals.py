@@ -142,8 +142,5 @@ def _listing(source: ModelSource, cache: LocalCache) -> dict[str, str]:
                 case {"format_version": version, "files": dict(files)} if version == _LISTING_VERSION:
                     return files
     if files := source.listing():
-        with suppress(OSError), cache.locked(_LISTINGS), cache.staged(_LISTINGS) as staging:
-            (staging / name).write_text(json.dumps({"format_version": _LISTING_VERSION, "files": files}), "ascii")
-            (cache.folder / _LISTINGS).mkdir(exist_ok=True)
-            (staging / name).replace(cache.folder / _LISTINGS / name)
+        cache.keep(_LISTINGS, name, json.dumps({"format_version": _LISTING_VERSION, "files": files}).encode())
     return files

@@ -111,7 +111,7 @@ def build_checkpoints(
     shared["device"] = str(compute)
     if compute.device.type == "cuda":
         shared["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated(compute.device)
-    remarks += [*notes.media_notes(model, calibration, held_out), *notes.source_notes(model, leftovers)]
+    remarks += [*notes.media_notes(model, calibration), *notes.source_notes(model, leftovers)]
     if starved:
         shared["starved_experts"] = notes.starved_experts(starved)
         remarks.append(notes.starvation_note(starved))

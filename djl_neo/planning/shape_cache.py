@@ -28,10 +28,7 @@ def with_cached_shape(config: ModelConfig, settings: Settings) -> ModelConfig:
 
 def cache_shape(config: ModelConfig, cache: LocalCache) -> None:
     if not config.known_shape and _is_worth_keeping(config):
-        with suppress(OSError), cache.locked(_FOLDER), cache.staged(_FOLDER) as staging:
-            (staging / "outline").write_bytes(TypeAdapter(ModelShape).dump_json(config.shape))
-            (cache.folder / _FOLDER).mkdir(exist_ok=True)
-            (staging / "outline").replace(cache.folder / _FOLDER / _file_name(config))
+        cache.keep(_FOLDER, _file_name(config), TypeAdapter(ModelShape).dump_json(config.shape))
 
 
 def _is_worth_keeping(config: ModelConfig) -> bool:

@@ -117,6 +117,8 @@ def not_measured(report: Mapping[str, Any]) -> list[str]:
             f"Changed replies: the original is sure of {replies['sure']:,} of the {replies['held_out']:,} held out, "
             f"and {FEWEST_SURE} are needed to judge them. The KL alone judges free prose."
         )
+    if "images" in (report.get("calibration") or ()) and not quality.get("images"):
+        found.append("Requests with images: none was scored. Give some to have those judged.")
     if cut := quality.get("cut"):
         found.append(f"The ends of {cut:,} requests, beyond the served context of {quality['cut_at']:,} tokens.")
     generation = "" if quality.get("generated") else ", and what an early change does to the rest of a reply"

@@ -178,6 +178,13 @@ class LocalCache:
         except OSError as error:
             logger.warning("%s cannot be made to lead to the deployment: %s", link, error)
 
+    def keep(self, subfolder: str, name: str, content: bytes) -> None:
+        """Writes, whole or not at all, a file whose loss costs only time."""
+        with contextlib.suppress(OSError), self.locked(subfolder), self.staged(subfolder) as staging:
+            (staging / name).write_bytes(content)
+            (self.folder / subfolder).mkdir(exist_ok=True)
+            (staging / name).replace(self.folder / subfolder / name)
+
     def save_digests(self) -> None:
         if self.digests.learned:
             # A full disk must not stop a warm start.

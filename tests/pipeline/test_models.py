@@ -84,7 +84,8 @@ def test_a_vision_model_keeps_all_but_its_decoder_byte_for_byte(name, run, archi
     assert any(tensor.dtype == torch.int8 for tensor in stored.values())
     assert all((built.deployment / file).read_bytes() == (model / file).read_bytes() for file in files)
     assert config_of(built.deployment)["vision_config"] == config_of(model)["vision_config"]
-    assert "Calibrated and scored on text" in notes_of(built)
+    assert "Calibrated on text alone" in notes_of(built)
+    assert any("Requests with images: none" in each for each in built.json["report"]["not_measured"])
     assert "Calibrated and scored on text" in (built.deployment / "report.html").read_text()
 
 
