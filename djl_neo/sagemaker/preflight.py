@@ -49,15 +49,16 @@ def preflight(request: Request) -> Preflight:
         settings = load_settings(str(request.folder))
         _check_folder(request, settings)
         is_remote = "://" in settings.location or settings.location.startswith("/opt/ml/")
-        marker = None if is_remote or not (folder := finished_deployment(settings)) else read_marker(folder)
+        finished = None if is_remote else finished_deployment(settings)
+        marker = read_marker(finished) if finished else None
         backend = _backend(request, settings, marker)
         image = request.image or _default_image(request, settings, backend)
         target = _target(request, settings, backend, image)
         if is_remote:
             unplanned = f"{settings.spell('model_id')} cannot be read here, so the model was not planned."
             return Preflight(image, backend.name, f"{backend.name} on {request.instance_type}", [unplanned])
-        if marker:
-            check_deployment(folder or request.folder, settings, weights=False)
+        if finished:
+            check_deployment(finished, settings, weights=False)
         if marker and backend.builds_engine:
             _check_engine(request, marker, backend, target)
             return Preflight(image, backend.name, f"A {marker.method} engine on {request.instance_type}", [])
