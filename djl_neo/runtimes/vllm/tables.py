@@ -27,14 +27,15 @@ _IN_THE_FIRST: dict[Role, str] = {
 }
 _ADDED_SINCE: dict[Role, str] = {
     "head": """
-
+        axk1 deepseek_v32 flex_olmo gemma glm_moe_dsa gpt_bigcode granite_swa granitemoe granitemoe_swa granitemoehybrid
+        granitemoeshared hunyuan_v1_dense hunyuan_v1_moe mellum minicpm3 nemotron_h phi qwen3_5_moe_text qwen3_5_text
+        vaultgemma
     """,
     "embedding": """
-
+        axk1 deepseek_v32 exaone_moe flex_olmo glm_moe_dsa gpt_bigcode gpt_neox granite_swa granitemoe_swa
+        granitemoeshared hunyuan_v1_dense hunyuan_v1_moe mellum nemotron_h olmo olmo2 olmo3 olmoe phi
     """,
 }
-# Language models that vLLM builds from another's classes.
-_BUILT_AS = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_vl_moe": "qwen3_moe"}
 
 
 def check(plan: Plan) -> None:
