@@ -36,6 +36,8 @@ _ADDED_SINCE: dict[Role, str] = {
         granitemoeshared hunyuan_v1_dense hunyuan_v1_moe mellum nemotron_h olmo olmo2 olmo3 olmoe phi
     """,
 }
+# Vision models whose language model vLLM builds from another's classes.
+_BUILT_AS = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_vl_moe": "qwen3_moe"}
 
 
 def check(plan: Plan) -> None:
