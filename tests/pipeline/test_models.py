@@ -86,7 +86,7 @@ def test_a_vision_model_keeps_all_but_its_decoder_byte_for_byte(name, run, archi
     assert config_of(built.deployment)["vision_config"] == config_of(model)["vision_config"]
     assert "Calibrated on text alone" in notes_of(built)
     assert any("Requests with images: none" in each for each in built.json["report"]["not_measured"])
-    assert "Calibrated and scored on text" in (built.deployment / "report.html").read_text()
+    assert "Calibrated on text alone" in (built.deployment / "report.html").read_text()
 
 
 def test_a_plain_model_has_nothing_to_remark(run, model):
