@@ -160,6 +160,7 @@ def test_the_further_formats_that_a_cpu_can_run_agree(source, tmp_path, name, op
 )
 def test_a_quantized_head_and_embedding_agree(source, tmp_path, name, head, embedding):
     options = {"quantize": "gptq", "head_format": head, "embedding_format": embedding}
+    options |= {"target_runtime_version": "0.33"}  # the first known to take Qwen3.5's, though the CPU build is older
     assert_vllm_agrees(build(source(name), tmp_path, options))
 
 
