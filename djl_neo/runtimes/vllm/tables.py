@@ -8,7 +8,7 @@ from djl_neo.runtimes.plan import Plan
 from djl_neo.runtimes.vllm import kernels, options
 
 FIRST, NEWEST_AUDITED = (0, 23), (0, 33)
-VOCABULARY_PADDING = 64
+VOCABULARY_PADDING, _CUTLASS_TILE = 64, 16
 
 # By the language model's type: those whose code in vLLM builds that table with quantization. The others fail to load
 # it, or take its codes for weights without a word. The audit of the loaders holds these lists to both versions.
@@ -83,13 +83,13 @@ def check_gpu(plan: Plan, capability: Capability) -> None:
 
 
 def head_needs_padding(plan: Plan) -> bool:
-    """Marlin runs an NVFP4 head on any GPU, and an FP8 one on a GPU without that arithmetic."""
+    """CUTLASS runs an FP8 head on a GPU with that arithmetic. Marlin does on the others, and runs NVFP4 on all."""
     head = plan.tables.get("head")
     if not head or head.weight_format.is_integer:
         return False
-    if head.activations and (not plan.capability or plan.capability >= head.native_from):
-        return False
     rows, width = padded_vocabulary(plan) // plan.tensor_parallel, plan.config.shape.tables["head"].shape[1]
+    if head.activations and (not plan.capability or plan.capability >= head.native_from):
+        return rows % _CUTLASS_TILE > 0
     return not kernels.fits_marlin(rows, width)
 
 

@@ -165,7 +165,7 @@ NEEDS = (
         (0, 33),
     ),
     Need(
-        "pad the head for Marlin, as a rank's share of this vocabulary needs",
+        "pad the head for its kernel, as a rank's share of this vocabulary needs",
         tables.head_needs_padding,
         "choose a lower degree, or set option.head_format=int4",
         (0, 33),

@@ -66,6 +66,7 @@ def test_fp8_on_an_a10g_runs_on_weights_only(host):
         ("gemma", "quantize=fp8 kv_cache_quant_algo=fp8", "0.23.1", "0.26", "Gemma's KV cache"),
         ("smollm", "quantize=nvfp4a16 target_gpu=H100", "0.23", "0.33", "for Marlin"),
         ("llama-70b", "quantize=gptq head_format=nvfp4 tensor_parallel_degree=8", "0.23", "0.33", "pad the head"),
+        ("phi3", "quantize=int8 head_format=fp8 tensor_parallel_degree=8", "0.23", "0.33", "pad the head"),
         ("tinyllama", "quantize=nvfp4", "0.8.4", "0.10.2", "NVFP4"),
         ("tinyllama", "quantize=mxfp4", "0.10.2", "0.15.1", "MXFP4"),
         ("tinyllama", "quantize=mxfp8", "0.20.1", "0.23.0", "MXFP8"),
