@@ -138,7 +138,7 @@ def _changes(report: Report, layers: str) -> Iterator[tuple[dict[str, str], str]
     weights, activations = FORMATS.get(recipe.get("weights")), FORMATS.get(recipe.get("activations"))
     narrow, static = weights is not None and weights.bits == 4, activations is not None and not recipe.get("per_token")
     integer = weights is not None and weights.is_integer
-    smoothquant = family_of(report["method"]) == "smoothquant"
+    smoothquant, head = family_of(report["method"]) == "smoothquant", FORMATS.get(recipe.get("head_format"))
     if recipe.get("dtype") == "float16" and (report["quality"]["kl"] or BROKEN_KL) >= BROKEN_KL:
         yield {"dtype": "bf16"}, ", since float16 may have overflowed"
     layer, bits = _outstanding_layer(report), report.get("bits_per_weight") or 0
@@ -148,13 +148,14 @@ def _changes(report: Report, layers: str) -> Iterator[tuple[dict[str, str], str]
     # Changed replies need a far smaller loss, which only wider activations or weights give.
     changed = narrow and loss(report)[0] > 0
     candidates: list[tuple[object, dict[str, str]]] = [
-        (recipe.get("head_format"), {"head_format": "none"}),
+        (head and head.bits == 4, {"head_format": "none"}),
         (changed and activations and not plain, {"quantize": "nvfp4a16"}),
         (changed, {"quantize": "fp8"}),
         (changed, {"quantize": "smoothquant"} | plain),
         (layer is not None, {"exclude_modules": excluded}),
         (recipe.get("rounding") == "nearest", {"rounding": "compensated"}),
         (recipe.get("kv_cache"), {"kv_cache_quant_algo": "none"}),
+        (head and head.bits > 4, {"head_format": "none"}),
         (recipe.get("embedding_format"), {"embedding_format": "none"}),
         (isinstance(recipe.get("smoothing"), int | float), {"smoothquant_alpha": "auto"}),
         (smoothquant and not recipe.get("per_token"), {"smoothquant_per_token": "true"}),
