@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from djl_neo.calibration import columns
 from djl_neo.calibration.decoding import Warn
+from djl_neo.calibration.images import IMAGE_COLUMN
 from djl_neo.calibration.input_limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG, DataError
 
 _DELIMITERS = ",;\t|"
@@ -107,7 +108,8 @@ def _looks_like_header(line: _Line, below: list[_Line]) -> bool:
 def _names_text(line: _Line, chosen: tuple[str, ...]) -> bool:
     if chosen:
         return line.count_among(chosen) > 0
-    return line.count_among(columns.MAIN) > 0 or line.count_among(columns.KNOWN) > 1
+    has_images = any(IMAGE_COLUMN.fullmatch(columns.normalize(name)) for name in line.names)
+    return line.count_among(columns.MAIN) > 0 or line.count_among(columns.KNOWN) + has_images > 1
 
 
 def _read_cells(lines: Iterable[str], header: _Line) -> Iterator[tuple[int, list[str]]]:

@@ -88,8 +88,12 @@ def read_columns(cells: dict[str, Any]) -> dict[str, list[Image | None]]:
     """The columns that hold images, with None for each that is left out."""
     found = {}
     for name, cell in cells.items():
-        sources = [_source(each) for each in (cell if isinstance(cell, list) else [cell]) if each is not None]
-        if sources and all(source and _is_image(name, *source) for source in sources):
+        values = [each for each in (cell if isinstance(cell, list) else [cell]) if each is not None]
+        sources = list(map(_source, values))
+        if sources and all(
+            source and (_is_image(name, *source) or _is_linked_by_datasets(value))
+            for value, source in zip(values, sources, strict=True)
+        ):
             found[name] = [_read(*source) for source in sources if source]
     return found
 
@@ -116,6 +120,13 @@ def _is_image(column: str, source: str | bytes, _: bool) -> bool:
     is_elsewhere = bool(_ADDRESS.match(source)) and not column.startswith("file")
     is_inline = is_data_address(source) or source.startswith(_SIGNATURES_IN_BASE64)
     return is_inline or is_elsewhere or source[-8:].lower().endswith(SUFFIXES)
+
+
+def _is_linked_by_datasets(value: Any) -> bool:
+    """Its image columns may have any name, and hold a path in place of the bytes."""
+    return (
+        isinstance(value, dict) and value.keys() == {"bytes", "path"} and str(value["path"]).lower().endswith(SUFFIXES)
+    )
 
 
 def _read(source: str | bytes, is_encoded: bool) -> Image | None:

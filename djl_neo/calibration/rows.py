@@ -28,6 +28,7 @@ Row = str | Conversation
 Fields = dict[str, Any]
 
 _STRUCTURED = {*columns.CHAT, *columns.HISTORY, *columns.TOOLS, "chat_template_kwargs"}  # a table holds these as JSON
+_ASKING = (*columns.CHAT, *columns.PROMPT, *columns.SPEAKER, *columns.DOCUMENT, "text", "contents")
 _COMPLETIONS = ("completion", "generated_text")
 
 
@@ -75,6 +76,7 @@ def _read_object(record: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
         yield from _read_captured(captured, chosen)
         return
     pictured = _image_columns(filled)
+    beside = [image for cell in pictured.values() for image in cell]
     filled = {name: value for name, value in filled.items() if name not in pictured} if pictured else filled
     if chosen and all(name in fields for name in chosen):
         rows = _bounded(_read_chosen(filled, chosen))
@@ -85,10 +87,11 @@ def _read_object(record: Fields, chosen: tuple[str, ...]) -> Iterator[Row]:
         filled = {name: value for name, value in filled.items() if name not in used and not chosen}
     elif chosen and filled:
         raise DataError(f"it lacks the column {', '.join(chosen)} ({columns.describe(record)}); correct calib_column")
+    elif any(beside) and (answer := _first(filled, columns.ANSWER)) and not _first(filled, _ASKING):
+        rows = _bounded(_answered([{"role": "user", "content": ""}], filled[answer], filled))  # to the image alone
     else:
         rows = _bounded(_read_shape(record, {k: v for k, v in fields.items() if k not in pictured}, filled))
     note_unread(filled, rows)
-    beside = [image for cell in pictured.values() for image in cell]
     yield from (with_images(row, beside) for row in rows) if beside else rows
 
 

@@ -21,9 +21,9 @@ def sequences_for(plan: Plan, weights: CacheEntry | None = None) -> Sequences:
     assert plan.data
     text, context = plan.calib_config, plan.limits.max_seq_len
     sizes = text.calib_size, text.seq_length, text.random_seed, text.eval_size
-    as_built = (held_out_first(weights), weights.release != UNNAMED_RELEASE) if weights else (None, True)
+    first, whole = (held_out_first(weights), weights.release != UNNAMED_RELEASE) if weights else (None, True)
     processor = plan.source.processor if plan.config.takes_images else None
-    return make_sequences(plan.data, plan.source.tokenizer(), *sizes, plan.eval_data, context, *as_built, processor)
+    return make_sequences(plan.data, plan.source.tokenizer(), *sizes, plan.eval_data, context, first, whole, processor)
 
 
 def tried_quietly(plan: Plan, weights: CacheEntry | None = None) -> Sequences | None:

@@ -81,6 +81,12 @@ def test_an_image_is_read_in_its_place(form, read, warnings):
     assert parts(row) == expected and not warnings
 
 
+@pytest.mark.parametrize("table", ["image,answer\none.png,So.\n", "image,question,answer\none.png,,So.\n"])
+def test_an_answer_without_a_question_is_the_reply_to_the_image(table, read, warnings):
+    (row,) = read("rows.csv", table)
+    assert parts(row) == [ONE] and row.messages[1:] == [{"role": "assistant", "content": "So."}] and not warnings
+
+
 def test_a_table_may_list_images_in_a_cell(read, warnings):
     (row,) = read("rows.csv", "images;question;answer\n['one.png', 'more/two.jpg'];Why?;So.\n")
     assert parts(row) == [ONE, TWO, "Why?"] and row.messages[1]["content"] == "So." and not warnings

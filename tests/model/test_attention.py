@@ -119,15 +119,23 @@ def test_a_hook_replaces_the_keys_and_values():
 @pytest.mark.parametrize(
     "allows",
     [
-        lambda query, key: (key >= 0) | (query >= 0),
         lambda query, key: (key <= query) & ((query - key) % 2 == 0),
         lambda query, key: (key <= query) & ((key == 0) | (query - key < 3)),
     ],
-    ids=["both ways", "dilated", "a window and the first token"],
+    ids=["dilated", "a window and the first token"],
 )
 def test_a_mask_that_is_no_band_is_refused(allows):
     with pytest.raises(NeoError, match="not causal, sliding or chunked"):
         banded_attention(torch.nn.Module(), *random_states(0, 9, 9), Band(allows, 9, 0, CPU))
+
+
+def test_a_mask_that_looks_ahead_is_applied_whole():
+    def allows(query, key):
+        return (key <= query) | ((query >= 2) & (key < 6))
+
+    states, places = random_states(0, 9, 9), torch.arange(9)
+    found = banded_attention(torch.nn.Module(), *states, Band(allows, 9, 0, CPU))[0]
+    torch.testing.assert_close(found, dense_attention(*states, allows(places[:, None], places)))
 
 
 def test_a_further_tensor_is_refused_by_name():
