@@ -104,6 +104,15 @@ def test_the_embedded_runtime_decodes_as_the_whole_model_and_then_forgets_the_im
     assert list(engine.generate(Job(TEXT, 3, alternatives=0))) == before
 
 
+def test_a_cpu_runs_the_tower_in_float32_beside_a_decoder_in_float16(subject):
+    engine, prompt = Engine(subject.folder, ServingOptions(dtype="fp16", max_seq_len=256)), subject.sample.ids.tolist()
+    (token,) = engine.generate(Job(prompt, 1, alternatives=5, images=subject.sample.images.process))
+    found = torch.tensor(list(token.score.logprobs.values()))
+    torch.testing.assert_close(found, subject.expected(prompt)[-1].topk(5).values, atol=0.05, rtol=0)
+    tower = map(engine.model.native.get_submodule, engine.model.graph.tower)
+    assert {each.dtype for module in tower for each in module.parameters()} == {torch.float32}
+
+
 @pytest.mark.parametrize("subject", ["gemma-3", "qwen3-vl"], indirect=True)
 @pytest.mark.transformers5
 def test_features_and_masks_reach_a_gpu(subject):

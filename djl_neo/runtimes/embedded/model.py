@@ -22,6 +22,7 @@ from djl_neo.model.graph import Layer, ModelGraph
 from djl_neo.model.leftovers import summarized, unused_tensors
 from djl_neo.model.origins import Origin
 from djl_neo.model.skeleton import fill, put
+from djl_neo.model.tower import map_tensors, moved
 from djl_neo.runtimes.embedded.cache import KVCache
 from djl_neo.runtimes.embedded.kernels import choose_kernel
 from djl_neo.runtimes.embedded.linears import (
@@ -114,7 +115,7 @@ class Loader:
         elif unused := unused_tensors(self.source):
             logger.warning("The model does not use %s.", summarized(unused))
         config = replace(self.checkpoint.config, known_shape=self.graph.shape_without_trial)
-        load_tower = cache(partial(self.source.fill_tower, native, device, self.dtype))
+        load_tower = cache(partial(self._load_tower, native))
         return Model(native, config, self.graph, self.dtype, device, self.kv_rounding, load_tower)
 
     def make_linear(self, stored: StoredLinear) -> Linear:
@@ -125,6 +126,16 @@ class Loader:
         self.formats.add(str(scheme.weight_format))
         self.products.add(kernel.label)
         return kernel(stored, scheme, self.dtype, self.compute.device)
+
+    def _load_tower(self, native: Any) -> None:
+        """In float32 on a CPU that only emulates the model's type, which takes five times as long."""
+        device = self.compute.device
+        dtype = self.dtype if device.type == "cuda" or self.dtype == self.compute.dtype else torch.float32
+        self.source.fill_tower(native, device, dtype)
+        widened, narrowed = (partial(map_tensors, partial(moved, device, each)) for each in (dtype, self.dtype))
+        for module in map(native.get_submodule, self.graph.tower if dtype != self.dtype else ()):
+            module.register_forward_pre_hook(lambda _, *given: widened(given), with_kwargs=True)
+            module.register_forward_hook(lambda _, __, output: narrowed(output))
 
     def _load_outside_layers(self, native: Any) -> None:
         loaded: dict[Origin, Tensor] = {}  # so that tied parameters are one tensor
