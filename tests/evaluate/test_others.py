@@ -44,6 +44,7 @@ def vllm_serving(folder, log):
     port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder, "--host", "127.0.0.1"]
     command += ["--port", str(port), "--enforce-eager", "--max-model-len", "256"]
+    command += ["--worker-extension-cls", "tests.runtimes.real_vllm.worker.WithStandIns"]
     environment = os.environ | ENVIRONMENT | {"VLLM_CPU_KVCACHE_SPACE": "1"}
     with log.open("w") as output:
         server = psutil.Popen(command, env=environment, stdout=output, stderr=output)

@@ -121,6 +121,7 @@ def _load(folder, **options):
         kernels.emulate_nvfp4()
         if platform.machine() == "x86_64" and not torch.cpu._is_vnni_supported():
             kernels.stand_in_for_int8_products()
+        kernels.stand_in_for_int4_products()
         registry._run_in_subprocess = lambda inspect: inspect()  # which only keeps CUDA out of this process
     # The tiny models have no processor, so they take text alone. Their towers are to be loaded all the same.
     model_utils.no_init_weights = lambda *_, **__: nullcontext()

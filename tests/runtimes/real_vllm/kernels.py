@@ -15,7 +15,9 @@ from vllm.model_executor.layers.activation import SiluAndMul, SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fusion import fused_act_quant
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
+from vllm.model_executor.layers.quantization.utils.quant_utils import unpack_quantized_values_into_int32
 from vllm.platforms import PlatformEnum
+from vllm.scalar_type import scalar_types
 
 EXPERT_METHODS = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
 
@@ -85,6 +87,22 @@ def stand_in_for_int8_products():
     _custom_ops.create_onednn_scaled_mm = lambda weight, scale, *_: SimpleNamespace(
         weight=weight, scale=scale, n=weight.shape[1]
     )
+
+
+def stand_in_for_int4_products():
+    """For a CPU without AVX-512. The weight is in blocks of 16 outputs. It and the zero points are packed by output."""
+
+    def unpack(packed):
+        return unpack_quantized_values_into_int32(packed, scalar_types.uint4, 1).float()
+
+    def multiply(input, q_weight, scales, zeros, bias, **_):
+        codes = unpack(q_weight.view(len(q_weight), -1, 2).transpose(0, 1).flatten(1))  # [K, N]
+        groups = codes.unflatten(0, (len(scales), -1)) - (8 if zeros is None else unpack(zeros)[:, None])
+        product = input.float() @ (groups * scales[:, None]).flatten(0, 1)
+        return (product + (0 if bias is None else bias)).to(input.dtype)
+
+    if not hasattr(torch.ops._C, "cpu_gemm_wna16"):
+        _custom_ops.cpu_gemm_wna16 = multiply
 
 
 def _run_experts(method, layer, x, topk_weights, topk_ids, **_):
