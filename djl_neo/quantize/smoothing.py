@@ -18,6 +18,7 @@ _FLOOR = 1e-5  # of a magnitude, as a share of the largest: dead channels must n
 SEARCH_ROWS = 2048
 _NORM = 8  # this p-norm stands in for a maximum, since it has a gradient in every channel
 _ITERATIONS = 10
+_FP4_LEAST = 0.1  # of a channel's RMS, which a sampled input is raised to
 _ALPHAS = (0.0, 0.25, 0.5, 0.75)
 # Smoothed activations stay this far below the model type's largest number; serving sees larger ones than calibration.
 _HEADROOM = 16
@@ -60,11 +61,13 @@ def _balance(
     weights = _Steps(rows * start[..., None, :], scheme.group_size, scheme.weight_format.highest)
     activations = None
     if scheme.input_format and scheme.input_format.smoothing == "steps":
-        own_steps = scheme.per_token or scheme.input_group_size
-        tokens = (
-            _tokens(inputs) if own_steps else torch.maximum(inputs.maximum, inputs.hessian_diag.sqrt())[..., None, :]
-        )
-        activations = _Steps(tokens / start[..., None, :], scheme.input_group_size, scheme.input_format.highest)
+        least, is_fp4 = inputs.hessian_diag.sqrt()[..., None, :], not scheme.input_format.is_integer
+        if scheme.per_token or scheme.input_group_size:
+            tokens = _tokens(inputs, least * (_FP4_LEAST if is_fp4 else 1))
+        else:
+            tokens = torch.maximum(inputs.maximum[..., None, :], least)
+        steps = _Fp4Steps if is_fp4 else _Steps
+        activations = steps(tokens / start[..., None, :], scheme.input_group_size, scheme.input_format.highest)
     sensitivity, columns = sensitivity / start.square(), columns * start.square()
     factors = torch.ones_like(start)
     for _ in range(_ITERATIONS):
@@ -73,22 +76,22 @@ def _balance(
             input_saving, input_cost = activations.derivatives(1 / factors, columns)
             cost, saving = cost + input_cost, saving + input_saving
         balance = (tie(shared, saving, torch.mean) / tie(shared, cost, torch.mean)).nan_to_num_(1.0)
-        factors.mul_(balance.clamp_(1e-3, 1e3).pow_(1.5 / (_NORM + 2))).clamp_(1 / 16, 16)
+        factors.mul_(balance.clamp_(1e-3, 1e3).pow_((activations or weights).PACE / (_NORM + 2))).clamp_(1 / 16, 16)
     return start * factors
 
 
-def _tokens(inputs: InputStats) -> Tensor:
+def _tokens(inputs: InputStats, least: Tensor) -> Tensor:
     """Magnitudes [..., rows, K] of sampled and first tokens. Noise grows with a row's square, so scaling weights it."""
     sampled = inputs.sample.shape[-2]
-    rows = torch.maximum(
-        torch.cat([inputs.sample, inputs.first_tokens], -2).abs_(), inputs.hessian_diag.sqrt()[..., None, :]
-    )
+    rows = torch.maximum(torch.cat([inputs.sample, inputs.first_tokens], -2).abs_(), least)
     rows[..., sampled:, :] *= (inputs.first_token_weight * sampled / max(inputs.first_tokens.shape[-2], 1)) ** 0.5
     return rows
 
 
 class _Steps:
     """The rounding noise of magnitudes [..., rows, K] as a function of the smoothing factors, at one scale a group."""
+
+    PACE = 1.5  # of the factors' moves toward the balance
 
     def __init__(self, magnitudes: Tensor, group_size: int | None, highest: float) -> None:
         rows, channels = magnitudes.shape[-2:]
@@ -105,6 +108,31 @@ class _Steps:
         noise = self._noise * totals.pow(2 / _NORM)
         added = (noise / totals) @ self._powers * raised * exposure.sum(-1, keepdim=True)
         return added.flatten(-3), (noise.sum(-1, keepdim=True) * exposure).flatten(-3)
+
+
+class _Fp4Steps(_Steps):
+    """For inputs in FP4. Most of their noise is relative to each value, which no factor changes. But a group's largest
+    value sets the scale and so is all but exact. It pays to make that the channel whose errors cost most.
+    """
+
+    PACE = 3.0
+    # In units of the weights' noise, which their search for scales makes lower than that of the same grid here.
+    _OF_STEPS, _OF_LARGEST = 0.64, 1.0
+
+    def __init__(self, magnitudes: Tensor, group_size: int | None, highest: float) -> None:
+        super().__init__(magnitudes, group_size, highest)
+        groups = magnitudes.unflatten(-1, (-1, self._powers.shape[-1])).transpose(-3, -2)
+        self._squares = (self._powers * groups.square()).mul_(self._OF_LARGEST / magnitudes.shape[-2])
+
+    def derivatives(self, factors: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
+        """A rise also makes a channel the largest more often, at the cost of the others in its group."""
+        added, removed = super().derivatives(factors, sensitivity)
+        raised = factors.pow(_NORM).unflatten(-1, (-1, 1, self._powers.shape[-1]))
+        weighed = raised * sensitivity.view_as(raised)
+        shares = (raised @ self._powers.mT).reciprocal_()  # [..., groups, 1, rows]
+        spared = shares @ self._squares * weighed
+        displaced = (weighed @ self._squares.mT * shares * shares) @ self._powers * raised
+        return self._OF_STEPS * added + displaced.flatten(-3), self._OF_STEPS * removed + spared.flatten(-3)
 
 
 def _best_alpha(columns: Tensor, inputs: InputStats, scheme: Scheme, shared: Sharing) -> Tensor:

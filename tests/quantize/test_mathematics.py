@@ -14,6 +14,7 @@ from djl_neo.quantize import smoothing
 from djl_neo.quantize.gptq import factorize, round_gptq
 from djl_neo.quantize.observers import InputObserver, StatsNeeded, first_token_weight
 from tests.made_up_inputs import correlated_inputs, summarize
+from tests.tiny_models import EVERY_RECIPE
 
 CPU = torch.device("cpu")
 seeds = st.integers(0, 2**31)
@@ -97,6 +98,21 @@ def searched_against_best_alpha(seed):
     searched = smoothing.search(weight, summary, summary.hessian_diag, scheme, (1, 1, -1))
     by_alpha = [smoothing.smoothquant(summary.maximum, weight.abs().amax(0), tenths / 10) for tenths in range(11)]
     return error(searched) / min(map(error, by_alpha))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fp4_inputs_lose_less_where_the_search_knows_that_a_groups_largest_is_exact(seed, monkeypatch):
+    scheme, (seen, unseen) = EVERY_RECIPE["nvfp4"].scheme, correlated_inputs(32, 128, seed).split(24)
+    summary, weight = summarize(seen), torch.randn(96, 128) * torch.randn(128).exp()
+
+    def error():
+        factors = smoothing.search(weight, summary, summary.hessian_diag, scheme, (1, 1, -1))
+        scale = GRIDS["nvfp4"].input_scale(summary.maximum / factors, summary.sample / factors, factors, torch.bfloat16)
+        return ((quantize_activations(unseen / factors, scheme, scale) * factors - unseen) @ weight.T).square().mean()
+
+    knowing = error()
+    monkeypatch.setattr(smoothing, "_Fp4Steps", smoothing._Steps)
+    assert knowing < 0.99 * error()
 
 
 @settings(max_examples=10)
