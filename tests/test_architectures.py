@@ -15,6 +15,7 @@ from djl_neo.host.compute import ComputeDevice
 from djl_neo.host.offload import DiskOffload
 from djl_neo.model.lazy import LazyModel
 from djl_neo.quantize.gradients import backward_pass
+from djl_neo.quantize.second_stream import LayerRefitter
 from djl_neo.runtimes.embedded.engine import Engine
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.runtimes.requests.job import Job
@@ -171,8 +172,21 @@ def test_the_backward_pass_gives_the_gradients_of_the_whole_model(subject, monke
         assert (swept[name].flatten() - expected[name].flatten()).norm() <= 2e-3 * expected[name].norm() + 1e-6, name
 
 
-def test_thorough_rounding_works_whatever_the_architecture(subject, built, tmp_path):
-    """Random weights have little for it to find."""
+def test_thorough_rounding_works_whatever_the_architecture(subject, built, tmp_path, monkeypatch):
+    """Random weights have little for it to find. Its second stream, which is run in parts, must be the model's."""
+    finish = LayerRefitter.finish
+
+    def compared(refitter, experts):
+        stream, step = refitter._stream, refitter._step
+        whole = stream.fork()
+        finish(refitter, experts)
+        assert step.graph.branches
+        if not step.is_last:
+            whole.advance(step.layer, refitter._module(whole=True))
+            found, expected = (torch.cat(each.states()).float() for each in (stream, whole))
+            assert (found - expected).norm() < 0.01 * expected.norm()
+
+    monkeypatch.setattr(LayerRefitter, "finish", compared)
     (result,) = build_checkpoints(
         subject.folder, [(thorough(METHODS["awq"]), tmp_path)], random_sequences(16), HELD_OUT
     )

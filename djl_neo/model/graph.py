@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from djl_neo.model.attention import BANDED, use_attention
+from djl_neo.model.branches import with_branches
 from djl_neo.model.dummy import DummyModel, experimenting, is_plain_linear
 from djl_neo.model.layer_graph import LayerGraph, expert_lists, find_layer_graph, signature, with_folds
 from djl_neo.model.origins import LayerTemplate, Origin, StoredNames, common_module, origin_of, saved_tensors
@@ -129,7 +130,8 @@ class ModelGraph:
                 module, layer_graph = self.dummy.layer(number), self.layer_graphs[number]
                 if (kind := signature(module, layer_graph)) not in by_signature:
                     trace = self.dummy.traces[number]
-                    by_signature[kind] = with_folds(layer_graph, module, number, batch, trace, layer.is_writable)
+                    folded = with_folds(layer_graph, module, number, batch, trace, layer.is_writable)
+                    by_signature[kind] = with_branches(folded, module, number, batch)
                 layer_graphs[number] = by_signature[kind]
         return layer_graphs
 

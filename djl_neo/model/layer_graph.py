@@ -61,6 +61,17 @@ class InputGroup:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """A child of the layer that holds linears, such as its attention. It gives states [B, T, H]."""
+
+    module: str
+    groups: tuple[int, ...]  # the places of its linears' input groups
+    writer: str | None  # the last one's only linear, if its output is the branch's
+    returns: int | None  # the length of the tuple that it returns, if it returns one
+    is_flat: bool  # whether its output is [B x T, H] instead
+
+
+@dataclass(frozen=True)
 class LayerGraph:
     """A layer's input groups, in the order in which its forward pass reaches them."""
 
@@ -69,6 +80,8 @@ class LayerGraph:
     experts_path: str = ""
     experts: int = 0
     attention: str | None = None  # the attention module, if there is just one and it calls our attention function
+    branches: tuple[Branch, ...] = ()  # in the order in which they run
+    branch_gain: float | None = None  # if the layer just adds its branches' outputs to its input: their factor
 
     @property
     def all_groups(self) -> tuple[InputGroup, ...]:

@@ -53,21 +53,32 @@ def memory_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig, sto
         weights = stored_width * layer.parameters * (3 if recipe.budget else 1)  # a budget tries two formats
         float_weights = sum(map(math.prod, layer.shapes.values()))  # experts are converted one at a time
         hessians = sum(layer.fused_shape(group)[1] ** 2 for group in layer.groups) * recipe.compensates
+        refit = widest * (widest + 3 * shape.hidden_size) * recipe.is_thorough  # a Hessian and products of its own
         activations = batch * (8 * widest + (8 + 2 * min(layer.experts, 10)) * shape.hidden_size)
         expert_inputs = 2 * tokens * shape.hidden_size if layer.experts else 0
-        return weights + expert_inputs + 4 * (float_weights + hessians + activations * (2 if gradient_tokens else 1))
+        return (
+            weights
+            + expert_inputs
+            + 4 * (float_weights + hessians + refit + activations * (2 if gradient_tokens else 1))
+        )
 
     per_token = 4 * (shape.hidden_size + 2 * shape.head_size)  # a hidden state, and RoPE's cosines and sines
     head = 4 * shape.vocab_size * (shape.hidden_size + 400) + per_token * (2 * held_out + 3 * gradient_tokens)
-    streams = tokens * (1 + recipe.is_thorough) + 2 * held_out
+    streams = tokens + _refitted(recipe, tokens) + 2 * held_out
     return _PROCESS_BYTES + per_token * streams + max(head, *map(layer_bytes, shape.layers))
 
 
 def scratch_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig) -> int:
-    """Disk for a backward pass. Each layer saves its input, and then statistics of about 4 KB for each output row."""
-    inputs = 4 * shape.hidden_size * _token_counts(recipe, text)[1]
+    """Disk for a backward pass. Each layer saves its input, and then statistics of about 4 KB for each output row.
+
+    A second stream keeps five hidden states for each token, and the widest input.
+    """
+    tokens, gradient_tokens, _ = _token_counts(recipe, text)
+    widest = max((inputs for layer in shape.layers for _, inputs in layer.shapes.values()), default=0)
+    spools = 4 * _refitted(recipe, tokens) * (5 * shape.hidden_size + widest)
+    inputs = 4 * shape.hidden_size * gradient_tokens
     rows = (sum(outputs for outputs, _ in layer.shapes.values()) for layer in shape.layers)
-    return sum(max(inputs, 4096 * count * recipe.is_thorough) for count in rows)
+    return spools + sum(max(inputs, 4096 * count * recipe.is_thorough) for count in rows)
 
 
 def gpu_peaks(gpu: Gpu) -> tuple[float, float]:
@@ -97,8 +108,8 @@ def seconds(
     active = active_parameters(shape, experts_per_token)
     active += len(shape.layers) * shape.heads * shape.head_size * text.seq_length  # causal attention's two products
     head = shape.vocab_size * shape.hidden_size
-    # The work in forward passes of one token. Hessians add a third to a pass, and `thorough` has a second stream.
-    passes = tokens * ((1.35 if recipe.compensates else 1) + recipe.is_thorough) + 4.5 * gradient_tokens
+    # The work in forward passes of one token. Hessians add a third to a pass, and a refit doubles it.
+    passes = tokens * (1.35 if recipe.compensates else 1) + 2 * _refitted(recipe, tokens) + 4.5 * gradient_tokens
     calibrating = 2 * (active * passes + 2 * head * gradient_tokens)
     scoring = 2 * (active + head) * 4 * held_out  # in two models, and often as much again for a tight margin
     solves = 1 + 2 * bool(recipe.budget) + 7 * recipe.is_thorough
@@ -128,3 +139,8 @@ def _token_counts(recipe: Recipe, text: CalibrationConfig) -> tuple[int, int, in
     tokens = text.calib_size * text.seq_length if recipe.needs_data else 0
     backward_passes = recipe.is_thorough + 1.5 * bool(recipe.budget)
     return tokens, round(backward_passes * min(tokens, max(tokens // 4, 8192))), text.eval_size * text.seq_length
+
+
+def _refitted(recipe: Recipe, tokens: int) -> int:
+    """The tokens in the second stream."""
+    return min(tokens, max(tokens // 2, 16384)) * recipe.is_thorough

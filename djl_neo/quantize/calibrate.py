@@ -1,6 +1,7 @@
 """Calibration: one pass of the samples through an original layer, with observers on the inputs of its linears."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,8 +30,15 @@ class LayerStats:
     output_maximum: float
 
 
-def observe(step: Step, stream: Stream, needed: StatsNeeded, ranks: Ranks, output_unused: bool) -> LayerStats:
-    """Moves the stream, which has this rank's share of the samples, through the layer."""
+def observe(
+    step: Step,
+    stream: Stream,
+    needed: StatsNeeded,
+    ranks: Ranks,
+    output_unused: bool,
+    recording: Callable[[nn.Module, Batch], AbstractContextManager[object]] = lambda *_: nullcontext(),
+) -> LayerStats:
+    """Moves the stream, which has this rank's share of the samples, through the layer, each batch under `recording`."""
     graph, device, dtype = step.graph, stream.device, step.compute.dtype
     module, sequences = step.module(dtype), ranks.total(len(stream.samples), device)
     observers, of_experts_alone, shape = {}, None, torch.Size()
@@ -59,7 +67,8 @@ def observe(step: Step, stream: Stream, needed: StatsNeeded, ranks: Ranks, outpu
         shape = batch.ids.shape
         if experts:
             experts.start_batch()
-        output = batch.run(step.layer.number, module, device)
+        with recording(module, batch):
+            output = batch.run(step.layer.number, module, device)
         maximum = torch.stack(output.aminmax()).abs().max()
         if experts and len(rows := experts.end_batch()) and of_experts_alone:
             of_experts_alone.add(rows.to(device))

@@ -3,13 +3,13 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from djl_neo.model.sample import Sample
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
 
-    def share(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+    def share(self, samples: Sequence[Item]) -> Sequence[Item]:
         """This process's part of the samples."""
         each, spare = divmod(len(samples), self.size)
         start, end = (rank * each + min(rank, spare) for rank in (self.rank, self.rank + 1))
@@ -56,13 +56,16 @@ class Ranks:
         dist.all_gather([part.view(torch.uint8) for part in parts], padded.view(torch.uint8))
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
-    def gather(self, tensors: Any) -> list[Any]:
-        """On rank 0, every process's dicts and lists of tensors, on the CPU. Nothing on the others."""
+    def gather(self, tensors: Any, everywhere: bool = False) -> list[Any]:
+        """Every process's dicts and lists of tensors, on the CPU: on rank 0 alone, unless `everywhere`."""
         message = io.BytesIO()
         torch.save(tensors, message)
-        messages: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(message.getvalue(), messages)
-        return [torch.load(io.BytesIO(message), map_location="cpu", weights_only=True) for message in messages or ()]
+        messages: list[Any] = [None] * self.size if everywhere or self.rank == 0 else []
+        if everywhere:
+            dist.all_gather_object(messages, message.getvalue())
+        else:
+            dist.gather_object(message.getvalue(), messages or None)
+        return [torch.load(io.BytesIO(message), map_location="cpu", weights_only=True) for message in messages]
 
 
 ONE_RANK = Ranks()

@@ -1,7 +1,7 @@
 """Fake quantization: a module that computes in floating point what a runtime's quantized kernel would."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,7 @@ class FakeQuantLinear(nn.Module):
         # 8-bit codes are exact in bfloat16 and scaled ones are not, so a row's scale is applied to the output.
         self._row_scale = stored.scale.mT if stored.scale is not None and stored.scale.shape[-1] == 1 else None
         self._input_scale = None if stored.input_scale is None else stored.input_scale[..., None]
-        self._kept = self._dequantize() if keep_weight else None
+        self._keeps_weight, self._kept = keep_weight, cast(Tensor | None, None)
         self._pads = routed and dtype != torch.float32 and not stored.weight.is_cuda
         self.weight, self.bias = torch.empty(0, device=stored.weight.device), stored.bias
 
@@ -40,7 +40,9 @@ class FakeQuantLinear(nn.Module):
         return stack
 
     def dequantized(self) -> Tensor:
-        return self._dequantize() if self._kept is None else self._kept
+        weight = self._dequantize() if self._kept is None else self._kept
+        self._kept = weight if self._keeps_weight else None
+        return weight
 
     def _dequantize(self) -> Tensor:
         if self.stored.scale is None:

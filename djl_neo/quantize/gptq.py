@@ -8,14 +8,13 @@ cancelling what the others have left in E L. That is the paper's update, but nee
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from djl_neo.errors import NeoError
 from djl_neo.formats.grids import Grid
-from djl_neo.host.compute import release_host_memory, reusable_size
+from djl_neo.host.compute import release_host_memory
+from djl_neo.quantize.cholesky import cholesky, product_dtype
 
-_STRIPES = 8
 _DIAGONAL_FLOOR = 0.01
 # Columns are rounded several at a time, in about this many steps whatever the width. Columns of one step cannot
 # compensate each other, which costs about 1 / STEPS of the gain and keeps the loop, and a GPU's launches, short.
@@ -27,43 +26,10 @@ _DAMPING_PER_CHANNEL = 0.5
 _WIDE = 8192  # channels
 
 
-def add_rows_(hessian: Tensor, rows: Tensor) -> None:
-    """Adds X^T X for rows X [..., n, K]. It is symmetric, so only stripes up to the diagonal are computed."""
-    if spare := reusable_size(rows.shape[-2], step=128) - rows.shape[-2]:
-        rows = F.pad(rows, (0, 0, 0, spare))
-    for stripe in _stripes(hessian):
-        _add_product_(hessian[..., stripe, : stripe.stop], rows[..., stripe].mT, rows[..., : stripe.stop])
-
-
-def mirror_lower_(hessian: Tensor) -> None:
-    """Fills in what `add_rows_` left out."""
-    for stripe in _stripes(hessian)[1:]:
-        hessian[..., : stripe.start, stripe] = hessian[..., stripe, : stripe.start].mT
-
-
 def floored(hessian_diag: Tensor) -> Tensor:
     """Raises it a little. A channel that was zero in calibration may not be in serving, so its errors must cost."""
     typical = torch.maximum(hessian_diag.median(-1, keepdim=True).values, hessian_diag.mean(-1, keepdim=True) * 1e-6)
     return hessian_diag + _DIAGONAL_FLOOR * typical.clamp(min=1e-20)
-
-
-def _stripes(hessian: Tensor) -> list[slice]:
-    channels = hessian.shape[-1]
-    height = max(192, -(-channels // (_STRIPES * 64)) * 64)
-    return [slice(start, min(start + height, channels)) for start in range(0, channels, height)]
-
-
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Adds left @ right to a float32 total, with no rounding to half precision on the way where the device can."""
-    multiply, add_product_ = (torch.mm, total.addmm_) if total.dim() == 2 else (torch.bmm, total.baddbmm_)
-    if left.dtype == torch.float32:
-        add_product_(left, right)
-    elif not left.is_cuda:
-        total.add_(left @ right)
-    elif hasattr(torch.ops.aten.mm, "dtype"):  # torch 2.8 and later
-        total.add_(multiply(left, right, out_dtype=torch.float32))
-    else:
-        add_product_(left.float(), right.float())  # in TF32, which holds bfloat16 exactly
 
 
 @dataclass(frozen=True)
@@ -114,7 +80,7 @@ def factorize_in(
     correlation.mul_(inverse_rms[..., None, :]).mul_(inverse_rms[..., None])
     for _ in range(8):
         correlation.diagonal(0, -2, -1).fill_(1).add_(damping)
-        lower, failure = torch.linalg.cholesky_ex(correlation)
+        lower, failure = cholesky(correlation)
         if not failure.any():
             break
         lower = correlation  # lets go of the failed factor before the next is made
@@ -175,15 +141,22 @@ def round_gptq(
     unit, zeros = by_column(scale).mul_(rms), None if zero is None else by_column(zero)
     error = by_column(weight).mul_(rms)  # the weight, until a column's turn makes it its error
     codes = torch.empty_like(error)  # the value to aim at, until a column's turn makes it its code
+    dtype = product_dtype(feedback)
+    narrow = error if dtype == error.dtype else torch.empty_like(error, dtype=dtype)  # the errors, for long products
     panel = step * _STEPS_PER_PANEL
     for end in range(channels, 0, -panel):
         start = max(0, end - panel)
-        now = ..., slice(start, end), slice(None)
-        add_product(error[now], feedback[..., start:end, end:], error[..., end:, :], out=codes[now])
+        whole, earlier = (..., slice(start, end), slice(None)), feedback[..., start:end, end:]
+        if narrow is error or end == channels:
+            add_product(error[whole], earlier, error[..., end:, :], out=codes[whole])
+        else:
+            torch.add(error[whole], earlier.to(dtype) @ narrow[..., end:, :], out=codes[whole])
         for last in range(end, start, -step):
             now = ..., slice(last - step, last), slice(None)
             aim, size = codes[now], unit[now]
             add_product(aim, feedback[..., last - step : last, last:end], error[..., last:end, :], out=aim)
             rounded = grid.round_around_(aim.div_(size), None if zeros is None else zeros[now])
             error[now].addcmul_(rounded, size, value=-1)
+        if narrow is not error:
+            narrow[whole] = error[whole]
     return _pick_rows(codes, order.argsort(), out=error).mT.reshape(weight.shape)

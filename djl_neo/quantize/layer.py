@@ -51,6 +51,7 @@ class LayerQuantizer:
             group: self._prepare(group, original.linears, stats.inputs[group], ranks)
             for group in reversed(graph.input_groups)
         }
+        self._rounded: dict[InputGroup, dict[str, StoredLinear]] = {}
 
     @property
     def batches_experts(self) -> bool:
@@ -79,12 +80,35 @@ class LayerQuantizer:
 
     def finish(self, experts: dict[str, StoredLinear]) -> StoredLayer:
         """`experts` has what `round_experts` gave for all of them."""
-        layer = StoredLayer(experts, self._tensors)
+        for group in self._weights:
+            self.round_group(group)
+        return self._layer(experts, {})
+
+    def refit(self, group: InputGroup, shift: Tensor) -> None:
+        """Adds to the smoothed weight of a group's only linear, before it is rounded."""
+        self._weights[group] = replace(self._weights[group], shift=shift)
+
+    def round_group(self, group: InputGroup) -> None:
+        """Rounds its linears, but for experts', unless that has been done."""
+        if group not in self._rounded:
+            self._rounded[group] = self._round(group, self._weights[group], self._stats.inputs[group], self._ranks)
+            self._weights[group] = replace(self._weights[group], shift=None)
+
+    def so_far(self, experts: dict[str, StoredLinear], unrounded: str | None) -> StoredLayer:
+        """A layer that can run as far as it is rounded, and through one more linear, which is only smoothed."""
+        rest = dict(self._original.linears)
+        for group, weights in self._weights.items():
+            if unrounded in group.linears:
+                rest[unrounded] = replace(rest[unrounded], weight=weights.weight(unrounded))
+        return self._layer(experts, rest)
+
+    def _layer(self, experts: dict[str, StoredLinear], rest: dict[str, StoredLinear]) -> StoredLayer:
         for group in self._graph.expert_groups:
             names = [name for number in range(self._graph.experts) for name in group.of_expert(number).linears]
             _share_input_scales(experts, [name for name in names if name in experts])
-        for group, weights in self._weights.items():
-            layer.linears |= self._round(group, weights, self._stats.inputs[group], self._ranks)
+        layer = StoredLayer(rest | experts, self._tensors)
+        for group in self._weights:
+            layer.linears |= self._rounded.get(group, {})
         if self.recipe.scheme.kv_cache and self._graph.attention:
             layer.kv_scales = self._kv_scales(self.recipe.scheme.kv_cache)
         return layer
@@ -163,7 +187,8 @@ class LayerQuantizer:
             if scheme := self.schemes[names[0]]:
                 linears |= round_fused(weights, names, scheme, inputs, self._fisher.get(names[0]), self.recipe, ranks)
             else:
-                linears |= {name: StoredLinear(weights.weight(name).to(self._dtype)) for name in names}
+                plain = replace(weights, shift=None)  # what the user excluded keeps its values
+                linears |= {name: StoredLinear(plain.weight(name).to(self._dtype)) for name in names}
         for name, linear in linears.items():
             if (bias := weights.linears[name].bias) is not None:
                 linears[name] = replace(linear, bias=(bias.float() / self._divisors.get(name, 1.0)).to(self._dtype))

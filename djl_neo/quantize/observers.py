@@ -9,7 +9,8 @@ from torch import Tensor
 
 from djl_neo.model.layer_graph import InputGroup
 from djl_neo.quantize.distributed import Ranks
-from djl_neo.quantize.gptq import Factorization, add_rows_, factorize, floored, mirror_lower_
+from djl_neo.quantize.gptq import Factorization, factorize, floored
+from djl_neo.quantize.products import add_rows_, in_int8, mirror_lower_
 from djl_neo.quantize.recipe import Recipe
 
 # Hessians cost the most. They have nearly converged at the first number, and on mixed text gain 5% by the second.
@@ -132,7 +133,7 @@ class InputObserver:
         if inputs.dim() == 3 and not self._first_tokens.full:
             self._first_tokens.offer(inputs[:, 0])
         self._waiting.append(rows.flatten(0, 1))
-        if self.hessian is None or sum(map(len, self._waiting)) >= _HESSIAN_ROWS:
+        if self.hessian is None or sum(map(len, self._waiting)) >= _HESSIAN_ROWS * (1 + in_int8(self.hessian)):
             self._absorb_waiting_rows()
 
     def finish(self, ranks: Ranks) -> InputStats:

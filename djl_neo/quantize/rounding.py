@@ -34,6 +34,7 @@ class SmoothedWeights:
     divisors: Mapping[str, Tensor]  # by linear: the smoothing of the input that it produces, folded into its rows
     factors: Tensor
     input_scales: Mapping[Scheme, Tensor]  # for those of the linears' schemes that have static activations
+    shift: Tensor | None = None  # [N, K] the refit of a linear that is alone in reading its input
 
     def rows(self, name: str) -> int:
         return self.linears[name].weight.shape[-2]
@@ -70,6 +71,8 @@ class SmoothedWeights:
         for (name, rows), own in zip(parts.items(), places, strict=True):
             if name in self.divisors:
                 own.div_(self.divisors[name][..., rows, None])
+            if self.shift is not None:
+                own.add_(self.shift[rows])
         return weight
 
 

@@ -1,11 +1,13 @@
 """Quantizing a model one layer at a time, by several recipes from one calibration pass.
 
-Each layer is calibrated on the original model's hidden states, so no recipe depends on another's results.
+Each layer is calibrated on the original model's hidden states, so no recipe depends on another's results. A thorough
+recipe also has a second stream of its own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import compress, count
 from pathlib import Path
 
 import torch
@@ -16,6 +18,7 @@ from djl_neo.formats.linear import StoredLayer, StoredLinear
 from djl_neo.host.compute import ComputeDevice, release_host_memory
 from djl_neo.host.offload import DiskOffload
 from djl_neo.model.lazy import LazyModel
+from djl_neo.model.runner import ModelRunner
 from djl_neo.model.sample import Sample
 from djl_neo.quantize.calibrate import LayerStats, observe
 from djl_neo.quantize.distributed import Ranks
@@ -23,6 +26,7 @@ from djl_neo.quantize.gradients import backward_pass, gradient_samples
 from djl_neo.quantize.layer import LayerQuantizer
 from djl_neo.quantize.observers import InputStats, StatsNeeded
 from djl_neo.quantize.recipe import Recipe
+from djl_neo.quantize.second_stream import LayerRefitter, Targets, refitted_on
 from djl_neo.quantize.snapshots import Snapshots
 from djl_neo.quantize.tables import observe_head
 from djl_neo.quantize.walk import Step, Stream
@@ -54,7 +58,7 @@ class SequentialQuantizer:
     @property
     def streams(self) -> list[Stream]:
         """All that carries over from one layer to the next, apart from `starved`. A resumed build restores these."""
-        return [self._stream]
+        return [self._stream, *self._second_streams.values()]
 
     @contextmanager
     def started(self, snapshots: Snapshots) -> Iterator[None]:
@@ -67,21 +71,48 @@ class SequentialQuantizer:
                 for step, gradients in backward_pass(model, samples, compute, offload):
                     snapshots.put(f"fisher-{step.layer.number}", estimate_fisher(step, gradients, ranks))
             runner, samples = model.runner(compute.device), ranks.share(self._samples)
-            self._stream = Stream(runner, samples, compute, compute.dtype, self._job.batch_size, compute.batch_tokens)
-            self._stream.keep_on_gpu()
+            self._stream = self._new_stream(runner, samples)
+            self._chosen = list(compress(count(), ranks.share(refitted_on(self._samples))))
+            self._second_streams = {
+                number: self._new_stream(runner, [samples[each] for each in self._chosen])
+                for number, recipe in enumerate(self._job.recipes)
+                if recipe.is_thorough
+            }
             yield
         if self._with_heads:
             self.head_inputs = observe_head(model, self._stream, self._with_heads, compute, ranks)
-        del self._stream
+        del self._stream, self._second_streams
         release_host_memory()  # the head is read next, and may be as large as a layer
 
     def quantize(self, step: Step, sink: Callable[[int, StoredLayer], None]) -> None:
         """Gives `sink` each recipe's number and its layer, which is whole only on rank 0. Consumes `step.weights`."""
+        needed, ranks, refitters = StatsNeeded.of(self._job.recipes), self._ranks, {}
+        with ExitStack() as files:
+            if self._second_streams:
+                targets = Targets(step, self._chosen, self._snapshots.folder, files)
+                stats = observe(step, self._stream, needed, ranks, False, targets.record)
+            else:
+                stats = observe(step, self._stream, needed, ranks, step.is_last and not self._with_heads)
+            if stats.starved and self._samples:
+                self.starved[step.layer.number] = dict(stats.starved)
+            quantizers = self._quantizers(step, stats)
+            for number, stream in self._second_streams.items():
+                refitters[number] = LayerRefitter(step, stream, targets, quantizers[number], ranks)
+                refitters[number].until_experts()
+            experts = round_experts(stats, quantizers, ranks, free=step.weights.linears)
+            for number in range(len(quantizers)):
+                if number in refitters:
+                    refitters.pop(number).finish(experts[0])
+                sink(number, quantizers.pop(0).finish(experts.pop(0)))
+
+    def _new_stream(self, runner: ModelRunner, samples: Sequence[Sample]) -> Stream:
+        compute = self._compute
+        stream = Stream(runner, samples, compute, compute.dtype, self._job.batch_size, compute.batch_tokens)
+        stream.keep_on_gpu()
+        return stream
+
+    def _quantizers(self, step: Step, stats: LayerStats) -> list[LayerQuantizer]:
         layer, original, recipes = step.layer, step.weights, self._job.recipes
-        output_unused = step.is_last and not self._with_heads
-        stats = observe(step, self._stream, StatsNeeded.of(recipes), self._ranks, output_unused)
-        if stats.starved and self._samples:
-            self.starved[layer.number] = dict(stats.starved)
         kept_wide = {name for name in original.tensors if self._model.is_kept_wide(layer.origins[name])}
         fisher = self._snapshots.get(f"fisher-{layer.number}") or {}
         quantizers = []
@@ -91,9 +122,7 @@ class SequentialQuantizer:
             quantizers.append(
                 LayerQuantizer(original, step.graph, stats, recipe, schemes, kept_wide, self._ranks, fisher)
             )
-        experts = round_experts(stats, quantizers, self._ranks, free=original.linears)
-        for number in range(len(recipes)):
-            sink(number, quantizers.pop(0).finish(experts.pop(0)))
+        return quantizers
 
 
 def round_experts(
@@ -123,7 +152,8 @@ def _gathered(
         return {name: StoredLinear(**each, scheme=quantizer.schemes[name]).to(device) for name, each in linears.items()}
 
     message = [{name: linear.tensors() for name, linear in linears.items()} for linears in rounded]
-    return [list(map(received, sent, quantizers)) for sent in ranks.gather(message)]
+    everywhere = any(quantizer.recipe.is_thorough for quantizer in quantizers)  # each rank has a second stream
+    return [list(map(received, sent, quantizers)) for sent in ranks.gather(message, everywhere)]
 
 
 def _refuse_overflow(number: int, stats: LayerStats, recipe: Recipe) -> None:

@@ -16,14 +16,13 @@ from djl_neo.formats.grids import Grid
 from djl_neo.quantize.distributed import Ranks
 from djl_neo.quantize.gptq import (
     Factorization,
-    add_rows_,
     diagonal_blocks,
     factorize_in,
     floored,
     interleave,
-    mirror_lower_,
 )
 from djl_neo.quantize.gradients import Gradients
+from djl_neo.quantize.products import add_rows_, mirror_lower_
 from djl_neo.quantize.walk import Step
 
 # A few tokens have most of the gradient, and would leave the correlations to chance. A token's weight therefore falls

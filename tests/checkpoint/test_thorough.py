@@ -7,8 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from djl_neo.model.branches import replaying
 from djl_neo.model.lazy import LazyModel
 from djl_neo.quantize import gradients, yaqa
+from djl_neo.quantize.layer import LayerQuantizer
+from djl_neo.quantize.second_stream import LayerRefitter
+from tests.architectures import save_architecture
 from tests.from_ids import samples, score
 from tests.tiny_models import (
     EVERY_RECIPE,
@@ -53,6 +57,39 @@ def test_it_loses_less_in_every_format_and_stores_what_it_scored(name, model, bu
     assert result["quality"]["kl"] < (0.95 if weights_alone else 1.02) * usual["quality"]["kl"]
     stored = score(result["folder"], model, HELD_OUT)
     assert stored["kl"] == pytest.approx(result["quality"]["kl"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "count", "most"), [("llama", 128, 0.96), ("mixtral", 128, 0.96), ("llama", 2, 1.03)]
+)
+def test_the_second_stream_takes_up_earlier_errors_and_does_no_harm_on_little_text(
+    family, count, most, build, tmp_path, monkeypatch
+):
+    without_bfloat16(monkeypatch)
+    model, recipe = make_model(tmp_path / "model", family, num_hidden_layers=3), thorough(RECIPES["awq_w4a16"])
+    text = {"sequences": random_sequences(count), "held_out": random_sequences(32, seed=1)}
+    (refitted,) = build(model, recipe, **text)
+    monkeypatch.setattr(LayerQuantizer, "refit", lambda *_, **__: None)
+    assert refitted["quality"]["kl"] < most * build(model, recipe, **text)[0]["quality"]["kl"]
+
+
+def test_the_output_that_a_refit_aims_at_restores_the_originals_hidden_state(build, tmp_path, monkeypatch):
+    """Granite scales its branches before it adds them."""
+    without_bfloat16(monkeypatch)
+    wanted, gaps = LayerRefitter._wanted, []
+
+    def compared(refitter, branch, batch):
+        step, aim = refitter._step, wanted(refitter, branch, batch)
+        if branch is step.graph.branches[-1]:
+            original = replace(batch, hidden=refitter._targets.hidden.get(batch.members))
+            expected = original.run(step.layer.number, step.module(), aim.device)
+            with replaying(module := refitter._module(), {branch: aim.clone}):
+                gaps.append(float((refitter._run(module, batch.fork()) - expected).norm() / expected.norm()))
+        return aim
+
+    monkeypatch.setattr(LayerRefitter, "_wanted", compared)
+    build(save_architecture(tmp_path / "model", "granite"), thorough(RECIPES["awq_w4a16"]))
+    assert len(gaps) > 1 and max(gaps) < 1e-5
 
 
 def test_rows_in_several_bands_still_gain(model, build, monkeypatch):
