@@ -89,8 +89,9 @@ def _plain_copy(plan: Plan, source: ModelFiles, cache: Cache) -> CacheEntry:
         return cache.commit(staging, CHECKPOINTS, inputs)
 
 
-def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
-    """A checkpoint for each plan of one model and text. Those that the cache lacks share one calibration pass."""
+def quantized(plans: Sequence[Plan], cache: Cache, only_stored: bool = False) -> list[BuiltCheckpoint]:
+    """A checkpoint for each plan of one model and text. Those that the cache lacks share one calibration pass, or with
+    `only_stored` are left out."""
     started = time.monotonic()
     text = text_inputs(plans[0], cache.local)  # first: data that cannot be reached should not wait for a download
     source = ModelFiles.for_lookup(plans[0].source, cache.local)
@@ -101,7 +102,7 @@ def quantized(plans: Sequence[Plan], cache: Cache) -> list[BuiltCheckpoint]:
                 request.look_up(cache, locked=True)
                 if not request.result:
                     request.reuse_weights(cache)
-    if missing := [request for request in requests if not request.result]:
+    if not only_stored and (missing := [request for request in requests if not request.result]):
         _calibrate(missing, source, cache, started)
     for request in requests:
         if request.result and (entry := request.result.entry):

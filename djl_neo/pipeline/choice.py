@@ -1,6 +1,8 @@
 """Returns the first of a plan's candidates that passes the quality gate, or explains why none does."""
 
 import logging
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,6 +10,7 @@ from functools import partial
 from djl_neo.errors import QualityError, RuntimeRefusal
 from djl_neo.pipeline.checkpoint import BuiltCheckpoint, from_entry, from_source, keep_report, quantized
 from djl_neo.pipeline.reports import layer_names
+from djl_neo.planning.estimates import estimated_seconds, ready_parts
 from djl_neo.planning.planner import is_possible
 from djl_neo.planning.shape_cache import cache_shape
 from djl_neo.report import figures, gate
@@ -23,8 +26,12 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
     """The checkpoint of the plan, else of its first fallback that passes the gate."""
     cache_shape(plan.config, cache.local)
     failures: list[BuiltCheckpoint] = []
-    attempts, reason = (plan, *plan.fallbacks), None
-    for attempt in attempts:
+    attempts, reason, started = (plan, *plan.fallbacks), None, time.monotonic()
+    for number, attempt in enumerate(attempts, 1):
+        seconds_left = math.inf if settings.neo_job else plan.build.timeout_seconds - (time.monotonic() - started)
+        if number > 1 and (why := _why_skip(attempt, attempts[number:], seconds_left, cache)):
+            logger.info("option.quantize=auto does not try %s, since %s.", attempt.candidate, why)
+            continue
         if reason:
             logger.warning("%s, so option.quantize=auto tries %s", reason, attempt.candidate)
             for warning in attempt.warnings:
@@ -33,7 +40,7 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
         try:
             checkpoint = quantized([attempt], cache)[0] if attempt.recipe else from_source(attempt, cache)
         except RuntimeRefusal as refusal:
-            if attempt is attempts[-1] and not failures:
+            if not failures and all(each.candidate and each.candidate.is_optional for each in attempts[number:]):
                 raise
             reason = str(refusal).rstrip(".")
             continue
@@ -50,6 +57,20 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
         advice = gate.remedies(best.report, partial(is_possible, best.plan, settings), layer_names(best.plan)[0][0])
         best = replace(best, report=best.report | {"advice": advice})
     raise QualityError(f"{others}{gate.explain_failure(best.report)}. The report is {keep_report(best, cache)}")
+
+
+def _why_skip(attempt: Plan, later: Sequence[Plan], seconds_left: float, cache: Cache) -> str | None:
+    """A slow candidate must leave time for the next, and never stands between a start and a stored result."""
+    if not attempt.candidate or not attempt.candidate.is_optional or quantized([attempt], cache, only_stored=True):
+        return None
+    if attempt.build.require_cached:
+        return "it is not in the cache"
+    if any(stored.passed for each in later for stored in quantized([each], cache, only_stored=True)):
+        return "a later candidate is stored and passes"
+    needed = sum(map(estimated_seconds, (attempt, *later[:1]))) + ready_parts(attempt)["loading"]
+    if needed > seconds_left:
+        return f"that needs roughly {needed:,.0f} s, and option.model_loading_timeout leaves {seconds_left:,.0f}"
+    return None
 
 
 def _most_accurate(passed: BuiltCheckpoint, failures: Sequence[BuiltCheckpoint], cache: Cache) -> BuiltCheckpoint:

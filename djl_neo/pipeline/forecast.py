@@ -53,6 +53,8 @@ def uncached(plan: Plan, cache: Cache) -> Iterator[str]:
         yield refused(f"{plan.method} engine")
     for attempt in (plan, *plan.fallbacks) if plan.recipe else ():
         entries = _of_same_recipe(attempt, cache)
+        if attempt.candidate and attempt.candidate.is_optional and not entries:
+            continue
         inputs = _inputs(attempt, cache) if entries or cache.bucket else None
         if (entries or cache.bucket) and not inputs:
             yield f"{given} was not checked, since the cache's keys come from weights that are not on this host."

@@ -9,6 +9,8 @@ from djl_neo.runtimes.plan import Candidate, Plan
 from djl_neo.settings.methods import METHODS
 from djl_neo.settings.options import Options
 
+_THOROUGH = {"rounding": "thorough"}
+
 
 def plan_candidates(base: Plan, options: Options, plan_for: Callable[[Candidate], Plan]) -> list[Plan]:
     """The plans of the candidates that can be served, in order. `plan_for` raises InputError for any other."""
@@ -52,7 +54,7 @@ def plan_candidates(base: Plan, options: Options, plan_for: Callable[[Candidate]
 def _candidates(base: Plan, options: Options) -> tuple[list[Candidate], list[Candidate], list[Candidate]]:
     """4-bit arithmetic; 8-bit arithmetic; and 4-bit weights, which save memory but compute in 16 bits."""
     adapters = base.has_adapters  # which rule out smoothing
-    fp4 = [Candidate("nvfp4"), Candidate("nvfp4", {"bits_per_weight": "6"})]
+    fp4 = [Candidate("nvfp4"), Candidate("nvfp4", _THOROUGH), Candidate("nvfp4", {"bits_per_weight": "6"})]
     if not base.capability or base.capability < METHODS[fp4[0].method].scheme.native_from:
         fp4 = []
 
@@ -63,7 +65,7 @@ def _candidates(base: Plan, options: Options) -> tuple[list[Candidate], list[Can
     eight_bit = [*map(Candidate, methods), *(Candidate(name, {"bits_per_weight": "10"}) for name in reversed(methods))]
 
     int4 = "gptq_w4a16" if adapters else "awq_w4a8" if options.q_format == "w4a8_awq" else "awq_w4a16"
-    refinements = {"awq_zero_point": "true"}, {"bits_per_weight": "5"}, {"bits_per_weight": "6.5"}
+    refinements = _THOROUGH, {"awq_zero_point": "true"}, {"bits_per_weight": "5"}, {"bits_per_weight": "6.5"}
     return fp4, eight_bit, [Candidate(int4), *(Candidate(int4, each) for each in refinements)]
 
 

@@ -52,6 +52,11 @@ class Candidate:
     options: Mapping[str, str] = field(default_factory=dict)
     reason: str = ""  # why it is tried
 
+    @property
+    def is_optional(self) -> bool:
+        """Whether it is slow, and so is built only where the time allows."""
+        return "rounding" in self.options
+
     def __str__(self) -> str:
         return " with ".join([self.method, *(f"{name}={value}" for name, value in self.options.items())])
 

@@ -113,6 +113,21 @@ def test_auto_climbs_in_order_whatever_else_is_stored(run, model, monkeypatch):
     assert run("build", model, quantize="auto").json["report"]["method"] == "fp8_dynamic"
 
 
+def test_auto_tries_thorough_rounding_where_the_time_allows(run, model, calibrations):
+    configure(model, runtime="vllm", target_compute_capability="10.0")
+    plain, widened = (run("build", model, quantize="nvfp4", **more) for more in ({}, {"bits_per_weight": 6}))
+    limit = (plain.json["report"]["quality"]["kl"] + widened.json["report"]["quality"]["kl"]) / 2
+    stored = run("build", model, quantize="auto", max_kl=limit)
+    assert stored.checkpoint == widened.checkpoint and "a later candidate is stored and passes" in stored.log
+    assert run("build", model, quantize="auto", max_kl=limit, require_cached="true").checkpoint == widened.checkpoint
+
+    hurried = run("build", model, status=3, quantize="auto", max_kl=0, model_loading_timeout=30)
+    assert "does not try nvfp4 with rounding=thorough, since that needs roughly" in hurried.log
+    calibrations.clear()
+    assert "nvfp4 with rounding=thorough misses" in run("build", model, status=3, quantize="auto", max_kl=0).last_line
+    assert calibrations == [["nvfp4"]]
+
+
 def test_neither_auto_nor_compare_prefers_what_loses_more_than_a_rejected_method(run, model, monkeypatch, calibrations):
     monkeypatch.setitem(gate._MAX_KL, 8, 1e-9)
     configure(model, target_compute_capability="8.0")

@@ -7,7 +7,8 @@ from djl_neo.planning.summary import as_text, describe
 
 FP8 = ["fp8", "fp8_dynamic", "smoothquant_fp8"]
 INT8 = ["smoothquant_int8", "smoothquant_int8 with bits_per_weight=10"]
-NVFP4 = ["nvfp4", "nvfp4 with bits_per_weight=6"]
+INT4 = ["awq_w4a16", "awq_w4a16 with rounding=thorough"]
+NVFP4 = ["nvfp4", "nvfp4 with rounding=thorough", "nvfp4 with bits_per_weight=6"]
 
 
 @pytest.mark.parametrize(
@@ -24,13 +25,13 @@ NVFP4 = ["nvfp4", "nvfp4 with bits_per_weight=6"]
             [*NVFP4, "fp8", "fp8 with bits_per_weight=10"],
         ),
         ("tinyllama", "runtime=vllm tensor_parallel_degree=8", [*FP8, *INT8]),
-        ("tinyllama", "bits_per_weight=5", ["awq_w4a16", "awq_w4a16 with awq_zero_point=true"]),
+        ("tinyllama", "bits_per_weight=5", [*INT4, "awq_w4a16 with awq_zero_point=true"]),
         ("mixtral", "runtime=trtllm", ["fp8", "smoothquant_fp8", "awq_w4a16"]),
-        ("llama-70b", "runtime=trtllm target_compute_capability=8.9 target_gpu_memory_gb=48", ["awq_w4a16"]),
+        ("llama-70b", "runtime=trtllm target_compute_capability=8.9 target_gpu_memory_gb=48", INT4),
         (
             "llama-70b",
             "runtime=vllm target_compute_capability=8.9 target_gpu_memory_gb=60",
-            ["awq_w4a16", "awq_w4a16 with awq_zero_point=true", "awq_w4a16 with bits_per_weight=5"],
+            [*INT4, "awq_w4a16 with awq_zero_point=true", "awq_w4a16 with bits_per_weight=5"],
         ),
     ],
 )
