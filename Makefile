@@ -34,7 +34,8 @@ define environment
 endef
 
 .PHONY: install java run serve lint test test-server test-floor test-modelopt test-llm-compressor test-vllm test-vllm-gpus test-lmi test-lm-eval test-stress \
-	test-gpu bench bench-scale bench-gpu bench-serve bench-start bench-features bench-answers bench-data bench-head bench-selftest docker-run wheel clean
+	test-gpu bench bench-wide bench-images bench-scale bench-gpu bench-serve bench-start bench-features bench-answers bench-data \
+	bench-head bench-selftest docker-run wheel clean
 
 install: $(VENV)/.installed
 $(VENV)/.installed: setup.py
@@ -103,6 +104,9 @@ bench: install $(ENVS)/llm-compressor/.installed $(ENVS)/modelopt/.installed
 	$(BIN)/python scripts/bench.py --llm-compressor $(ENVS)/llm-compressor/bin/python \
 		--modelopt $(ENVS)/modelopt/bin/python \
 		$(if $(CALIB),--calibration '$(CALIB)') $(if $(EVAL),--evaluation '$(EVAL)') $(ARGS)
+	$(if $(filter --only% --model%,$(ARGS)),,$(MAKE) bench-wide bench-images ARGS=)
+bench-wide bench-images: bench-%: install $(ENVS)/llm-compressor/.installed
+	$(BIN)/python scripts/bench_$*.py --llm-compressor $(ENVS)/llm-compressor/bin/python $(ARGS)
 bench-scale: install
 	$(BIN)/python scripts/bench_scale.py $(ARGS)
 bench-features: install

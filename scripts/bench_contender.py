@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -67,12 +68,12 @@ def plausible_types(job: Job, sequences: torch.Tensor) -> list[str]:
 
 def quickest_settings(job: Job, sequences: torch.Tensor) -> dict[str, Any]:
     """By the best of several turns each: a shared host's speed drifts, and a slow yardstick would flatter everyone."""
-    trials = {}
+    trials, (batches, count) = {}, ((1, 2, 4), 2) if job.get("is_wide") else ((1, 2, 4, 8), 4)
     for dtype, attention in product(plausible_types(job, sequences), ("sdpa", "eager")):
         model = two_layers(job, dtype, attention)
-        for batch in (1, 2, 4, 8):
-            trials[dtype, attention, batch] = partial(run_decoder, model, sequences[:8], batch)
-    turns = [(timed(trial)["seconds"], settings) for _ in range(4) for settings, trial in trials.items()]
+        for batch in batches:
+            trials[dtype, attention, batch] = partial(run_decoder, model, sequences[: max(batches)], batch)
+    turns = [(timed(trial)["seconds"], settings) for _ in range(count) for settings, trial in trials.items()]
     return dict(zip(("dtype", "attention", "batch"), min(turns)[1], strict=True))
 
 
@@ -102,6 +103,24 @@ def ours(job: Job) -> dict[str, Any]:
     builds = []
     result = timed(lambda: builds.append(pipeline.build(load_settings(job["model"], options))))
     return result | {"checkpoint": str(builds[0].checkpoint), "bits_per_weight": builds[0].report["bits_per_weight"]}
+
+
+def our_layer(job: Job) -> dict[str, Any]:
+    """A model of one layer, on given tokens. It is timed as any but a last layer, whose output nothing would need."""
+    from djl_neo.model.sample import text_sample
+    from djl_neo.pipeline.quantize import build_checkpoints
+    from djl_neo.planning.planner import make_plan
+    from djl_neo.quantize import walk
+    from djl_neo.settings.sources import load_settings
+
+    step = walk.Step
+    walk.Step = lambda *fields: replace(step(*fields), is_last=False)  # type: ignore[assignment, misc]
+    plan = make_plan(load_settings(job["model"], job["options"] | {"runtime": "embedded"}))
+    assert plan.recipe
+    getattr(transformers, plan.config.architecture_name)
+    (folder := Path(job["folder"], "checkpoint")).mkdir()
+    targets, samples = [(plan.recipe, folder)], list(map(text_sample, torch.load(job["sequences"])))
+    return timed(lambda: build_checkpoints(Path(job["model"]), targets, samples, []))
 
 
 def llm_compressor(job: Job) -> dict[str, Any]:
@@ -136,7 +155,10 @@ def llm_compressor(job: Job) -> dict[str, Any]:
     needs_text = options.get("gptq") or options["scheme"] not in ("FP8_DYNAMIC", "FP8_BLOCK")
     loader = torch.utils.data.DataLoader(rows, best["batch"]) if needs_text else None
     # By default it shows every token to every expert, which takes several times as long.
-    result = timed(lambda: oneshot(model=model, recipe=recipe, dataset=loader, moe_calibrate_all_experts=False))
+    settings = {"processor": job.get("tokenizer"), "moe_calibrate_all_experts": False}
+    result = timed(lambda: oneshot(model=model, recipe=recipe, dataset=loader, **settings))
+    if job.get("is_wide"):  # random weights are not scored
+        return result
     checkpoint = job["folder"] + "/checkpoint"
     model.save_pretrained(checkpoint, save_compressed=True)
     if inputs and not scheme.input_activations:
@@ -146,11 +168,26 @@ def llm_compressor(job: Job) -> dict[str, Any]:
     return result | {"checkpoint": checkpoint}
 
 
+def round_nvfp4_as_its_exporter_does() -> None:
+    """ModelOpt simulates NVFP4 in a CUDA kernel. Its exporter has the same rounding in torch."""
+    from modelopt.torch.quantization import tensor_quant
+    from modelopt.torch.quantization.qtensor.nvfp4_tensor import NVFP4QTensor
+
+    def rounded(inputs: torch.Tensor, block_size: int, amax: torch.Tensor, *_: object) -> torch.Tensor:
+        rows, overall = inputs.flatten(0, -2), amax.amax().float() / (6 * 448)
+        packed, scale, overall = NVFP4QTensor.quantize(rows, block_size, weights_scaling_factor_2=overall)
+        return packed.dequantize(scale=scale, double_scale=overall, block_sizes={-1: block_size}).view_as(inputs)
+
+    tensor_quant.dynamic_block_quantize_op = rounded
+
+
 def modelopt(job: Job) -> dict[str, Any]:
     import copy
 
     import modelopt.torch.quantization as mtq
 
+    if not torch.cuda.is_available():
+        round_nvfp4_as_its_exporter_does()
     best, sequences = job["best"], torch.load(job["sequences"])
     config = copy.deepcopy(getattr(mtq, job["options"]["config"]))
     for entry in config["quant_cfg"]:
@@ -184,8 +221,8 @@ def auto_round(job: Job) -> dict[str, Any]:
 
 if __name__ == "__main__":
     job = json.load(sys.stdin)
-    tools = {tool.__name__: tool for tool in (forward_pass, reference, ours, llm_compressor, modelopt, auto_round)}
-    result = tools[job["tool"]](job)
+    tools = forward_pass, reference, ours, our_layer, llm_compressor, modelopt, auto_round
+    result = next(tool for tool in tools if tool.__name__ == job["tool"])(job)
     if "pass_seconds" in job and "seconds" in result:
         result["passes"] = result["seconds"] / job["pass_seconds"]
     Path(job["folder"], "result.json").write_text(json.dumps(result))

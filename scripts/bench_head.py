@@ -13,7 +13,6 @@ from djl_neo.evaluate.quality import Scores
 from djl_neo.evaluate.scores import stored_module, token_figures
 from djl_neo.host.compute import choose_device, using_the_hardware
 from djl_neo.model.lazy import LazyModel
-from djl_neo.model.sample import text_sample
 from djl_neo.pipeline.checkpoint import quantized
 from djl_neo.pipeline.text import sequences_for
 from djl_neo.planning.estimates import weight_bytes
@@ -36,7 +35,7 @@ def measure(plans: list[Plan], layers: Checkpoint, scratch: Path, stack: ExitSta
     model, compute, text = LazyModel(plans[0].source.folder()), choose_device(), sequences_for(plans[0])
     recipes, samples = [plan.recipe for plan in plans if plan.recipe], text.held_out.samples
     runner = model.runner(compute.device)
-    calibration = Stream(runner, list(map(text_sample, text.calibration)), compute, compute.dtype)
+    calibration = Stream(runner, text.samples, compute, compute.dtype)
     original, writers, runners, streams = Stream(runner, samples, compute), [], [], {}
     for recipe in recipes:
         writer = stack.enter_context(CheckpointWriter(Path(tempfile.mkdtemp(dir=scratch)), model, recipe, ()))
