@@ -39,7 +39,7 @@ SHAPES = {
     "64 experts": _shape("Mixtral", 512, 2048, 8, 4, 4096, num_local_experts=64),
     "Gemma 2 2B": _shape("Gemma2", 2304, 9216, 8, 4, 256000, head_dim=256, sliding_window=4096),
     "Llama 3 8B": _shape("Llama", 4096, 14336, 32, 8, 128256),
-    "layer of Llama 3 8B": _shape("Llama", 4096, 14336, 32, 8, 1024),
+    "layer of Llama 3 8B": _shape("Llama", 4096, 14336, 32, 8, 1024, model_type="llama"),
     "Llama 3 70B": _shape("Llama", 8192, 28672, 64, 8, 128256),
     "Mixtral 8x7B": _shape("Mixtral", 4096, 14336, 32, 8, 32000, num_local_experts=8),
     "Qwen3-30B-A3B": _shape("Qwen3Moe", 2048, 6144, 32, 4, 151936, **_QWEN3, moe_intermediate_size=768),
