@@ -29,7 +29,7 @@ def main(figures: str, plot: str) -> None:
             point = row["passes"], row["kl"]
             axes.scatter(*point, color=colour, marker=marker, label=row["tool"], clip_on=False)
             rise = -13 if row["kl"] == lowest else 7  # so that the labels of two close points do not cross
-            side = "right" if row["passes"] > 0.8 * right else "left" if row["passes"] < 0.1 * right else "center"
+            side = "right" if row["passes"] > 0.8 * right else "left" if row["passes"] < 0.12 * right else "center"
             axes.annotate(row["recipe"], point, (0, rise), textcoords="offset points", ha=side, size=8, color=colour)
         axes.set(title=number_format, xlim=(0, right), ylim=(0, 1.15 * max(row["kl"] for row in shown)))
         axes.spines[["top", "right"]].set_visible(False)
