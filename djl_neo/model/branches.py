@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from djl_neo.model.dummy import CPU, agree
 from djl_neo.model.layer_graph import Branch, InputGroup, LayerGraph
 from djl_neo.model.runner import Batch
+from djl_neo.model.tower import map_tensors
 
 
 def with_branches(graph: LayerGraph, layer: nn.Module, number: int, batch: Batch) -> LayerGraph:
@@ -27,7 +28,7 @@ def with_branches(graph: LayerGraph, layer: nn.Module, number: int, batch: Batch
     calls: dict[str, list[Any]] = {}  # by module: each call's result
 
     def note(name: str, _: nn.Module, args: tuple[Any, ...], result: Any) -> None:
-        calls.setdefault(name, []).append(_copied(result))
+        calls.setdefault(name, []).append(map_tensors(Tensor.clone, result))  # some layers add in place
 
     with ExitStack() as hooks:
         for name in (*members, *(linear for groups in members.values() for linear in groups[-1].linears)):
@@ -72,13 +73,6 @@ def replaying(layer: nn.Module, outputs: Mapping[Branch, Callable[[], Tensor]]) 
 
 def first_output(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
-
-
-def _copied(value: Any) -> Any:
-    """Some layers add the residual in place."""
-    if isinstance(value, tuple):
-        return tuple(map(_copied, value))
-    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

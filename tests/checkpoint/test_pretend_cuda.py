@@ -56,13 +56,13 @@ def test_it_reaches_the_cpus_quality(family, recipes, on_host, tmp_path, build, 
         assert gpu["quality"]["kl"] == pytest.approx(cpu["quality"]["kl"], rel=0.3)
 
 
-def cost_of_a_layer(folder, build, family, recipe=INT4, **sizes):
+def cost_of_a_layer(folder, build, family, **sizes):
     """In eight batches and 192 steps a solve, as with the defaults at any greater width."""
     tallies, sizes = [], {"hidden_size": 384, "intermediate_size": 384, "num_attention_heads": 6} | sizes
     for layers in (1, 2):
         model = make_model(folder / f"model-{layers}", family, num_hidden_layers=layers, **sizes)
         with pretend_cuda() as tally:
-            build(model, recipe, **TEXT, batch_size=2)
+            build(model, INT4, **TEXT, batch_size=2)
         tallies.append(tally)
     return tallies[1].launches - tallies[0].launches, tallies[1].waits - tallies[0].waits
 
