@@ -118,16 +118,20 @@ def test_decoding_with_a_cache_is_the_whole_model(subject, monkeypatch, caplog):
 
 def test_smoothing_alone_leaves_the_logits_unchanged(subject, tmp_path, monkeypatch):
     unrounded.install(monkeypatch)
-    recipe = replace(METHODS["smoothquant"], dtype="float32", rounding="nearest", smoothing=0.8)
-    build_checkpoints(subject.folder, [(recipe, tmp_path)], random_sequences(2), random_sequences(0))
-    unrounded.drop_quantization_config(tmp_path)
-    if subject.name in STORED_APART:
-        assert_same_logits(load_model(tmp_path).logits(HELD_OUT), subject.logits)
-    else:
-        assert_same_logits(logits_of(load(subject.name, tmp_path)), subject.logits)
-
-    before, after = Checkpoint(subject.folder).weights, Checkpoint(tmp_path).weights
-    assert any(not torch.equal(before.read(name).float(), after.read(name)) for name in before if name in after)
+    by_size = replace(METHODS["smoothquant"], dtype="float32", rounding="nearest", smoothing=0.8)
+    with_signs = replace(METHODS["awq"], dtype="float32", rounding="nearest")
+    targets = [(by_size, tmp_path / "sizes"), (with_signs, tmp_path / "signs")]
+    for _, folder in targets:
+        folder.mkdir()
+    build_checkpoints(subject.folder, targets, random_sequences(2), random_sequences(0))
+    for _, folder in targets:
+        unrounded.drop_quantization_config(folder)
+        if subject.name in STORED_APART:
+            assert_same_logits(load_model(folder).logits(HELD_OUT), subject.logits)
+        else:
+            assert_same_logits(logits_of(load(subject.name, folder)), subject.logits)
+        before, after = Checkpoint(subject.folder).weights, Checkpoint(folder).weights
+        assert any(not torch.equal(before.read(name).float(), after.read(name)) for name in before if name in after)
 
 
 def test_each_method_answers_with_the_loss_that_was_reported(subject, built):

@@ -23,9 +23,9 @@ _ALIGNED_ROWS = 64  # of each block of weights, on which shifts are tried
 
 class Grid:
     # Candidate scales, as multiples of the one that clips nothing. With `many`, each is tried in the solve itself,
-    # where neighbours also differ by luck, so more of them are worth having.
+    # where neighbours also differ by luck, so a few more are worth having.
     _RATIOS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.78, 0.72)
-    _MANY_RATIOS = tuple(1.05 * 0.98**number for number in range(16))
+    _MANY_RATIOS = tuple(1.03 * 0.972**number for number in range(10))
 
     def __init__(self, own: Format) -> None:
         self.format, self.lowest, self.highest = own, own.lowest, own.highest

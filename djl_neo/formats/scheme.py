@@ -53,6 +53,11 @@ class Scheme:
         return self.in_blocks or self.weight_format.scale_dtype is not None
 
     @property
+    def favours_negatives(self) -> bool:
+        """Whether the weights' codes run from -8 to 7. In 8 bits, one more code below zero makes no difference."""
+        return self.weight_format.is_integer and self.is_4_bit and not self.zero_point
+
+    @property
     def smoothing(self) -> Smoothing:
         """A group's largest input is exact in blocks, and among columns of one size it is the one that matters."""
         return "columns" if self.in_blocks else self.weight_format.smoothing

@@ -32,6 +32,7 @@ class Fold:
     sharing: Sharing = (1, 1, -1)
     norm_offset: float | None = None  # for a norm, which multiplies by its weight plus this
     first_row: int = 0  # for a linear, whose rows from here on make the channels
+    takes_signs: bool = False  # whether factors may be negative, as they may not through a ReLU
 
 
 @dataclass(frozen=True)
@@ -202,13 +203,17 @@ def with_folds(
         added = trial.run(number, layer, CPU) - batch.hidden
         return [added, *_tensors([*trial.passed_on.values(), *(list(t.values()) for t in trial.shared_tables())])]
 
+    def holds(fold: Fold, channels: int, readers: list[str]) -> bool:
+        with _applied(fold, channels, readers, layer):
+            return all(agree(*pair) for pair in zip(expected, effect(), strict=True))
+
     def folded(group: InputGroup, producers: set[str]) -> InputGroup:
         names = [name.replace(EXPERT, "0") for name in (*group.linears, *group.expert_linears, *group.unquantized)]
         for fold in _candidates(group.channels, names, layer, trace, producers, writable):
-            with _applied(fold, group.channels, names, layer):
-                if all(agree(*pair) for pair in zip(expected, effect(), strict=True)):
-                    producer = fold.producer.replace(f"{graph.experts_path}.0.", f"{graph.experts_path}.{EXPERT}.")
-                    return replace(group, fold=replace(fold, producer=producer))
+            if holds(fold, group.channels, names):
+                producer = fold.producer.replace(f"{graph.experts_path}.0.", f"{graph.experts_path}.{EXPERT}.")
+                takes_signs = holds(replace(fold, takes_signs=True), group.channels, names)
+                return replace(group, fold=replace(fold, producer=producer, takes_signs=takes_signs))
         return group
 
     expected = effect()
@@ -248,7 +253,10 @@ def _candidates(
 @contextmanager
 def _applied(fold: Fold, channels: int, readers: list[str], layer: nn.Module) -> Iterator[None]:
     groups, _, size = fold.sharing
-    own = 2 ** (_OCTAVES * (2 * torch.rand(groups * size, generator=torch.Generator().manual_seed(0)) - 1))
+    generator = torch.Generator().manual_seed(0)
+    own = 2 ** (_OCTAVES * (2 * torch.rand(groups * size, generator=generator) - 1))
+    if fold.takes_signs:
+        own[torch.rand(len(own), generator=generator) < 0.5] *= -1
     factors = own.view(groups, 1, size).expand(-1, channels // len(own), -1).flatten()
     producer: Any = layer.get_submodule(fold.producer)
     with ExitStack() as undo:

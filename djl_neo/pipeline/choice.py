@@ -29,7 +29,9 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
     attempts, reason, started = (plan, *plan.fallbacks), None, time.monotonic()
     for number, attempt in enumerate(attempts, 1):
         seconds_left = math.inf if settings.neo_job else plan.build.timeout_seconds - (time.monotonic() - started)
-        if number > 1 and (why := _why_skip(attempt, attempts[number:], seconds_left, cache)):
+        is_optional = number > 1 and attempt.candidate and attempt.candidate.is_optional
+        stored = quantized([attempt], cache, only_stored=True) if is_optional else []
+        if is_optional and not stored and (why := _why_skip(attempt, attempts[number:], seconds_left, cache)):
             logger.info("option.quantize=auto does not try %s, since %s.", attempt.candidate, why)
             continue
         if reason:
@@ -38,7 +40,7 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
                 if warning not in plan.warnings:
                     logger.warning("%s", warning)
         try:
-            checkpoint = quantized([attempt], cache)[0] if attempt.recipe else from_source(attempt, cache)
+            checkpoint = (stored or quantized([attempt], cache))[0] if attempt.recipe else from_source(attempt, cache)
         except RuntimeRefusal as refusal:
             if not failures and all(each.candidate and each.candidate.is_optional for each in attempts[number:]):
                 raise
@@ -61,8 +63,6 @@ def first_that_passes(plan: Plan, settings: Settings, cache: Cache) -> BuiltChec
 
 def _why_skip(attempt: Plan, later: Sequence[Plan], seconds_left: float, cache: Cache) -> str | None:
     """A slow candidate must leave time for the next, and never stands between a start and a stored result."""
-    if not attempt.candidate or not attempt.candidate.is_optional or quantized([attempt], cache, only_stored=True):
-        return None
     if attempt.build.require_cached:
         return "it is not in the cache"
     if any(stored.passed for each in later for stored in quantized([each], cache, only_stored=True)):

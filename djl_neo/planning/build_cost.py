@@ -10,7 +10,7 @@ import re
 from djl_neo.host.cores import allowed_cores, has_native_bfloat16
 from djl_neo.host.gpus import Gpu
 from djl_neo.model.shape import EXPERT, LayerShape, ModelShape
-from djl_neo.quantize.recipe import Recipe
+from djl_neo.quantize.recipe import Recipe, gradient_tokens, refitted_tokens
 from djl_neo.runtimes.plan import CalibrationConfig
 
 _PROCESS_BYTES = 1_400_000_000  # Python, torch, transformers, and freed blocks that the allocator keeps
@@ -45,7 +45,7 @@ _ENGINE_BYTES_PER_SECOND = 100e6
 
 def memory_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig, stored_width: int) -> int:
     """Peak memory on a CPU that computes in float32. `stored_width` is the bytes of one stored weight."""
-    tokens, gradient_tokens, held_out = _token_counts(recipe, text)
+    tokens, backward, held_out = _token_counts(recipe, text)
     batch = text.seq_length * text.batch_size if text.batch_size else max(2048, text.seq_length)
 
     def layer_bytes(layer: LayerShape) -> int:
@@ -56,29 +56,25 @@ def memory_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig, sto
         refit = widest * (widest + 3 * shape.hidden_size) * recipe.is_thorough  # a Hessian and products of its own
         activations = batch * (8 * widest + (8 + 2 * min(layer.experts, 10)) * shape.hidden_size)
         expert_inputs = 2 * tokens * shape.hidden_size if layer.experts else 0
-        return (
-            weights
-            + expert_inputs
-            + 4 * (float_weights + hessians + refit + activations * (2 if gradient_tokens else 1))
-        )
+        return weights + expert_inputs + 4 * (float_weights + hessians + refit + activations * (2 if backward else 1))
 
     per_token = 4 * (shape.hidden_size + 2 * shape.head_size)  # a hidden state, and RoPE's cosines and sines
-    head = 4 * shape.vocab_size * (shape.hidden_size + 400) + per_token * (2 * held_out + 3 * gradient_tokens)
+    head = 4 * shape.vocab_size * (shape.hidden_size + 400) + per_token * (2 * held_out + 3 * backward)
     streams = tokens + _refitted(recipe, tokens) + 2 * held_out
     return _PROCESS_BYTES + per_token * streams + max(head, *map(layer_bytes, shape.layers))
 
 
 def scratch_bytes(shape: ModelShape, recipe: Recipe, text: CalibrationConfig) -> int:
-    """Disk for a backward pass. Each layer saves its input, and then statistics of about 4 KB for each output row.
+    """Disk for a backward pass. Each layer saves its input, and then statistics of up to 8 KB for each output row.
 
     A second stream keeps five hidden states for each token, and the widest input.
     """
-    tokens, gradient_tokens, _ = _token_counts(recipe, text)
+    tokens, backward, _ = _token_counts(recipe, text)
     widest = max((inputs for layer in shape.layers for _, inputs in layer.shapes.values()), default=0)
     spools = 4 * _refitted(recipe, tokens) * (5 * shape.hidden_size + widest)
-    inputs = 4 * shape.hidden_size * gradient_tokens
+    inputs = 4 * shape.hidden_size * backward
     rows = (sum(outputs for outputs, _ in layer.shapes.values()) for layer in shape.layers)
-    return spools + sum(max(inputs, 4096 * count * recipe.is_thorough) for count in rows)
+    return spools + sum(max(inputs, 8192 * count * recipe.is_thorough) for count in rows)
 
 
 def gpu_peaks(gpu: Gpu) -> tuple[float, float]:
@@ -104,18 +100,18 @@ def seconds(
     shape: ModelShape, recipe: Recipe, text: CalibrationConfig, experts_per_token: int, gpu: Gpu | None
 ) -> float:
     """A rough time for the checkpoint, on `gpu.count` GPUs or this host's cores. A running build projects a better."""
-    tokens, gradient_tokens, held_out = _token_counts(recipe, text)
+    tokens, backward, held_out = _token_counts(recipe, text)
     active = active_parameters(shape, experts_per_token)
     active += len(shape.layers) * shape.heads * shape.head_size * text.seq_length  # causal attention's two products
     head = shape.vocab_size * shape.hidden_size
     # The work in forward passes of one token. Hessians add a third to a pass, and a refit doubles it.
-    passes = tokens * (1.35 if recipe.compensates else 1) + 2 * _refitted(recipe, tokens) + 4.5 * gradient_tokens
-    calibrating = 2 * (active * passes + 2 * head * gradient_tokens)
+    passes = tokens * (1.35 if recipe.compensates else 1) + 2 * _refitted(recipe, tokens) + 4.5 * backward
+    calibrating = 2 * (active * passes + 2 * head * backward)
     scoring = 2 * (active + head) * 4 * held_out  # in two models, and often as much again for a tight margin
     solves = 1 + 2 * bool(recipe.budget) + 7 * recipe.is_thorough
     weights = sum(layer.parameters for layer in shape.layers) + head * len(recipe.tables)
     # A backward pass reads the layers twice more. The checkpoint, of about a byte a weight, is written once.
-    files = shape.parameters * (2 * (3 if gradient_tokens else 1) + 1) / _DISK_BYTES_PER_SECOND
+    files = shape.parameters * (2 * (3 if backward else 1) + 1) / _DISK_BYTES_PER_SECOND
     if gpu is None:
         core_flops = _BFLOAT16_CORE_FLOPS if has_native_bfloat16() else _CORE_FLOPS
         return files + ((calibrating + scoring) / core_flops + _ROUNDING_SECONDS * weights * solves) / allowed_cores()
@@ -138,9 +134,9 @@ def _token_counts(recipe: Recipe, text: CalibrationConfig) -> tuple[int, int, in
     """The calibration tokens, those that go through a backward pass (for each of its uses), and the held-out ones."""
     tokens = text.calib_size * text.seq_length if recipe.needs_data else 0
     backward_passes = recipe.is_thorough + 1.5 * bool(recipe.budget)
-    return tokens, round(backward_passes * min(tokens, max(tokens // 4, 8192))), text.eval_size * text.seq_length
+    return tokens, round(backward_passes * gradient_tokens(tokens)), text.eval_size * text.seq_length
 
 
 def _refitted(recipe: Recipe, tokens: int) -> int:
     """The tokens in the second stream."""
-    return min(tokens, max(tokens // 2, 16384)) * recipe.is_thorough
+    return round(refitted_tokens(tokens)) * recipe.is_thorough

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from djl_neo.host.compute import choose_device
 
-WIDE = 4096  # channels. Narrower matrices cost little beside the forward pass
+_WIDE = 4096  # channels. Narrower matrices cost little beside the forward pass
 _BLOCK = 512
 _STRIPE = 2048
 
 
 def product_dtype(matrix: Tensor) -> torch.dtype:
     """For products with that matrix [..., K, K] whose result is only a correction. A GPU has TF32 for them."""
-    return choose_device().dtype if matrix.shape[-1] >= WIDE and not matrix.is_cuda else torch.float32
+    return choose_device().dtype if matrix.shape[-1] >= _WIDE and not matrix.is_cuda else torch.float32
 
 
 def cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,7 +20,7 @@ def cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
     The first block's update takes out what all channels have in common, and is large. The others can be in bfloat16.
     """
-    if matrix.is_cuda or matrix.dim() > 2 or len(matrix) < WIDE:
+    if matrix.is_cuda or matrix.dim() > 2 or len(matrix) < _WIDE:
         return torch.linalg.cholesky_ex(matrix)
     upper, dtype = matrix.clone(), product_dtype(matrix)
     for start in range(0, len(matrix), _BLOCK):
@@ -36,17 +36,15 @@ def cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return upper.mT, failure
 
 
-def solve_(rows: Tensor, lower: Tensor) -> Tensor:
-    """Turns float32 rows [N, K] into rows (L L^T)^-1. The products are in the type of `lower`."""
+def solve_(rows: Tensor, lower: Tensor, transposed: bool = False) -> Tensor:
+    """Turns float32 rows [N, K] into rows L^-1, or into rows L^-T. The products are in the type of `lower`."""
     blocks = [slice(start, min(start + _BLOCK, len(lower))) for start in range(0, len(lower), _BLOCK)]
-    inverses = [_inverse(lower[block, block].float()) for block in blocks]
-    solved = torch.empty_like(rows, dtype=lower.dtype)
-    for block, inverse in zip(blocks, inverses, strict=True):
-        rest = rows[:, block] - solved[:, : block.start] @ lower[block, : block.start].mT
-        solved[:, block] = rows[:, block] = rest @ inverse.mT
-    for block, inverse in zip(blocks[::-1], inverses[::-1], strict=True):
-        rest = rows[:, block] - solved[:, block.stop :] @ lower[block.stop :, block]
-        solved[:, block] = rows[:, block] = rest @ inverse
+    solved, factor = torch.empty_like(rows, dtype=lower.dtype), lower.mT if transposed else lower
+    for block in blocks if transposed else reversed(blocks):
+        done = slice(block.start) if transposed else slice(block.stop, None)
+        inverse = _inverse(lower[block, block].float())
+        rest = rows[:, block] - solved[:, done] @ factor[done, block]
+        solved[:, block] = rows[:, block] = rest @ (inverse.mT if transposed else inverse)
     return rows
 
 

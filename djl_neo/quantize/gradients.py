@@ -22,12 +22,13 @@ from djl_neo.model.sample import Sample, count_tokens, text_sample
 from djl_neo.model.skeleton import put
 from djl_neo.progress import Progress
 from djl_neo.quantize.fake_quant import FakeQuantLinear
+from djl_neo.quantize.moe import skip_product
+from djl_neo.quantize.recipe import gradient_tokens
 from djl_neo.quantize.walk import Step, Stream, logit_rows, walk
 
 Gradients = dict[str, list[tuple[Tensor, Tensor]]]  # by linear and by call: its input, and its output's gradient
 
 _LONGEST = 1024  # tokens of a sequence, since a backward pass keeps every attention score
-_FEWEST_TOKENS = 8192
 
 
 def gradient_samples(samples: Sequence[Sample], times: float = 1) -> list[Sample]:
@@ -38,8 +39,7 @@ def gradient_samples(samples: Sequence[Sample], times: float = 1) -> list[Sample
         for sample in samples
         if not start or (sample.is_text and start + _LONGEST <= len(sample))
     ]
-    total = count_tokens(samples)
-    most = times * min(total, max(total // 4, _FEWEST_TOKENS))
+    most = times * gradient_tokens(count_tokens(samples))
     return pieces[: max(1, sum(tokens <= most for tokens in accumulate(map(len, pieces))))]
 
 
@@ -114,6 +114,8 @@ def _backward(step: Step, stream: Stream, by_sample: dict[int, Tensor]) -> Itera
     """
     module, axis = step.module(step.compute.dtype, batched_experts=False), stream.runner.token_axis
     gradients: Gradients = {}
+    if step.graph.branch_gain and (last := step.graph.branches[-1].writer):  # its output is only added to the result
+        skip_product(module.get_submodule(last))
     for name in step.weights.linears:
         put(module, name, _Watched(module.get_submodule(name), partial(_note, gradients, name)))
 

@@ -149,7 +149,7 @@ class LayerQuantizer:
         columns = torch.zeros_like(inputs.maximum)
         for _, block in weights.thinned(names, 8).blocks(names):
             columns += block.square_().sum(-2)
-        seen = inputs.maximum / weights.factors, inputs.sample / weights.factors[..., None, :], columns
+        seen = inputs.maximum / weights.factors.abs(), inputs.sample / weights.factors[..., None, :], columns
         found = {scheme: ranks.broadcast_(grid.input_scale(*seen, self._dtype)) for scheme, grid in static.items()}
         return replace(weights, input_scales=found)
 
@@ -198,7 +198,7 @@ class LayerQuantizer:
         """One scale for both K and V, which is all that TensorRT-LLM can hold."""
         values, group = self._stats.value_maximum, self._graph.value_group
         if group and group.fold:
-            values = values / smoothing.own_factors(self._weights[group].factors, group.fold)
+            values = values / smoothing.own_factors(self._weights[group].factors, group.fold).abs()
         peak = torch.maximum(self._stats.key_maximum, values.max())
         scale = GRIDS[kv_cache].covering_scale(peak, self._dtype)
         return scale, scale
@@ -216,17 +216,18 @@ def _smoothing_factors(
     fold = group.fold
     assert fold
     tie = partial(smoothing.tie, fold.sharing)
-    maximum = tie(inputs.maximum, torch.amax)
+    maximum, rows = tie(inputs.maximum, torch.amax), partial(_some_rows, weights, names, row_weights)
     if recipe.smoothing == "search":
-        stride = -(-sum(map(weights.rows, names)) // smoothing.SEARCH_ROWS)
-        rows = torch.cat([weights.linears[name].weight[..., ::stride, :] for name in names], -2).float()
-        if row_weights:
-            rows *= torch.cat([row_weights[name][::stride] for name in names])
-        factors = smoothing.search(rows, inputs, sensitivity_of(inputs, scheme, recipe), scheme, fold.sharing)
+        sensitivity = sensitivity_of(inputs, scheme, recipe)
+        factors = smoothing.search(rows(smoothing.SEARCH_ROWS), inputs, sensitivity, scheme, fold.sharing)
     else:
         weight_maximum = tie(weights.column_maximum(names), torch.amax)
         factors = smoothing.smoothquant(maximum, weight_maximum, float(recipe.smoothing or 0))
     factors = smoothing.within_range(factors, maximum, getattr(torch, recipe.dtype))
+    if scheme.favours_negatives and fold.takes_signs and recipe.smoothing == "search":
+        factors *= smoothing.signs(
+            rows(smoothing.SIGN_ROWS).mul_(factors[..., None, :]), scheme.group_size, fold.sharing
+        )
     if not scheme.has_coarse_scales:
         return factors
     # Each dense linear has equal weight in the choice. All experts together count as one.
@@ -234,6 +235,16 @@ def _smoothing_factors(
     blocks = (block for part in parts for _, block in replace(weights, factors=factors).blocks(part))
     sensitivity = sensitivity_of(inputs, scheme, recipe) / factors.square()
     return factors * GRIDS[scheme.weights].align(blocks, sensitivity, scheme, tie)
+
+
+def _some_rows(
+    weights: SmoothedWeights, names: tuple[str, ...], row_weights: Mapping[str, Tensor], most: int
+) -> Tensor:
+    """Evenly spread over the linears, and weighted. Of a later input's smoothing, they have only the signs."""
+    stride = -(-sum(map(weights.rows, names)) // most)
+    signs = {name: weights.divisors[name].sign() for name in names if name in weights.divisors}
+    rows = replace(weights, divisors=signs).thinned(names, stride).joined(dict.fromkeys(names, slice(None)))
+    return rows.mul_(torch.cat([row_weights[name][::stride] for name in names])) if row_weights else rows
 
 
 def _share_input_scales(linears: dict[str, StoredLinear], names: list[str]) -> None:

@@ -4,34 +4,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from djl_neo.host.compute import choose_device, reusable_size
-from djl_neo.quantize.cholesky import WIDE
+from djl_neo.host.compute import reusable_size
 
 _STRIPES = 8
-_INT8_STRIPE = 1024
+_INT8_STRIPE = 512
+_INT8_CHANNELS = 3072  # below that, converting the rows costs about what their product saves
+# Without VNNI, two products of an unsigned and a signed byte are added in 16 bits: 2 x 180 x 90 just fits.
+_LARGEST_CODE = 90
 
 
 def add_rows_(hessian: Tensor, rows: Tensor) -> None:
     """Adds X^T X for rows X [..., n, K]. It is symmetric, so only stripes up to the diagonal are computed."""
     if spare := reusable_size(rows.shape[-2], step=128) - rows.shape[-2]:
         rows = F.pad(rows, (0, 0, 0, spare))
-    if not in_int8(hessian):
-        for stripe in _stripes(hessian):
-            add_product_(hessian[..., stripe, : stripe.stop], rows[..., stripe].mT, rows[..., : stripe.stop])
+    if in_int8(hessian):
+        _add_rows_in_int8_(hessian, rows)
         return
-    codes, scales = _int8_columns(rows)
     for stripe in _stripes(hessian):
-        sums = torch._int_mm(codes[stripe], codes[: stripe.stop].mT)
-        hessian[stripe, : stripe.stop].addcmul_(sums * scales[: stripe.stop], scales[stripe, None])
+        add_product_(hessian[..., stripe, : stripe.stop], rows[..., stripe].mT, rows[..., : stripe.stop])
 
 
 def in_int8(hessian: Tensor) -> bool:
-    """A CPU with VNNI multiplies INT8 twice as fast as bfloat16.
+    """An x86 CPU multiplies INT8 twice as fast as its quickest floats.
 
     Among n rows, a channel's largest value is at most sqrt(n) times its RMS. So for n = 4,096 the rounding adds at
-    most 2% to the diagonal, and far less in most channels. That acts as a part of the damping.
+    most 4% to the diagonal, and far less in most channels. That acts as a part of the damping.
     """
-    return hessian.dim() == 2 and len(hessian) >= WIDE and not hessian.is_cuda and choose_device().fast_int8
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return hessian.dim() == 2 and len(hessian) >= _INT8_CHANNELS and not hessian.is_cuda and is_x86
 
 
 def mirror_lower_(hessian: Tensor) -> None:
@@ -53,14 +53,27 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
         accumulate_(left.float(), right.float())  # in TF32, which holds bfloat16 exactly
 
 
+def _add_rows_in_int8_(hessian: Tensor, rows: Tensor) -> None:
+    """Through oneDNN's quantized linear, since `torch._int_mm` has no kernel for a CPU without VNNI."""
+    codes, scales = _int8_columns(rows)
+    unsigned, onednn = codes.view(torch.uint8) + _LARGEST_CODE, torch.ops.onednn
+    for stripe in _stripes(hessian):
+        below, own = slice(stripe.start, None), scales[stripe]
+        weight = onednn.qlinear_prepack(codes[stripe], list(unsigned[below].shape)), own, own.new_zeros(len(own)).long()
+        sums = onednn.qlinear_pointwise(
+            unsigned[below], 1.0, _LARGEST_CODE, *weight, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        hessian[below, stripe].addcmul_(sums, scales[below, None])
+
+
 def _int8_columns(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Codes [K, n] and scales [K] for rows [n, K]."""
     codes, scales = rows.new_empty(rows.shape, dtype=torch.int8), rows.new_empty(rows.shape[1], dtype=torch.float32)
     for part, own, scale in zip(rows.split(128, 1), codes.split(128, 1), scales.split(128), strict=True):
         part = part.to(torch.float32, copy=True)  # few enough channels to stay in the cache
-        torch.div(part.abs().amax(0).clamp_(min=1e-20), 127, out=scale)
+        torch.div(part.abs().amax(0).clamp_(min=1e-20), _LARGEST_CODE, out=scale)
         own.copy_(part.div_(scale).round_())
-    return codes.mT, scales
+    return codes.mT.contiguous(), scales
 
 
 def _stripes(hessian: Tensor) -> list[slice]:

@@ -16,6 +16,16 @@ ALGORITHM_VERSION = 2
 Override = tuple[str, Scheme | None]  # a glob, and the scheme of what it matches; None leaves that unquantized
 
 
+def gradient_tokens(tokens: int) -> float:
+    """How many of so many calibration tokens a backward pass takes."""
+    return min(tokens, max(tokens / 4, 8192))
+
+
+def refitted_tokens(tokens: int) -> float:
+    """How many the second stream takes."""
+    return min(tokens, max(tokens / 2, 16384))
+
+
 @dataclass(frozen=True)
 class Budget:
     bits: float  # for each weight of the layers' linears, scales included

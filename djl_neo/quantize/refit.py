@@ -58,9 +58,9 @@ class Regression:
         lower, (even, odd) = lower.to(product_dtype(lower)), ranks.sum_(self._products).div_(rms)
         both = even.add_(odd)
         difference = odd.mul_(-2).add_(both)  # the signal cancels, and as much noise remains as there is in both
-        noise = torch.linalg.vecdot(solve_(difference.clone(), lower), difference)
-        fit = solve_(both.clone(), lower)
-        explained = torch.linalg.vecdot(fit, both)
+        noise = torch.linalg.vector_norm(solve_(difference, lower, transposed=True), dim=1).square_()
+        explained = torch.linalg.vector_norm(solve_(both, lower, transposed=True), dim=1).square_()
+        fit = solve_(both, lower)
         # On new text, a x fit removes 2 a (explained - noise) - a^2 |X fit|^2 of the squared error.
         gain = (explained - noise) / (explained - damping * torch.linalg.vecdot(fit, fit))
         fit.mul_(gain.mul_(_BOLDNESS).clamp_(0, 1)[:, None]).div_(rms)

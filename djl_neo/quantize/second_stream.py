@@ -27,15 +27,15 @@ from djl_neo.model.runner import Batch
 from djl_neo.model.sample import Sample, count_tokens
 from djl_neo.quantize.distributed import Ranks
 from djl_neo.quantize.layer import LayerQuantizer
+from djl_neo.quantize.recipe import refitted_tokens
 from djl_neo.quantize.refit import Regression
 from djl_neo.quantize.walk import Step, Stream, layer_module
-
-_FEWEST_TOKENS = 16384
 
 
 def refitted_on(samples: Sequence[Sample]) -> list[bool]:
     """Whether each sample is in the second stream: every other one, or more where the text is short."""
-    share = min(1.0, max(0.5, _FEWEST_TOKENS / max(count_tokens(samples), 1)))
+    tokens = max(count_tokens(samples), 1)
+    share = refitted_tokens(tokens) / tokens
     return [math.ceil((number + 1) * share) > math.ceil(number * share) for number in range(len(samples))]
 
 

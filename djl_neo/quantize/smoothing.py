@@ -15,9 +15,9 @@ from djl_neo.model.layer_graph import Fold, Sharing
 from djl_neo.quantize.observers import InputStats
 
 _FLOOR = 1e-5  # of a magnitude, as a share of the largest: dead channels must not get infinite factors
-SEARCH_ROWS = 2048
+SEARCH_ROWS, SIGN_ROWS = 2048, 4096
 _NORM = 8  # this p-norm stands in for a maximum, since it has a gradient in every channel
-_ITERATIONS = 10
+_ITERATIONS, _WEIGHT_ITERATIONS = 10, 8  # weights alone settle sooner
 _FP4_LEAST = 0.1  # of a channel's RMS, which a sampled input is raised to
 _ALPHAS = (0.0, 0.25, 0.5, 0.75)
 # Smoothed activations stay this far below the model type's largest number; serving sees larger ones than calibration.
@@ -48,6 +48,18 @@ def search(weight: Tensor, inputs: InputStats, sensitivity: Tensor, scheme: Sche
     return _balance(rows, columns, inputs, sensitivity, scheme, shared)
 
 
+def signs(weight: Tensor, group_size: int | None, shared: Sharing) -> Tensor:
+    """1 or -1 for each column of a smoothed weight [..., rows, K], which is overwritten.
+
+    A group's step is an eighth smaller if its largest weight is negative. Each weight therefore votes on its column's
+    sign, by its group's noise and by how near it comes to being the largest.
+    """
+    groups = weight.unflatten(-1, (-1, group_size or weight.shape[-1]))
+    peaks = groups.abs().amax(-1, keepdim=True).clamp_(min=1e-15)
+    votes = groups.div_(peaks).square().square_().square_().mul_(groups).mul_(peaks.square_()).sum(-3).flatten(-2)
+    return torch.where(tie(shared, votes, torch.mean) > 0, -1.0, 1.0)
+
+
 def _balance(
     rows: Tensor, columns: Tensor, inputs: InputStats, sensitivity: Tensor, scheme: Scheme, shared: Sharing
 ) -> Tensor:
@@ -70,7 +82,7 @@ def _balance(
         activations = steps(tokens / start[..., None, :], scheme.input_group_size, scheme.input_format.highest)
     sensitivity, columns = sensitivity / start.square(), columns * start.square()
     factors = torch.ones_like(start)
-    for _ in range(_ITERATIONS):
+    for _ in range(_ITERATIONS if activations else _WEIGHT_ITERATIONS):
         cost, saving = weights.derivatives(factors, sensitivity)
         if activations is not None:
             input_saving, input_cost = activations.derivatives(1 / factors, columns)
@@ -163,10 +175,11 @@ def fold_into_norm(weight: Tensor, factors: Tensor, fold: Fold, dtype: torch.dty
     """The norm's new weight in `dtype`, and the factors [K] that this rounded weight really applies."""
     assert fold.norm_offset is not None
     before = weight.float() + fold.norm_offset
-    folded = (before / own_factors(factors, fold) - fold.norm_offset).to(dtype)
+    own = own_factors(factors, fold)
+    folded = (before / own - fold.norm_offset).to(dtype)
     applied = before / (folded.float() + fold.norm_offset)
     # A weight that is zero, or that would round to zero or overflow, stays as it is.
-    usable = applied.isfinite() & (applied > 0)
+    usable = applied.isfinite() & (applied * own > 0)
     applied = torch.where(usable, applied, 1.0).repeat(len(factors) // len(weight))
     return torch.where(usable, folded, weight.to(dtype)), applied
 

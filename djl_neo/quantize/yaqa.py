@@ -30,7 +30,8 @@ from djl_neo.quantize.walk import Step
 _FLATTENING = 0.75
 _LEAST_DAMPING = 0.2
 _DAMPING_PER_ROW = 2.0
-_BAND_ROWS = 2048  # that compensate each other, at most
+_BAND_ROWS = 4096  # that compensate each other, at most
+_WIDE = 8192  # channels, beyond which a band has half as many rows, since its solve holds several copies of it
 _SLABS = 32  # in a band. The rows of one slab cannot compensate each other
 
 # From the least and the greatest values of groups [tiles, rows]: scales, and perhaps zero points [candidates, ...].
@@ -75,8 +76,8 @@ def estimate_fisher(step: Step, gradients: Iterator[Gradients], ranks: Ranks) ->
 class FisherObserver:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._sizes, self._tokens = [len(weight) for weight in weights], 0
-        # A power of two, so that bands hold whole heads.
-        self._count = 1 << ((sum(self._sizes) - 1) // _BAND_ROWS).bit_length()
+        most = _BAND_ROWS // 2 if weights[0].shape[1] > _WIDE else _BAND_ROWS
+        self._count = 1 << ((sum(self._sizes) - 1) // most).bit_length()  # a power of two, for bands of whole heads
         self._norms = torch.cat([torch.linalg.vector_norm(weight, dim=1).float() for weight in weights])
         self._squares = torch.zeros_like(self._norms)
         self._fishers = [band.new_zeros(len(band), len(band)) for band in self._bands(self._norms)]

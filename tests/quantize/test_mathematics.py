@@ -131,10 +131,9 @@ def test_searched_clipping_beats_the_covering_scale(seed):
 def test_a_folded_norm_times_the_applied_factors_is_the_original(seed, offset, dtype):
     torch.manual_seed(seed)
     weight = torch.cat([torch.randn(30), torch.tensor([-offset, 60000.0])]).to(dtype)
-    folded, applied = smoothing.fold_into_norm(
-        weight, (4 * torch.randn(32)).exp(), Fold("norm", norm_offset=offset), dtype
-    )
-    assert folded.isfinite().all() and (applied > 0).all()
+    factors = (4 * torch.randn(32)).exp() * torch.randn(32).sign()
+    folded, applied = smoothing.fold_into_norm(weight, factors, Fold("norm", norm_offset=offset), dtype)
+    assert folded.isfinite().all() and ((applied * factors > 0) | (applied == 1)).all() and (applied < 0).any()
     torch.testing.assert_close((folded.float() + offset) * applied, weight.float() + offset)
 
 

@@ -25,10 +25,10 @@ def correlated_rows(tokens, channels):
     return torch.randn(tokens, channels) @ mixing * torch.randn(channels).exp()
 
 
-def as_if_wide(monkeypatch, dtype, fast_int8=False):
-    for module in (cholesky, products):
-        monkeypatch.setattr(module, "WIDE", 1)
-        monkeypatch.setattr(module, "choose_device", lambda: ComputeDevice(CPU, dtype, fast_int8))
+def as_if_wide(monkeypatch, dtype):
+    monkeypatch.setattr(products, "_INT8_CHANNELS", 1)
+    monkeypatch.setattr(cholesky, "_WIDE", 1)
+    monkeypatch.setattr(cholesky, "choose_device", lambda: ComputeDevice(CPU, dtype, fast_int8=False))
     monkeypatch.setattr(cholesky, "_BLOCK", 24)
     monkeypatch.setattr(cholesky, "_STRIPE", 40)
 
@@ -100,7 +100,7 @@ def test_a_factorization_in_blocks_solves_the_system(seed, channels, dtype):
     with pytest.MonkeyPatch.context() as monkeypatch:
         as_if_wide(monkeypatch, dtype)
         lower, failure = cholesky.cholesky(matrix)
-        solved = cholesky.solve_(right.clone(), lower.to(dtype))
+        solved = cholesky.solve_(cholesky.solve_(right.clone(), lower.to(dtype), transposed=True), lower.to(dtype))
         assert not failure and cholesky.cholesky(matrix - 1.2 * torch.eye(channels))[1]
     error = 1e-4 if dtype == torch.float32 else 0.05
     assert torch.equal(lower, lower.tril()) and (lower @ lower.T - matrix).abs().max() < error / 5
@@ -108,8 +108,25 @@ def test_a_factorization_in_blocks_solves_the_system(seed, channels, dtype):
     assert (solved - expected).norm() < error * expected.norm()
 
 
-@pytest.mark.parametrize("fast_int8", [False, True])
-def test_the_quick_arithmetic_of_wide_layers_rounds_as_well(monkeypatch, fast_int8):
+@given(seeds, st.integers(1, 300), st.integers(1, 500), st.sampled_from([torch.float32, torch.bfloat16]))
+@settings(max_examples=15)
+def test_a_hessian_in_int8_is_exact_for_rows_that_are_codes(seed, tokens, channels, dtype):
+    """Most are the largest code, whose products a CPU without VNNI would saturate if it were any larger."""
+    torch.manual_seed(seed)
+    largest = products._LARGEST_CODE
+    codes = torch.randint(-4 * largest, 4 * largest, (tokens, channels)).clamp(-largest, largest)
+    codes[0] = largest
+    rows, hessian = codes * 2.0 ** torch.randint(-9, 9, (channels,)), torch.zeros(channels, channels)
+    rows[:, 1::7] = 0
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        as_if_wide(monkeypatch, dtype)
+        products.add_rows_(hessian, rows.to(dtype) if products.in_int8(hessian) else rows)
+        products.mirror_lower_(hessian)
+    torch.testing.assert_close(hessian, (rows.double().T @ rows.double()).float(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_quick_arithmetic_of_wide_layers_rounds_as_well(monkeypatch, dtype):
     torch.manual_seed(0)
     inputs, weight, grid = correlated_rows(6000, 400), torch.randn(64, 400), GRIDS["int4"]
     inputs[::50] *= 4  # a channel's INT8 scale follows its largest token
@@ -124,9 +141,8 @@ def test_the_quick_arithmetic_of_wide_layers_rounds_as_well(monkeypatch, fast_in
         return (inputs[4096:] @ (weight - codes * scale).T).square().sum()
 
     exact = loss(torch.float32)
-    as_if_wide(monkeypatch, torch.bfloat16, fast_int8)
-    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.double() @ b.double()).int())  # some CPUs saturate
-    assert exact != loss(torch.bfloat16) == pytest.approx(float(exact), rel=0.04)
+    as_if_wide(monkeypatch, dtype)
+    assert loss(dtype) == pytest.approx(float(exact), rel=0.04)
 
 
 def test_a_spool_gives_back_any_samples_and_leaves_no_file(tmp_path):

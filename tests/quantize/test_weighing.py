@@ -56,6 +56,16 @@ def test_alignment_puts_the_large_weights_on_a_grid_that_scales_cannot_move(name
     assert torch.equal(tied[:, 0], tied[:, 1])
 
 
+def test_signs_put_more_of_the_largest_weights_on_int4s_longer_side():
+    torch.manual_seed(0)
+    weight, ones = torch.randn(256, 1024), torch.ones(1024)
+    signs = smoothing.signs(weight.clone(), INT4.scheme.group_size, UNSHARED)
+    assert set(signs.tolist()) == {-1, 1}
+    assert loss(weight, signs, ones, INT4.scheme) < 0.97 * loss(weight, ones, ones, INT4.scheme)
+    tied = smoothing.signs(weight, INT4.scheme.group_size, (4, 2, 128)).view(4, 2, 128)
+    assert torch.equal(tied[:, 0], tied[:, 1])
+
+
 def test_nvfp4_holds_a_huge_weight_on_a_loud_channel_exactly():
     torch.manual_seed(0)
     recipe, inputs, weight = EVERY_RECIPE["nvfp4a16"], torch.randn(8, 64, 256), torch.randn(64, 256)
