@@ -20,14 +20,18 @@ import transformers
 Job = dict[str, Any]
 
 
+def peak_memory_bytes() -> int:
+    """A peer's environment has no djl_neo to ask."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
 def timed(action: Callable[[], object]) -> dict[str, Any]:
     started = time.perf_counter()
     action()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     seconds = time.perf_counter() - started
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return {"seconds": seconds, "peak_memory_bytes": peak}
+    return {"seconds": seconds, "peak_memory_bytes": peak_memory_bytes()}
 
 
 def load(job: Job, dtype: str, attention: str) -> Any:

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 import transformers
+from bench_contender import peak_memory_bytes
 from PIL import Image, ImageDraw, ImageFont
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -87,8 +88,7 @@ def samples_of(scratch: Path, name: str, count: int) -> list[Any]:
 def timed(action: Callable[[], object]) -> dict[str, Any]:
     started = time.process_time()
     action()
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return {"cpu_seconds": time.process_time() - started, "peak_memory_bytes": peak}
+    return {"cpu_seconds": time.process_time() - started, "peak_memory_bytes": peak_memory_bytes()}
 
 
 def ours(data: str, scratch: Path) -> dict[str, Any]:

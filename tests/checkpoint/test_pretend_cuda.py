@@ -46,6 +46,7 @@ def test_the_stand_in_refuses_and_counts_as_cuda_would():
 def test_it_reaches_the_cpus_quality(family, recipes, on_host, tmp_path, build, monkeypatch):
     for module, name, value in ((gptq, "_STEPS", 8), (yaqa, "_SLABS", 2), (smoothing, "_ITERATIONS", 2)):
         monkeypatch.setattr(module, name, value)  # every operator takes far longer here
+    monkeypatch.setattr(smoothing, "_WEIGHT_ITERATIONS", 2)
     if on_host:
         monkeypatch.setattr(walk, "_GPU_SHARE", 0)
     model = make_model(tmp_path / "model", family, **SMALL)
@@ -56,13 +57,13 @@ def test_it_reaches_the_cpus_quality(family, recipes, on_host, tmp_path, build, 
         assert gpu["quality"]["kl"] == pytest.approx(cpu["quality"]["kl"], rel=0.3)
 
 
-def cost_of_a_layer(folder, build, family, **sizes):
+def cost_of_a_layer(folder, build, family, recipe=INT4, **sizes):
     """In eight batches and 192 steps a solve, as with the defaults at any greater width."""
     tallies, sizes = [], {"hidden_size": 384, "intermediate_size": 384, "num_attention_heads": 6} | sizes
     for layers in (1, 2):
         model = make_model(folder / f"model-{layers}", family, num_hidden_layers=layers, **sizes)
         with pretend_cuda() as tally:
-            build(model, INT4, **TEXT, batch_size=2)
+            build(model, recipe, **TEXT, batch_size=2)
         tallies.append(tally)
     return tallies[1].launches - tallies[0].launches, tallies[1].waits - tallies[0].waits
 
@@ -71,6 +72,12 @@ def test_a_layer_takes_few_launches_and_fewer_waits(tmp_path, build):
     launches, waits = cost_of_a_layer(tmp_path, build, "llama")
     assert 3000 < launches.total() < 6600, launches.most_common(10)
     assert 0 < waits.total() <= 12, waits
+
+
+def test_thorough_rounding_waits_for_no_tile(tmp_path, build):
+    launches, waits = cost_of_a_layer(tmp_path, build, "llama", thorough(INT4))
+    assert 10_000 < launches.total() < 40_000, launches.most_common(10)
+    assert 0 < waits.total() <= 40, waits
 
 
 @pytest.mark.transformers5
