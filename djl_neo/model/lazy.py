@@ -30,6 +30,8 @@ from djl_neo.model.skeleton import copy_module, fill, tracing
 from djl_neo.model.tables import QuantizedTable
 from djl_neo.model.weights import Weights
 
+_Heads = MutableMapping[tuple[str, torch.device, torch.dtype], Tensor]
+
 
 class LazyModel:
     def __init__(
@@ -52,7 +54,7 @@ class LazyModel:
         self.aliases: dict[str, str] = {}  # each parameter that is tied to another, and that other
         self.untied: list[str] = []  # those that the configuration ties, but that have values of their own
         self.tables: Mapping[Role, QuantizedTable] = {}  # what a runner uses in place of the head or the embedding
-        self._heads: MutableMapping[tuple[str, torch.device], Tensor] = WeakValueDictionary()  # shared by its runners
+        self._heads: _Heads = WeakValueDictionary()  # shared by its runners
         for group in self.graph.tied:
             if all(name in self.outer_origins for name in group):
                 self._tie(*group)
@@ -144,9 +146,12 @@ class LazyModel:
             model.get_submodule(path).to(device)
         use_own_attention(model, self.graph.tower)
 
-    def runner(self, device: torch.device) -> ModelRunner:
-        """A runner in float32. All but the head stays on the CPU, since TF32 is too coarse for rotary angles."""
-        model, tables = copy_module(self.graph.model), _StoredTables(self.weights, device, self._heads)
+    def runner(self, device: torch.device, head_dtype: torch.dtype = torch.float32) -> ModelRunner:
+        """A runner in float32. All but the head stays on the CPU, since TF32 is too coarse for rotary angles.
+
+        A head in bfloat16 is quicker, but its logits are too coarse to measure an 8-bit loss.
+        """
+        model, tables = copy_module(self.graph.model), _StoredTables(self.weights, device, head_dtype, self._heads)
         head = model.get_output_embeddings()
         quantized = {f"{self.graph.tables[role].name}.weight": table for role, table in self.tables.items()}
 
@@ -220,12 +225,10 @@ class LazyModel:
 class _StoredTables(TorchFunctionMode):
     """Leaves embeddings on disk, and the head too until logits are asked for. They can outweigh a layer."""
 
-    def __init__(
-        self, weights: Weights, device: torch.device, heads: MutableMapping[tuple[str, torch.device], Tensor]
-    ) -> None:
+    def __init__(self, weights: Weights, device: torch.device, head_dtype: torch.dtype, heads: _Heads) -> None:
         """`heads` has those that other runners hold, so that none is in memory twice."""
         super().__init__()
-        self._weights, self._device, self._heads = weights, device, heads
+        self._weights, self._device, self._head_dtype, self._heads = weights, device, head_dtype, heads
         self._placeholders: dict[int, tuple[Tensor, str, QuantizedTable | None]] = {}
         self._loaded: dict[str, Tensor] = {}
 
@@ -242,17 +245,17 @@ class _StoredTables(TorchFunctionMode):
             rows, places = inputs.unique(return_inverse=True)
             return (quantized.look_up(rows) if quantized else self._weights.gather(name, rows).float())[places]
         bias = args[2].to(self._device) if len(args) > 2 and args[2] is not None else None
-        if not quantized:
-            return F.linear(inputs.to(self._device), self._whole(name), bias)
-        logits = quantized.multiply(inputs.to(self._device))
+        if quantized:
+            logits = quantized.multiply(inputs.to(self._device))
+        else:
+            logits = F.linear(inputs.to(self._device, self._head_dtype), self._whole(name)).float()
         return logits if bias is None else logits + bias
 
     def _whole(self, name: str) -> Tensor:
-        """Loads the head in float32, since bfloat16 logits are too coarse to measure an 8-bit loss."""
-        if (whole := self._heads.get((name, self._device))) is None:
-            whole, start = torch.empty(self._weights.shapes[name], device=self._device), 0
+        if (whole := self._heads.get(key := (name, self._device, self._head_dtype))) is None:
+            whole, start = torch.empty(self._weights.shapes[name], dtype=self._head_dtype, device=self._device), 0
             for block in self._weights.row_blocks(name):
                 whole[start : start + len(block)] = block
                 start += len(block)
-        self._loaded[name] = self._heads[name, self._device] = whole
+        self._loaded[name] = self._heads[key] = whole
         return whole

@@ -176,6 +176,9 @@ def _without_kernel_packages() -> Iterator[None]:
 def quietly() -> Iterator[None]:
     """Silences transformers' advice on training and on optional kernels."""
     before = transformers.logging.get_verbosity()
+    if before >= transformers.logging.ERROR:  # setting a level visits every logger, so loops nest this
+        yield
+        return
     transformers.logging.set_verbosity_error()
     try:
         yield

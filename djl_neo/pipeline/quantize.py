@@ -36,6 +36,7 @@ from djl_neo.model.graph import Layer
 from djl_neo.model.lazy import LazyModel
 from djl_neo.model.leftovers import leftover_tensors
 from djl_neo.model.sample import Sample
+from djl_neo.model.skeleton import quietly
 from djl_neo.pipeline import notes
 from djl_neo.pipeline.inputs import model_files
 from djl_neo.pipeline.originals import ModelFiles
@@ -164,7 +165,7 @@ def _quantize_layers(
             log.info("Resuming an interrupted build, after %d of %d layers.", snapshots.layers_done, len(model.layers))
             comparison.layer_losses, quantizer.starved = state.saved["layer_losses"], state.saved["starved"]
         before, total = snapshots.layers_done, len(model.layers)
-        with quantizer.started(snapshots):
+        with quietly(), quantizer.started(snapshots):
             progress = Progress("Quantizing layer", total, before)
             for done, step in enumerate(snapshots.walk(model, ranks, streams, extras), 1):
                 comparison.advance_original(step)

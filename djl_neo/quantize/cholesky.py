@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from djl_neo.host.compute import choose_device
+from djl_neo.quantize.products import add_product_
 
-_WIDE = 4096  # channels. Narrower matrices cost little beside the forward pass
-_BLOCK = 512
-_STRIPE = 2048
+_WIDE = 2048  # channels. Narrower matrices cost little beside the forward pass
+_BLOCK = 256
+_STRIPE = 512
 
 
 def product_dtype(matrix: Tensor) -> torch.dtype:
@@ -32,7 +33,8 @@ def cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
         upper[start:end, end:] = rows = _inverse(block) @ upper[start:end, end:]
         rows, rest = rows.to(dtype) if start else rows, upper[end:, end:]
         for first in range(0, len(rest), _STRIPE):
-            rest[first : first + _STRIPE, first:] -= rows[:, first : first + _STRIPE].mT @ rows[:, first:]
+            stripe = slice(first, first + _STRIPE)
+            add_product_(rest[stripe, first:], -rows[:, stripe].mT, rows[:, first:])
     return upper.mT, failure
 
 

@@ -12,6 +12,8 @@ from djl_neo.formats.linear import StoredLinear
 from djl_neo.formats.numbers import codes_to_float
 from djl_neo.host.compute import reusable_size
 
+_USUAL_ROWS = 1024  # of a product, by which oneDNN chooses a weight's layout
+
 
 class FakeQuantLinear(nn.Module):
     """Its output has the type of its inputs. Only the product is in `dtype`, which is far finer than 8 bits.
@@ -30,6 +32,9 @@ class FakeQuantLinear(nn.Module):
         self._input_scale = None if stored.input_scale is None else stored.input_scale[..., None]
         self._keeps_weight, self._kept = keep_weight, cast(Tensor | None, None)
         self._pads = routed and dtype != torch.float32 and not stored.weight.is_cuda
+        is_dense_on_cpu = keep_weight and not routed and not stored.weight.is_cuda
+        self._packs = is_dense_on_cpu and dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        self._packed: Tensor | None = None
         self.weight, self.bias = torch.empty(0, device=stored.weight.device), stored.bias
 
     @staticmethod
@@ -53,17 +58,22 @@ class FakeQuantLinear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = _as_float16(inputs) if self.in_float16 else inputs
         rows = quantize_activations(inputs, self.scheme, self._input_scale) if self.scheme else inputs
-        rows, weight = rows.to(self.dtype), self.dequantized().mT
-        if self._pads and rows.dim() == 2:  # an expert's rows vary, and each new shape compiles a kernel
-            output = (F.pad(rows, (0, 0, 0, reusable_size(len(rows), step=16) - len(rows))) @ weight)[: len(rows)]
-        else:
-            output = rows @ weight
-        output = output.to(inputs.dtype)
+        output = self._product(rows.to(self.dtype)).to(inputs.dtype)
         if self._row_scale is not None:
             output *= self._row_scale
         if self.bias is not None:
             output += self.bias[..., None, :]
         return _as_float16(output) if self.in_float16 else output
+
+    def _product(self, rows: Tensor) -> Tensor:
+        if self._packs and rows.numel():
+            if self._packed is None:  # oneDNN would otherwise lay the weight out again for each product
+                self._packed = torch.ops.mkldnn._reorder_linear_weight(self._dequantize().contiguous(), _USUAL_ROWS)
+            return torch.ops.mkldnn._linear_pointwise(rows, self._packed, None, "none", [], "")
+        weight = self.dequantized().mT
+        if self._pads and rows.dim() == 2:  # an expert's rows vary, and each new shape compiles a kernel
+            return (F.pad(rows, (0, 0, 0, reusable_size(len(rows), step=16) - len(rows))) @ weight)[: len(rows)]
+        return rows @ weight
 
 
 def as_served(layer: nn.Module, dtype: str) -> nn.Module:

@@ -59,10 +59,8 @@ def backward_pass(
             each.advance(step.layer, module)
         del module
         progress.show(done)
-    head, at_output = (
-        model.runner(compute.device),
-        dict[int, Tensor](),
-    )  # a runner of its own, so that the head can be freed
+    head = model.runner(compute.device, compute.dtype)  # a runner of its own, so that the head can be freed
+    at_output: dict[int, Tensor] = {}
     for batch, gradient in stream.map(partial(_last_gradient, head, model.vocab_size)):
         if (sample := samples[batch.members[0]]).images:  # nobody reads what is predicted within one
             gradient.movedim(head.token_axis + 1, 0)[~sample.predicts_text] = 0

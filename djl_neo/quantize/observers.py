@@ -10,7 +10,7 @@ from torch import Tensor
 from djl_neo.model.layer_graph import InputGroup
 from djl_neo.quantize.distributed import Ranks
 from djl_neo.quantize.gptq import Factorization, factorize, floored
-from djl_neo.quantize.products import add_rows_, in_int8, mirror_lower_
+from djl_neo.quantize.products import add_rows_, mirror_lower_, raise_maximum_
 from djl_neo.quantize.recipe import Recipe
 
 # Hessians cost the most. They have nearly converged at the first number, and on mixed text gain 5% by the second.
@@ -133,7 +133,7 @@ class InputObserver:
         if inputs.dim() == 3 and not self._first_tokens.full:
             self._first_tokens.offer(inputs[:, 0])
         self._waiting.append(rows.flatten(0, 1))
-        if self.hessian is None or sum(map(len, self._waiting)) >= _HESSIAN_ROWS * (1 + in_int8(self.hessian)):
+        if self.hessian is None or sum(map(len, self._waiting)) >= _HESSIAN_ROWS:
             self._absorb_waiting_rows()
 
     def finish(self, ranks: Ranks) -> InputStats:
@@ -183,15 +183,6 @@ def _factorize(
 def _dividing(group_size: int | None, channels: int) -> int | None:
     """Linears whose width the size does not divide have a scheme without groups."""
     return group_size if group_size and channels % group_size == 0 else None
-
-
-def raise_maximum_(maximum: Tensor, inputs: Tensor) -> None:
-    """Raises `maximum` [K] or [E, K] to the largest magnitudes among inputs [..., K] or [E, ..., K]."""
-    # The bits of magnitudes sort as integers do, with NaN last, and a CPU compares integers quicker.
-    rows = inputs.flatten(maximum.dim() - 1, -2)
-    bits = rows.abs().view(torch.int32 if inputs.dtype == torch.float32 else torch.int16)
-    if bits.numel():
-        torch.maximum(maximum, bits.amax(-2).view(inputs.dtype), out=maximum)
 
 
 class ExpertObserver:

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from djl_neo.formats.grids import Grid
+from djl_neo.host.compute import reusable_size
+from djl_neo.quantize.cholesky import product_dtype
 from djl_neo.quantize.distributed import Ranks
 from djl_neo.quantize.gptq import (
     Factorization,
@@ -33,6 +35,7 @@ _DAMPING_PER_ROW = 2.0
 _BAND_ROWS = 4096  # that compensate each other, at most
 _WIDE = 8192  # channels, beyond which a band has half as many rows, since its solve holds several copies of it
 _SLABS = 32  # in a band. The rows of one slab cannot compensate each other
+_SPAN = 256  # a product's length is rounded up to this, so that few kernels are compiled
 
 # From the least and the greatest values of groups [tiles, rows]: scales, and perhaps zero points [candidates, ...].
 Candidates = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
@@ -160,6 +163,7 @@ class _Diagonal:
     """The tiles whose turn it is. Tensors are [tiles, width, height]."""
 
     tiles: tuple[Tensor, Tensor]  # each one's slab and panel
+    slabs: slice
     panels: slice
     shift: Tensor  # from the weights to `ideal`
     ideal: Tensor  # the values that would leave the least error, if they did not have to be rounded
@@ -175,17 +179,19 @@ class _Tiles:
     def __init__(self, weight: Tensor, columns: Side, rows: Side | None, width: int, grid: Grid) -> None:
         self._grid, self._width, self._count = grid, width, len(weight)
         self._order, self._step = columns.factorization.order, columns.factorization.step
-        self._feedback = columns.factorization.feedback.mT.unflatten(0, (-1, width))  # [panels, width, K]
-        self._within = diagonal_blocks(columns.factorization.feedback.mT, width).contiguous()
+        feedback = columns.factorization.feedback.mT
+        self._feedback = feedback.unflatten(0, (-1, width))  # [panels, width, K]
+        self._within = diagonal_blocks(feedback, width).contiguous()
         identity = torch.eye(width, device=weight.device)
         self._undo = torch.linalg.solve_triangular(self._within, identity, upper=True, unitriangular=True)
         self._cost = columns.factorization.uncompensated[self._order].view(-1, 1, width)
         self.rms = columns.rms[self._order].view(-1, width, 1)
-        self._row_order, self._row_feedback = _slabs(rows, weight)
+        self._row_order, self._row_rms, self._row_feedback = _slabs(rows, weight)
         self._weight = self.cut(weight, padding=0.0).mul_(self.rms)
-        self._errors, self.codes = torch.zeros_like(self._weight), torch.empty_like(self._weight)
+        self._errors = torch.zeros_like(self._weight, dtype=product_dtype(feedback))
+        self.codes = torch.empty_like(self._weight)
         slabs, panels, _, height = self._weight.shape
-        self._left = weight.new_zeros(panels, width, slabs, height)  # what the columns could not compensate
+        self._left = self._row_feedback.new_zeros(panels, width, slabs, height)  # what columns could not compensate
 
     def cut(self, matrix: Tensor, padding: float) -> Tensor:
         if spare := len(self._row_order) - len(matrix):
@@ -206,14 +212,20 @@ class _Tiles:
             first, end = max(0, turn - panels + 1), min(slabs, turn + 1)
             lowest = panels - 1 - turn + first
             down, across = slice(first, end), slice(lowest, lowest + end - first)
-            # What is not rounded yet has no error, so one length of product serves every tile.
-            from_columns = self._feedback[across, :, lowest * width :] @ self._errors[down, lowest:].flatten(1, 2)
-            shift = from_columns
+            shift = from_columns = _products(
+                self._feedback[across, :, lowest * width :],
+                self._errors[down, lowest:].flatten(1, 2),
+                [slice(-reusable_size((panels - panel) * width, _SPAN), None) for panel in range(panels)[across]],
+            )
             if end > 1:
-                earlier = self._left[across, :, : end - 1].flatten(2)
-                shift = torch.baddbmm(shift, earlier, self._row_feedback[down, : (end - 1) * height])
+                from_rows = _products(
+                    self._left[across, :, : end - 1].flatten(2),
+                    self._row_feedback[down, : (end - 1) * height],
+                    [slice(reusable_size(slab * height, _SPAN)) for slab in range(first, end)],
+                )
+                shift = shift.addcdiv(from_rows, self._row_rms[down])
             tiles, shift = (numbers[down], numbers[across]), self._undo[across] @ shift
-            yield _Diagonal(tiles, across, shift, self._weight[tiles].add_(shift), from_columns)
+            yield _Diagonal(tiles, down, across, shift, self._weight[tiles].add_(shift), from_columns)
 
     def round(self, diagonal: _Diagonal, scale: Tensor, zero: Tensor | None) -> Tensor:
         """Under each of the scales [tiles, width or 1, candidates, height]. Returns each row's best, as an index."""
@@ -232,17 +244,31 @@ class _Tiles:
         chosen = scale.gather(2, best.expand(-1, scale.shape[1], -1, -1))[:, :, 0]
         codes = (diagonal.ideal - missed).div_(chosen * rms)  # which float32 has left a hair off the grid
         self.codes[diagonal.tiles] = codes.round_() if self._grid.format.is_integer else self._grid.round_(codes)
-        self._errors[diagonal.tiles] = errors = missed - diagonal.shift
-        slabs, panels = diagonal.tiles
-        self._left[panels, :, slabs] = torch.baddbmm(diagonal.from_columns, within, errors)
+        errors, (slabs, panels) = missed - diagonal.shift, diagonal.tiles
+        self._errors[diagonal.tiles] = errors.to(self._errors.dtype)
+        left = torch.baddbmm(diagonal.from_columns, within, errors).mul_(self._row_rms[diagonal.slabs])
+        self._left[panels, :, slabs] = left.to(self._left.dtype)
         return best
 
 
-def _slabs(rows: Side | None, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows in the order of rounding, and [slabs, N, height]: what each slab takes up from the rows before it."""
+def _products(left: Tensor, right: Tensor, rounded: list[slice]) -> Tensor:
+    """Each tile's left @ right, in float32. Beyond its `rounded` part of the inner axis, all errors are zero."""
+    if right.dtype == torch.float32:
+        return left @ right
+    # A CPU would copy the operands of a batched product in bfloat16, which takes longer than the product.
+    tiles = zip(left, right, rounded, strict=True)
+    return torch.stack([rows[:, part].to(right.dtype) @ columns[part] for rows, columns, part in tiles]).float()
+
+
+def _slabs(rows: Side | None, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows in the order of rounding, their RMS [slabs, 1, height], and their feedback [slabs, N, height].
+
+    That is what each slab takes up from the rows before it, in units where every gradient has an RMS of one.
+    """
     if rows is None:
-        return torch.arange(len(weight), device=weight.device), weight.new_empty(1, 0, len(weight))
-    order, height = rows.factorization.order, rows.factorization.step
+        count = len(weight)
+        return torch.arange(count, device=weight.device), weight.new_ones(1, 1, count), weight.new_empty(1, 0, count)
+    order, height = rows.factorization.order.flip(0), rows.factorization.step
     rms = F.pad(rows.rms, (0, len(order) - len(rows.rms)), value=1.0)[order]
-    feedback = (rows.factorization.feedback.float() * rms[:, None] / rms).flip(0, 1)
-    return order.flip(0), feedback.unflatten(1, (-1, height)).transpose(0, 1).contiguous()
+    feedback = rows.factorization.feedback.mT.flip(0, 1)
+    return order, rms.view(-1, 1, height), feedback.to(product_dtype(feedback)).unflatten(0, (-1, height)).mT

@@ -131,6 +131,13 @@ def test_a_share_of_the_text_gets_gradients_in_short_sequences(shape, swept):
     assert len(share[:, 0].unique()) == min(shape[0], swept[0])
 
 
+def test_a_head_in_bfloat16_for_the_gradients_is_not_lent_to_a_scorer(model):
+    lazy, cpu, states = LazyModel(model), torch.device("cpu"), torch.randn(3, 128)
+    (quick := lazy.runner(cpu, torch.bfloat16)).logits(states)
+    exact = LazyModel(model).runner(cpu).logits(states)
+    assert torch.equal(lazy.runner(cpu).logits(states), exact) and not torch.equal(quick.logits(states), exact)
+
+
 def test_a_batch_that_has_run_is_freed_at_once(model):
     """A backward pass makes new ones for every layer."""
     batch = LazyModel(model).runner(torch.device("cpu")).start({"input_ids": HELD_OUT}, torch.float32)
@@ -140,15 +147,16 @@ def test_a_batch_that_has_run_is_freed_at_once(model):
     assert hidden() is None
 
 
-def test_the_gradients_have_the_fisher_information_as_their_covariance(model):
+@pytest.mark.parametrize("head_dtype", [torch.float32, torch.bfloat16])
+def test_the_gradients_have_the_fisher_information_as_their_covariance(model, head_dtype):
     """So half the mean of (gradient . error)^2 is the KL that a small error brings."""
     torch.manual_seed(0)
-    runner = LazyModel(model).runner(torch.device("cpu"))
+    runner = (lazy := LazyModel(model)).runner(cpu := torch.device("cpu"))
     with torch.no_grad():
         batch = runner.start({"input_ids": random_sequences(256, 16)}, torch.float32)
         state, error = torch.randn(128), 0.02 * torch.randn(128)
         batch.hidden[:] = state
         before, after = runner.logits(torch.stack([state, state + error])).double().log_softmax(-1)
-        at_output = gradients._last_gradient(runner, 320, batch)
+        at_output = gradients._last_gradient(lazy.runner(cpu, head_dtype), 320, batch)
     kl = (before.exp() * (before - after)).sum()
     assert float((at_output @ error).square().mean() / 2) == pytest.approx(float(kl), rel=0.1)

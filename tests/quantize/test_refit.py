@@ -27,6 +27,8 @@ def correlated_rows(tokens, channels):
 
 def as_if_wide(monkeypatch, dtype):
     monkeypatch.setattr(products, "_INT8_CHANNELS", 1)
+    monkeypatch.setattr(products, "_TILE", 50)
+    monkeypatch.setattr(products, "_CACHED", 10_000)
     monkeypatch.setattr(cholesky, "_WIDE", 1)
     monkeypatch.setattr(cholesky, "choose_device", lambda: ComputeDevice(CPU, dtype, fast_int8=False))
     monkeypatch.setattr(cholesky, "_BLOCK", 24)
@@ -108,9 +110,10 @@ def test_a_factorization_in_blocks_solves_the_system(seed, channels, dtype):
     assert (solved - expected).norm() < error * expected.norm()
 
 
-@given(seeds, st.integers(1, 300), st.integers(1, 500), st.sampled_from([torch.float32, torch.bfloat16]))
+@pytest.mark.parametrize("vnni", [True, False])
+@given(seeds, st.integers(1, 300), st.integers(2, 500), st.sampled_from([torch.float32, torch.bfloat16]))
 @settings(max_examples=15)
-def test_a_hessian_in_int8_is_exact_for_rows_that_are_codes(seed, tokens, channels, dtype):
+def test_a_hessian_in_int8_is_exact_for_rows_that_are_codes(vnni, seed, tokens, channels, dtype):
     """Most are the largest code, whose products a CPU without VNNI would saturate if it were any larger."""
     torch.manual_seed(seed)
     largest = products._LARGEST_CODE
@@ -120,9 +123,22 @@ def test_a_hessian_in_int8_is_exact_for_rows_that_are_codes(seed, tokens, channe
     rows[:, 1::7] = 0
     with pytest.MonkeyPatch.context() as monkeypatch:
         as_if_wide(monkeypatch, dtype)
-        products.add_rows_(hessian, rows.to(dtype) if products.in_int8(hessian) else rows)
+        monkeypatch.setattr(products, "choose_device", lambda: ComputeDevice(CPU, dtype, fast_int8=vnni))
+        products.add_rows_(hessian, rows.to(dtype) if products._in_int8(hessian) else rows)
         products.mirror_lower_(hessian)
     torch.testing.assert_close(hessian, (rows.double().T @ rows.double()).float(), rtol=1e-6, atol=0)
+
+
+@given(seeds, st.integers(1, 130), st.integers(1, 250), st.sampled_from([(), (3,)]))
+@settings(max_examples=10)
+def test_a_product_in_tiles_adds_each_entry_once(seed, rows, columns, batch):
+    torch.manual_seed(seed)
+    left, right = torch.randint(-3, 4, (*batch, rows, 9)), torch.randint(-3, 4, (*batch, 9, columns))
+    total = torch.ones(*batch, rows, columns)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        as_if_wide(monkeypatch, torch.bfloat16)
+        products.add_product_(total, left.bfloat16(), right.bfloat16())
+    assert torch.equal(total, 1.0 + left @ right)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from djl_neo.formats.grids import GRIDS
+from djl_neo.quantize import yaqa
 from djl_neo.quantize.gptq import factorize, factorize_in, round_gptq
 from djl_neo.quantize.yaqa import Side, round_yaqa, round_yaqa_groups
 
@@ -35,7 +36,7 @@ def rows_of(hessian, height):
     )
 
 
-def plain_gptq(weight, scale, hessian, turns, ours):
+def plain_gptq(weight, scale, hessian, turns, ours, slack=0.002):
     """Rounds each turn's columns, and moves all the rest to their optimum, by the inverse Hessian.
 
     It holds our codes to its own and then goes on from ours, so that one tie cannot send the two apart.
@@ -43,7 +44,7 @@ def plain_gptq(weight, scale, hessian, turns, ours):
     inverse, weight = hessian.inverse(), weight.double()
     for now in turns:
         aims = (weight[:, now] / scale[:, now]).clamp(-8, 7)
-        assert (ours[:, now] - aims).abs().max() < 0.502
+        assert (ours[:, now] - aims).abs().max() < 0.5 + slack
         pivot = torch.linalg.solve(inverse[now][:, now], inverse[now])
         weight = weight - (weight[:, now] - ours[:, now] * scale[:, now]) @ pivot
         inverse = inverse - inverse[:, now] @ pivot
@@ -70,7 +71,7 @@ def test_what_stays_uncompensated_is_the_variance_that_later_columns_cannot_expl
         assert factorization.uncompensated[channel] == pytest.approx(float(expected), rel=1e-3)
 
 
-def held_to_gptq_on_the_kronecker_product(weight, scale, codes, hessian, columns, fisher, rows):
+def held_to_gptq_on_the_kronecker_product(weight, scale, codes, hessian, columns, fisher, rows, slack=0.002):
     """All the weights as one row, whose Hessian is H x G."""
     channels = weight.shape[1]
     turns = [
@@ -80,7 +81,7 @@ def held_to_gptq_on_the_kronecker_product(weight, scale, codes, hessian, columns
     ]
     scale = scale.repeat_interleave(channels // scale.shape[1], 1)
     hessian = torch.kron(damped(fisher, 0.1), damped(hessian))
-    plain_gptq(weight.reshape(1, -1), scale.reshape(1, -1), hessian, turns, codes.reshape(1, -1))
+    plain_gptq(weight.reshape(1, -1), scale.reshape(1, -1), hessian, turns, codes.reshape(1, -1), slack)
 
 
 def problem(seed, group_size=None, height=3):
@@ -112,6 +113,17 @@ def test_it_is_still_that_under_the_scales_that_it_chooses(seed):
     weight, hessian, columns, fisher, rows = problem(seed, group_size=16)
     codes, scale, _ = round_yaqa_groups(weight, offer, 16, columns, rows, INT4)
     held_to_gptq_on_the_kronecker_product(weight, scale, codes, hessian, columns, fisher, rows)
+
+
+@settings(max_examples=4)
+@given(seeds, st.sampled_from([1, 3, 12]))
+def test_it_is_nearly_that_with_its_long_products_in_bfloat16(seed, height):
+    weight, hessian, columns, fisher, rows = problem(seed, group_size=16, height=height)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(yaqa, "product_dtype", lambda _: torch.bfloat16)
+        monkeypatch.setattr(yaqa, "_SPAN", 2)
+        codes, scale, _ = round_yaqa_groups(weight, offer, 16, columns, rows, INT4)
+    held_to_gptq_on_the_kronecker_product(weight, scale, codes, hessian, columns, fisher, rows, slack=0.15)
 
 
 @settings(max_examples=5)
