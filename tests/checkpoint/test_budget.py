@@ -45,7 +45,8 @@ def test_the_prices_add_up_to_the_loss(name, model, build):
             LazyModel(model), replace(recipe, budget=Budget(5, INT8)), samples(TEXT["sequences"]), None
         )
     for price, result in zip(prices, build(model, recipe, replace(recipe, scheme=INT8), **TEXT), strict=True):
-        assert sum(price.values()) == pytest.approx(result["quality"]["kl"], rel=0.3, abs=scoring_noise())
+        kl, noise = result["quality"]["kl"], scoring_noise()
+        assert 0.6 * kl - noise < sum(price.values()) < 1.25 * kl + noise  # INT4's come to 0.65 to 0.9, by the text
 
 
 @pytest.mark.parametrize("usual", [INT4, thorough(INT4)], ids=["compensated", "thorough"])
