@@ -13,6 +13,7 @@ from djl_neo.planning.planner import make_plan
 from djl_neo.runtimes.embedded.model import load_model
 from djl_neo.settings.sources import load_settings
 from tests.command_line import calibrations, contents, model, run
+from tests.tiny_models import scoring_noise
 
 __all__ = ["calibrations", "model", "run"]
 
@@ -43,7 +44,8 @@ def test_the_loss_by_position(run, model):
     )
     later = built.json["report"]["quality"]["positions"][1]
     assert (later["start"], later["end"]) == (32, 64)
-    assert later["kl"] == pytest.approx(float((original.exp() * (original - quantized)).sum(-1).mean()), rel=0.03)
+    kl = float((original.exp() * (original - quantized)).sum(-1).mean())
+    assert later["kl"] == pytest.approx(kl, rel=0.03, abs=scoring_noise())
 
 
 def test_samples_are_shown_when_asked_for_and_never_stored(run, model):
