@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from djl_neo.formats.grids import GRIDS
-from djl_neo.host.compute import ComputeDevice
+from djl_neo.host.compute import ComputeDevice, choose_device
 from djl_neo.host.offload import Spool
 from djl_neo.quantize import cholesky, products, refit
 from djl_neo.quantize.distributed import ONE_RANK
@@ -110,7 +110,7 @@ def test_a_factorization_in_blocks_solves_the_system(seed, channels, dtype):
     assert (solved - expected).norm() < error * expected.norm()
 
 
-@pytest.mark.parametrize("vnni", [True, False])
+@pytest.mark.parametrize("vnni", sorted({False, choose_device().fast_int8}))
 @given(seeds, st.integers(1, 300), st.integers(2, 500), st.sampled_from([torch.float32, torch.bfloat16]))
 @settings(max_examples=15)
 def test_a_hessian_in_int8_is_exact_for_rows_that_are_codes(vnni, seed, tokens, channels, dtype):
