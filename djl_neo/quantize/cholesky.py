@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from djl_neo.host.compute import choose_device
-from djl_neo.quantize.products import add_product_
+from djl_neo.quantize.products import add_product_, runs
 
 _WIDE = 2048  # channels. Narrower matrices cost little beside the forward pass
 _BLOCK = 256
@@ -40,7 +40,7 @@ def cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def solve_(rows: Tensor, lower: Tensor, transposed: bool = False) -> Tensor:
     """Turns float32 rows [N, K] into rows L^-1, or into rows L^-T. The products are in the type of `lower`."""
-    blocks = [slice(start, min(start + _BLOCK, len(lower))) for start in range(0, len(lower), _BLOCK)]
+    blocks = runs(len(lower), _BLOCK)
     solved, factor = torch.empty_like(rows, dtype=lower.dtype), lower.mT if transposed else lower
     for block in blocks if transposed else reversed(blocks):
         done = slice(block.start) if transposed else slice(block.stop, None)

@@ -54,7 +54,7 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == torch.float32:
         accumulate_(left, right)
     elif not left.is_cuda:
-        for rows, columns in product(_runs(total.shape[-2], _TILE), _runs(total.shape[-1], 2 * _TILE)):
+        for rows, columns in product(runs(total.shape[-2], _TILE), runs(total.shape[-1], 2 * _TILE)):
             total[..., rows, columns].add_(left[..., rows, :] @ right[..., columns])
     elif hasattr(torch.ops.aten.mm, "dtype"):  # torch 2.8 and later
         total.add_(multiply(left, right, out_dtype=torch.float32))
@@ -81,7 +81,7 @@ def _add_rows_in_int8_(hessian: Tensor, rows: Tensor) -> None:
 def _sums_with_vnni(codes: Tensor, stripes: list[slice]) -> Iterator[tuple[slice, slice, Tensor]]:
     """Tiles of X^T X for codes X [n, K], in float32 and each with its place. They cover the lower triangle."""
     for down in stripes:
-        for across in _runs(down.stop, 2 * _TILE):
+        for across in runs(down.stop, 2 * _TILE):
             yield down, across, torch._int_mm(codes[:, down].mT, codes[:, across]).float()
 
 
@@ -112,8 +112,9 @@ def _stripes(hessian: Tensor) -> list[slice]:
     channels = hessian.shape[-1]
     height = max(192, -(-channels // (_STRIPES * 64)) * 64)
     height = min(height, _INT8_STRIPE) if _in_int8(hessian) else height
-    return _runs(channels, height)
+    return runs(channels, height)
 
 
-def _runs(count: int, size: int) -> list[slice]:
+def runs(count: int, size: int) -> list[slice]:
+    """Slices of `size` that cover `count`. The last may be shorter."""
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
